@@ -1,0 +1,35 @@
+"""Run with `.venv/bin/lit -sv test [--param bin=DIR]`; DIR defaults to build/bin."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import lit.formats
+
+tests = Path(__file__).resolve().parent
+root = tests.parent
+build = root / os.environ.get("GEMMC_BUILD_DIR", "build")
+tools = Path(lit_config.params.get("bin", build / "bin")).resolve()
+
+config.name = "gemmc"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".test", ".ptx"]
+config.excludes = ["Inputs", "python"]
+config.test_source_root = str(tests)
+config.test_exec_root = str(tools.parent / "test")
+
+# FileCheck, not and split-file come with LLVM; ./dev links NVIDIA's tools into the environment.
+environment = Path(sys.executable).parent
+llvm = [root / ".toolchain/libexec/llvm", root / ".toolchain/bin", "/usr/lib/llvm-22/bin"]
+path = os.pathsep.join(map(str, [tools, environment, *llvm, os.environ["PATH"]]))
+config.environment["PATH"] = path
+for variable in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "HOME"):
+    if variable in os.environ:
+        config.environment[variable] = os.environ[variable]
+
+for tool in ("ptxas", "nvdisasm", "nvcc"):
+    if shutil.which(tool, path=path):
+        config.available_features.add(tool)
+
+config.substitutions += [("%root", str(root)), ("%bin", str(tools)), ("%python", sys.executable)]
