@@ -1,0 +1,7 @@
+add_library(GemmcPtx STATIC
+  ControlFlow.cpp
+  Lexer.cpp
+  Module.cpp
+  OperandParser.cpp
+  Reader.cpp
+  Scopes.cpp)
