@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from typing import Any, final
+
+from ._runtime import Argument
+
+@final
+class Call:
+    @property
+    def key(self) -> bytes:
+        """Each argument's kind, dtype, sizes, strides, device and address modulo 16."""
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        """One for each value given to `bind`, None included."""
+
+@final
+class Kernel:
+    def launch(self, call: Call, num_sms: int | None = None, /) -> None:
+        """Checks the guards and launches with the arguments that are not None."""
+
+    def load(self, device: int, /) -> None:
+        """Loads the code onto a GPU now, instead of at the first launch."""
+
+def bind(*arguments: object) -> Call: ...
+def create_kernel(plan: str, ptx: str, cubin: bytes | None, /) -> Kernel: ...
+def device_count() -> int: ...
+def query_device(index: int, /) -> tuple[str, int, int]:
+    """The name, SM count and shared memory of a Hopper GPU. Raises DeviceError for any other."""
+
+def install(
+    argument: type[Argument],
+    errors: tuple[type[Exception], ...],
+    emulation: Callable[[], tuple[int, int] | None],
+    reader_for: Callable[[type], tuple[str, Any]],
+    dtype_name: Callable[[Any], str],
+    current_stream: Callable[[int], int],
+    /,
+) -> None:
+    """Gives the extension what is easier to write in Python. See python/native/Hooks.h."""

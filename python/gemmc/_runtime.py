@@ -1,0 +1,156 @@
+"""Binds arguments and launches compiled kernels, on a GPU or the emulator.
+
+    call = bind(a, b, None, out, 2.0)
+    kernel = kernels.get(call.key)
+    if kernel is None:
+        device = device_of(call, ["a", "b", "bias", "out", "alpha"])
+        source = specialise(call.arguments, device)
+        kernel = kernels[call.key] = load(_compiler.compile_for(source, device))
+    kernel.launch(call, num_sms)
+
+The plan's arguments are the bound values that are not None, in order. `bind` refuses nothing, as
+it knows no names: `device_of` and `launch` do.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from . import _arrays, _emulate, _native
+from ._arrays import dtype_name, empty, numpy_dtype, torch_dtype
+from ._errors import ArgumentError, CompileError, DeviceError, EmulationError
+from ._native import Call, Kernel, bind
+
+if TYPE_CHECKING:
+    from ._compiler import Bundle
+
+__all__ = [
+    "EMULATOR",
+    "HOST",
+    "Argument",
+    "Call",
+    "Device",
+    "Kernel",
+    "bind",
+    "device_of",
+    "dtype_name",
+    "empty",
+    "gpu",
+    "has_gpu",
+    "load",
+    "numpy_dtype",
+    "torch_dtype",
+]
+
+HOST = -1
+
+
+class Argument(NamedTuple):
+    kind: Literal["tensor", "int", "float", "none", "other"]
+    dtype: str
+    """The plan's name where there is one (i32 and f32 for numbers), else such as "float64".
+
+    For the kind "other", it says what the value is and why it cannot be read."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    address: int
+    device: int
+    """A GPU's index, or HOST."""
+
+
+class Device(NamedTuple):
+    """What to compile for."""
+
+    ordinal: int
+    name: str
+    sms: int
+    shared_memory: int
+    """The most bytes that a CTA can have."""
+    target: str
+    """The value of gemm-opt's --target."""
+
+    @property
+    def emulated(self) -> bool:
+        return self.ordinal == HOST
+
+
+# Kernels are chosen for a whole H100, however few SMs `emulate` then runs them on.
+EMULATOR = Device(HOST, "emulator", 132, 232448, "h100")
+
+# Never emptied: a CUDA graph may hold a kernel that Python no longer does.
+_kernels: dict[tuple[str, str, bytes | None], Kernel] = {}
+
+
+def _target_of(name: str) -> str:
+    if "H200" in name:
+        return "h200"
+    if "H20" in name:
+        return "h20"
+    if "PCIe" in name:
+        return "h100-pcie"
+    return "h800" if "H800" in name else "h100"
+
+
+@functools.cache
+def gpu(ordinal: int = 0) -> Device:
+    """Describes a GPU. Raises DeviceError if there is no driver or it is not a Hopper."""
+    name, sms, shared_memory = _native.query_device(ordinal)
+    return Device(ordinal, name, sms, shared_memory, _target_of(name))
+
+
+def has_gpu() -> bool:
+    """Whether GPU 0 can run kernels."""
+    try:
+        gpu()
+    except DeviceError:
+        return False
+    return True
+
+
+def _place(device: int) -> str:
+    return "the CPU" if device == HOST else f"cuda:{device}"
+
+
+def device_of(call: Call, names: Sequence[str]) -> Device:
+    """The one device that holds the call's tensors. `names` has one name for each bound value.
+
+    Refuses a value of the kind "other", mixed devices, and CPU data outside `emulate`.
+    """
+    tensors = []
+    for name, argument in zip(names, call.arguments, strict=True):
+        if argument.kind == "other":
+            raise ArgumentError(f"`{name}` must be a tensor or a number, but is {argument.dtype}")
+        if argument.kind == "tensor":
+            tensors.append((name, argument.device))
+    if not tensors:
+        raise ArgumentError("the call has no tensor to say which device it runs on")
+    first, device = tensors[0]
+    for name, other in tensors:
+        if other != device:
+            raise ArgumentError(
+                f"`{name}` is on {_place(other)}, but `{first}` is on {_place(device)}"
+            )
+    if device != HOST:
+        return gpu(device)
+    if _emulate.current.get() is None:
+        raise ArgumentError(
+            f"`{first}` is on the CPU; move it to a GPU, or call inside `with gemmc.emulate():`"
+        )
+    return EMULATOR
+
+
+def load(bundle: "Bundle") -> Kernel:
+    """A launchable kernel. Its code reaches each device at its first launch there."""
+    key = (bundle.plan, bundle.ptx, bundle.cubin)
+    return _kernels.get(key) or _kernels.setdefault(key, _native.create_kernel(*key))
+
+
+_native.install(
+    Argument,
+    (ArgumentError, CompileError, DeviceError, EmulationError),
+    _emulate.current.get,
+    _arrays.reader_for,
+    _arrays.any_dtype_name,
+    _arrays.current_stream,
+)
