@@ -1,0 +1,89 @@
+"""What a kind of work gives the benchmark: cases, contenders and their expected results."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, cast
+
+from ._timing import Call, Rotation
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ._data import Pool
+
+Shape = tuple[int, ...]
+
+KINDS = {"dense": "._dense"}
+
+# Every contender's key in the JSON and on the command line, and its heading in tables.
+LABELS = {
+    "gemmc": "gemmc",
+    "gemmc_constant": "gemmc, constant weights",
+    "deepgemm": "DeepGEMM",
+    "cublaslt": "cuBLASLt",
+    "triton": "Triton",
+    "unscaled": "unscaled FP8",
+}
+OURS = ("gemmc", "gemmc_constant")
+# Unscaled FP8 does an easier job, so it is shown but never counts as the fastest peer.
+PEERS = ("deepgemm", "cublaslt", "triton")
+
+# Rounding to BF16 alone gives 1.7e-3.
+TOLERANCE = 2e-3
+
+
+class BenchError(Exception):
+    """A reason the benchmark cannot run, worded for the person who started it."""
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    shape: Shape
+    suites: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One library's ways of doing the work, of which the fastest correct one counts."""
+
+    variants: Mapping[str, Call]
+    expected: Callable[[], Tensor]
+    tolerance: float = TOLERANCE
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case made ready to run. Call 0 of every contender writes `output`."""
+
+    contenders: Mapping[str, Contender]
+    output: Tensor
+    rotation: Rotation
+
+
+class Kind(Protocol):
+    """The contents of a kind's module, which must be importable without PyTorch."""
+
+    DIMENSIONS: Sequence[str]
+    SUITES: Mapping[str, Sequence[Shape]]
+
+    def rows(self, shape: Shape) -> int:
+        """The size that `--m` filters by and that summaries are banded by."""
+
+    def precompile(self, shapes: Sequence[Shape], names: Sequence[str]) -> None:
+        """Builds the named contenders' kernels, where that is faster than one by one."""
+
+    def workload(self, shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
+        """Operands, and those of the named contenders that can do this kind of work."""
+
+
+def load_kind(name: str) -> Kind:
+    return cast(Kind, importlib.import_module(KINDS[name], __package__))
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
