@@ -42,7 +42,7 @@ def draw(results: Results, path: Path) -> None:
         panel.set_title(suite)
         _draw_panel(panel, cases)
     panels[0].set_ylabel("fastest peer's time ÷ gemmc's")
-    panels[0].legend(frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(f"{results['card']}: a dot a case, a line a band's geometric mean")
     figure.savefig(path, dpi=150)
 

@@ -56,7 +56,7 @@ SUITES: dict[str, list[Shape]] = {
 }
 
 # Fast accumulation never promotes to FP32, so its error grows with K.
-_UNSCALED_TOLERANCE = 5e-2
+_UNSCALED_TOLERANCE = 1e-2
 
 
 def rows(shape: Shape) -> int:
