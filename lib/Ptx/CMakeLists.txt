@@ -1,5 +1,6 @@
 add_library(GemmcPtx STATIC
   ControlFlow.cpp
+  Dominators.cpp
   Lexer.cpp
   Module.cpp
   OperandParser.cpp

@@ -90,6 +90,7 @@ Module Parser::parse() {
   module.version = lexer.expect(TokenKind::Number, "a version number").text;
   if (!lexer.atDotted("target"))
     lexer.failExpected("`.target`");
+  module.targetLine = lexer.peek().line;
   while (!lexer.at(TokenKind::End))
     parseModuleStatement();
   return std::move(module);

@@ -140,6 +140,7 @@ struct Function {
 struct Module {
   std::string version;              ///< "8.8"
   std::vector<std::string> targets; ///< "sm_90a", "debug"
+  uint32_t targetLine = 0;
   unsigned addressSize = 32;
   std::vector<Variable> variables;
   std::vector<Function> functions;
