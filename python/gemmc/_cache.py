@@ -1,7 +1,7 @@
 """The compile cache on disk: one checksummed file for each entry.
 
 An entry appears by rename, so readers see all of it or none, and nothing takes a lock that a
-killed process could leave behind. Processes that miss together each compile and write the same bytes.
+killed process could leave behind. Processes that miss together each compile the same bytes.
 """
 
 import contextlib

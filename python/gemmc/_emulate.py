@@ -23,7 +23,7 @@ def emulate(*, sms: int = 132, seed: int = 0) -> Iterator[None]:
 
     Calls get the kernel that an H100 would get. A smaller `sms` shrinks the grid, so that small
     problems reach the persistent loops. `seed` draws the order in which warps run and copies
-    complete. The setting belongs to the current thread or task. CUDA tensors still run on their GPU.
+    complete. The setting belongs to the current thread or task. CUDA tensors still use their GPU.
     """
     token = current.set(Emulation(_integer("sms", sms, 1, 2**16), _integer("seed", seed, 0, 2**64)))
     try:
