@@ -21,10 +21,11 @@ config.test_exec_root = str(tools.parent / "test")
 
 # FileCheck, not and split-file come with LLVM; ./dev links NVIDIA's tools into the environment.
 environment = Path(sys.executable).parent
-llvm = [root / ".toolchain/libexec/llvm", root / ".toolchain/bin", "/usr/lib/llvm-22/bin"]
+conda = root / ".toolchain/mlir"
+llvm = [conda / "libexec/llvm", conda / "bin", "/usr/lib/llvm-22/bin"]
 path = os.pathsep.join(map(str, [tools, environment, *llvm, os.environ["PATH"]]))
 config.environment["PATH"] = path
-for variable in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "HOME"):
+for variable in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "CC", "CFLAGS", "HOME"):
     if variable in os.environ:
         config.environment[variable] = os.environ[variable]
 

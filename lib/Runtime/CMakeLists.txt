@@ -14,7 +14,7 @@ add_library(GemmcRuntime STATIC
   PlanReader.cpp
   RunPlan.cpp)
 target_link_libraries(GemmcRuntime PRIVATE
-  $<TARGET_NAME_IF_EXISTS:GemmcEmulator> nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  GemmcEmulator nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(GemmcRuntime PROPERTIES CXX_VISIBILITY_PRESET hidden)
 # A plan is read once, and this file takes longest to compile.
 set_source_files_properties(PlanReader.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

@@ -72,7 +72,8 @@ def empty(like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int] | 
     if hasattr(like, "new_empty"):
         element = _torch_dtypes.get(dtype) or torch_dtype(dtype)
         if strides is None:
-            return like.new_empty(shape, dtype=element)
+            # PyTorch parses sizes faster one by one.
+            return like.new_empty(*shape or [()], dtype=element)
         return like.new_empty_strided(shape, strides, dtype=element)
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(like, numpy.ndarray):
@@ -120,6 +121,10 @@ def _describe_numpy(array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, .
     if not size or any(s % size for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
         raise ValueError(f"its strides {array.strides} are not whole elements")
     strides = tuple(stride // size for stride in array.strides)
+    if not array.size and not any(strides):
+        # NumPy zeroes the strides of a new empty array, where PyTorch keeps them row-major.
+        extents = [max(extent, 1) for extent in array.shape]
+        strides = tuple(math.prod(extents[d + 1 :]) for d in range(array.ndim))
     # A byte-swapped dtype prints as ">f4", and so matches no plan.
     dtype = any_dtype_name(array.dtype)
     return array.ctypes.data, dtype, array.shape, strides, not array.flags.writeable

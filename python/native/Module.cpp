@@ -168,5 +168,4 @@ Reference createModule() {
 } // namespace
 } // namespace gemmc::python
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): Python fixes the name.
 PyMODINIT_FUNC PyInit__native() { return gemmc::python::entryPoint(gemmc::python::createModule); }
