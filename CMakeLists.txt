@@ -12,7 +12,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers
+add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Wno-deprecated-declarations
                     -ffunction-sections -fdata-sections)
 include_directories(include)
 
@@ -26,6 +26,7 @@ add_subdirectory(python)
 if(GEMMC_BUILD_COMPILER)
   include(cmake/Mlir.cmake)
   add_subdirectory(dialects)
+  add_subdirectory(include/gemmc)
   foreach(library Target Analysis Planning Lowering Driver)
     add_subdirectory(lib/${library})
   endforeach()

@@ -1,0 +1,192 @@
+// What each pipe operation can check by itself. lib/Analysis checks how they fit together.
+
+#include "dialects/Pipe/Pipe.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+LogicalResult ClusterRankOp::verify() {
+  if (getAxis() >= tile::Schedule::of(*this).getClusterShape().size())
+    return emitOpError("names an axis that the schedule's cluster does not have");
+  return success();
+}
+
+LogicalResult FieldOp::verify() {
+  if (getIndex() >= getRingOp().getFields().size() || getRingOp().getField(getIndex()) != getType())
+    return emitOpError("does not match a field of its ring");
+  return success();
+}
+
+LogicalResult TensorMapOp::verify() {
+  size_t rank = getView().getType().getRank();
+  if (!isa<BlockArgument>(getView()) || !getView().getType().isStrided())
+    return emitOpError("needs a view that is a strided argument of the kernel");
+  if (rank < 1 || rank > 5 || getOrder().size() != rank || getBox().size() != rank ||
+      !isPermutationVector(getOrder()))
+    return emitOpError("needs an `order` and a `box` over a view of 1 to 5 dimensions");
+  tile::Argument view(getView());
+  int64_t inner = getOrder().front(), rowBytes = getBox()[inner] * view.getElementBytes();
+  if (view.getStrides()[inner] != 1 || view.getRowAlignment(inner) % 16 != 0)
+    return emitOpError("needs contiguous rows that start on multiples of 16 bytes");
+  if (llvm::any_of(getBox(), [](int64_t size) { return size < 1 || size > 256; }) ||
+      rowBytes % 16 != 0)
+    return emitOpError("needs a box of 1 to 256 a side, whose rows are multiples of 16 bytes");
+  if (getSwizzle() != 0 && (int64_t(getSwizzle()) != rowBytes ||
+                            !llvm::is_contained({32, 64, 128}, rowBytes)))
+    return emitOpError("needs a swizzle of 0, or of 32, 64 or 128 that equals the box's rows");
+  return success();
+}
+
+/// Checks that boxes of `map` tile `buffer` in the order of its memory, each where TMA can reach it.
+static LogicalResult verifyBoxes(Operation *op, Value map, const tile::Access &access,
+                                 BufferType buffer) {
+  auto mapOp = map.getDefiningOp<TensorMapOp>();
+  if (!mapOp || mapOp.getView() != access.view)
+    return op->emitOpError("needs a pipe.tensor_map of its own view");
+  ArrayRef<int64_t> box = mapOp.getBox(), order = mapOp.getOrder();
+  int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
+  bool fits = access.along[order[0]] == buffer.getMinor() &&
+              int64_t(mapOp.getSwizzle()) == buffer.getSwizzle() &&
+              box[order[0]] * elementBytes == buffer.getPanelBytes();
+  int64_t covered = 1, inner = buffer.getRank();
+  bool cut = false;
+  for (int64_t dim : order.drop_front()) {
+    int64_t tileDim = access.along[dim], size = tileDim < 0 ? 1 : buffer.getShape()[tileDim];
+    fits &= size % box[dim] == 0 && (size == 1 || tileDim < inner) && (!cut || box[dim] == 1);
+    cut |= box[dim] < size;
+    inner = size == 1 ? inner : tileDim;
+    covered *= size;
+  }
+  int64_t boxBytes = computeProduct(box) * elementBytes;
+  if (!fits || covered != buffer.getRows() ||
+      (boxBytes != buffer.getBytes() && boxBytes % buffer.getAlignment() != 0))
+    return op->emitOpError("has a tensor map whose boxes do not tile ") << buffer;
+  return success();
+}
+
+tile::Access CopyOp::getAccess() {
+  return tile::Access::get(getView(), getIndices(), getAlong(), std::nullopt,
+                           getBuffer().getType().getShape());
+}
+
+LogicalResult CopyOp::verify() {
+  BufferType buffer = getBuffer().getType();
+  if (failed(getAccess().verify(*this)))
+    return failure();
+  if (buffer.getElementType() != getView().getType().getElementType() ||
+      !getBuffer().getDefiningOp<FieldOp>())
+    return emitOpError("must fill a pipe.field that holds the view's elements");
+  if (getTransfer() == tile::Transfer::Direct)
+    return emitOpError("cannot be direct; use tile.load");
+  bool multicast = getTransfer() == tile::Transfer::Multicast;
+  if (multicast != getAxis().has_value() ||
+      (multicast && *getAxis() >= tile::Schedule::of(*this).cluster.size()))
+    return emitOpError("takes an `axis` of the schedule's cluster if, and only if, it multicasts");
+  if (getMap() && !usesTma())
+    return emitOpError("takes a tensor map only for TMA");
+  return getMap() ? verifyBoxes(*this, getMap(), getAccess(), buffer) : success();
+}
+
+tile::Access PrefetchOp::getAccess() {
+  return tile::Access::get(getView(), getIndices(), getAlong(), std::nullopt,
+                           getBuffer().getShape());
+}
+
+LogicalResult PrefetchOp::verify() {
+  if (failed(getAccess().verify(*this)))
+    return failure();
+  if (getAxis() && *getAxis() >= tile::Schedule::of(*this).cluster.size())
+    return emitOpError("names an axis that the schedule's cluster does not have");
+  return getMap() ? verifyBoxes(*this, getMap(), getAccess(), getBuffer()) : success();
+}
+
+tile::Access StagedStoreOp::getAccess() {
+  return tile::Access::get(getView(), getIndices(), getAlong(), std::nullopt,
+                           getValue().getType().getShape());
+}
+
+LogicalResult StagedStoreOp::verify() {
+  BufferType share = getShare();
+  if (failed(getAccess().verify(*this)))
+    return failure();
+  auto staging = getStaging().getDefiningOp<StagingOp>();
+  if (!staging || share.getAlignedBytes() > int64_t(staging.getBytes()))
+    return emitOpError("needs a pipe.staging whose buffers hold its share");
+  if (share.getElementType() != getView().getType().getElementType() ||
+      share.getElementType() != getValue().getType().getElementType() ||
+      share.getRank() != getValue().getType().getRank())
+    return emitOpError("needs a tile, share and view of one element type");
+  if (tile::Argument(getView()).isConstant())
+    return emitOpError("writes a view that is declared constant");
+  return getMap() ? verifyBoxes(*this, getMap(), getAccess(), share) : success();
+}
+
+LogicalResult ReadOp::verify() {
+  BufferType buffer = getBuffer().getType();
+  size_t rank = buffer.getRank();
+  if (getOffsets().size() != rank || getBlock().size() != rank ||
+      size_t(getType().getRank()) != rank || getType().getElementType() != buffer.getElementType())
+    return emitOpError("needs the buffer's rank and elements, and an offset and block for each dim");
+  for (size_t dim = 0; dim < rank; ++dim) {
+    int64_t offset = getConstantIntValue(getOffsets()[dim]).value_or(0), block = getBlock()[dim];
+    if (block < 1 || offset < 0 ||
+        (offset + getType().getDimSize(dim) - 1) / block >= buffer.getShape()[dim])
+      return emitOpError("reads outside its buffer");
+  }
+  return success();
+}
+
+LogicalResult ShareOp::verify() {
+  if (getType().getShape() != getValue().getType().getShape() ||
+      getType().getElementType() != getValue().getType().getElementType())
+    return emitOpError("needs a buffer of the tile's shape and elements");
+  return success();
+}
+
+static LogicalResult verifyMmaOperand(MmaStartOp op, Type type, ArrayRef<int64_t> offsets,
+                                      int64_t rows) {
+  auto buffer = dyn_cast<BufferType>(type);
+  ArrayRef<int64_t> shape = buffer ? buffer.getShape() : tile::getShape(type);
+  if (shape.size() != 2 || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < 0 ||
+      offsets[0] > shape[0] - rows || offsets[1] > shape[1] - int64_t(op.getDepth()))
+    return op.emitOpError("reaches outside an operand");
+  if (!buffer)
+    return success();
+  int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
+  if (buffer.getSwizzle() == 0 || buffer.getRows() % 8 != 0)
+    return op.emitOpError("needs swizzled buffers with a multiple of 8 rows");
+  if (buffer.getMinor() == 0 && elementBytes == 1)
+    return op.emitOpError("needs FP8 operands that are contiguous along K");
+  int64_t rowStep = buffer.getMinor() == 0 ? buffer.getSwizzle() / elementBytes : 8;
+  if (offsets[0] % rowStep != 0 || offsets[1] * elementBytes % 32 != 0)
+    return op.emitOpError("starts inside a swizzle pattern");
+  return success();
+}
+
+LogicalResult MmaStartOp::verify() {
+  RankedTensorType result = getType().getTile();
+  if (result.getRank() != 2 || !result.hasStaticShape() || !result.getElementType().isF32())
+    return emitOpError("accumulates in a matrix of f32");
+  if (getAcc() && getAcc().getType() != result && getAcc().getType() != getType())
+    return emitOpError("needs an accumulator of its result's type");
+  auto element = [](Value operand) {
+    auto buffer = dyn_cast<BufferType>(operand.getType());
+    return buffer ? buffer.getElementType() : getElementTypeOrSelf(operand);
+  };
+  return success(
+      succeeded(tile::verifyMmaElements(*this, element(getLhs()), element(getRhs()), getDepth())) &&
+      succeeded(verifyMmaOperand(*this, getLhs().getType(), getLhsOffsets(), result.getDimSize(0))) &&
+      succeeded(verifyMmaOperand(*this, getRhs().getType(), getRhsOffsets(), result.getDimSize(1))));
+}
+
+LogicalResult WarpReduceOp::verify() {
+  LayoutAttr source = getLayoutAttr(getSource().getType());
+  if (!source || getDim() >= uint64_t(source.getLayout().getRank()) ||
+      getType() != withLayout(getType(), source.getLayout().warpReduced(getDim())))
+    return emitOpError("needs a result whose layout keeps only the source's warps along `dim`");
+  if (!getType().getElementType().isF32() && !getType().getElementType().isInteger(32))
+    return emitOpError("takes f32 or i32");
+  return success();
+}

@@ -1,0 +1,5 @@
+include "dialects/Pipe/Base.td"
+include "dialects/Pipe/LaunchOps.td"
+include "dialects/Pipe/RingOps.td"
+include "dialects/Pipe/CopyOps.td"
+include "dialects/Pipe/ComputeOps.td"

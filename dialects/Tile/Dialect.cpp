@@ -1,0 +1,123 @@
+// Registers the tile dialect, and reads and checks the attributes of kernel arguments.
+
+#include "dialects/Tile/Tile.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
+
+using namespace gemmc;
+using namespace gemmc::tile;
+
+static FailureOr<std::optional<bool>> parseSwitch(AsmParser &parser) {
+  BoolAttr value;
+  if (parser.parseAttribute(value))
+    return failure();
+  return std::optional<bool>(value.getValue());
+}
+
+#include "dialects/Tile/Dialect.cpp.inc"
+#include "dialects/Tile/Enums.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialects/Tile/Attributes.cpp.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialects/Tile/Types.cpp.inc"
+#define GET_OP_CLASSES
+#include "dialects/Tile/Ops.cpp.inc"
+
+void TileDialect::initialize() {
+  addAttributes<ScheduleAttr>();
+  addTypes<InFlightType>();
+  addOperations<
+#define GET_OP_LIST
+#include "dialects/Tile/Ops.cpp.inc"
+      >();
+}
+
+Operation *TileDialect::materializeConstant(OpBuilder &builder, Attribute value, Type type,
+                                            Location loc) {
+  return arith::ConstantOp::materialize(builder, value, type, loc);
+}
+
+LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
+  if (attribute.getName() != kScheduleAttr)
+    return op->emitError("unknown attribute ") << attribute.getName();
+  if (!isa<func::FuncOp>(op) || !isa<ScheduleAttr>(attribute.getValue()))
+    return op->emitError("'tile.schedule' must be a #tile.schedule on a function");
+  return success();
+}
+
+LogicalResult TileDialect::verifyRegionArgAttribute(Operation *op, unsigned, unsigned index,
+                                                    NamedAttribute attribute) {
+  auto refuse = [&](StringRef why) {
+    return op->emitError() << attribute.getName() << " of argument " << index << " " << why;
+  };
+  Attribute value = attribute.getValue();
+  if (attribute.getName() == kNameAttr) {
+    auto name = dyn_cast<StringAttr>(value);
+    return name && !name.empty() ? success() : refuse("must be a string that is not empty");
+  }
+  if (attribute.getName() == kAlignAttr) {
+    auto bytes = dyn_cast<IntegerAttr>(value);
+    bool valid = bytes && bytes.getValue().isPowerOf2() && bytes.getValue().ule(1024);
+    return valid ? success() : refuse("must be a power of two up to 1024");
+  }
+  if (attribute.getName() == kConstantAttr)
+    return isa<UnitAttr>(value) ? success() : refuse("takes no value");
+  return refuse("is unknown");
+}
+
+func::FuncOp tile::getKernel(Operation *op) {
+  auto kernel = dyn_cast<func::FuncOp>(op);
+  return kernel ? kernel : op->getParentOfType<func::FuncOp>();
+}
+
+int64_t tile::getElementBytes(Type type) {
+  return llvm::divideCeil(getElementTypeOrSelf(type).getIntOrFloatBitWidth(), 8);
+}
+
+ArrayRef<int64_t> tile::getShape(Type type) {
+  if (auto mma = dyn_cast<InFlightType>(type))
+    return mma.getTile().getShape();
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor ? tensor.getShape() : ArrayRef<int64_t>();
+}
+
+Attribute Argument::getAttr(StringRef name) const {
+  return cast<func::FuncOp>(argument.getOwner()->getParentOp())
+      .getArgAttr(argument.getArgNumber(), name);
+}
+
+std::string Argument::getName() const {
+  if (auto name = dyn_cast_or_null<StringAttr>(getAttr(kNameAttr)))
+    return name.str();
+  return "arg" + std::to_string(argument.getArgNumber());
+}
+
+bool Argument::isConstant() const { return getAttr(kConstantAttr) != nullptr; }
+
+int64_t Argument::getElementBytes() const { return tile::getElementBytes(getType()); }
+
+SmallVector<int64_t> Argument::getStrides() const { return getType().getStridesAndOffset().first; }
+
+int64_t Argument::getAlignment() const {
+  auto bytes = dyn_cast_or_null<IntegerAttr>(getAttr(kAlignAttr));
+  return std::max<int64_t>(bytes ? bytes.getValue().getZExtValue() : 16, getElementBytes());
+}
+
+int64_t Argument::getRowAlignment(int64_t dim) const {
+  int64_t alignment = getAlignment();
+  for (auto [other, stride] : llvm::enumerate(getStrides()))
+    if (int64_t(other) != dim && ShapedType::isStatic(stride) && getType().getDimSize(other) != 1)
+      alignment = std::gcd(alignment, stride * getElementBytes());
+  return alignment;
+}
+
+std::optional<int64_t> Argument::getContiguousDim() const {
+  std::optional<int64_t> found;
+  for (auto [dim, stride] : llvm::enumerate(getStrides()))
+    if (stride == 1 && (!found || getType().getDimSize(dim) != 1))
+      found = dim;
+  return found;
+}

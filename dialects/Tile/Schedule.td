@@ -1,0 +1,51 @@
+#ifndef GEMMC_TILE_SCHEDULE
+#define GEMMC_TILE_SCHEDULE
+
+include "dialects/Tile/Base.td"
+
+class Tile_Count<string summary> : OptionalParameter<"std::optional<int64_t>", summary> {
+  let printer = "$_printer << *$_self";
+}
+
+class Tile_Switch<string summary> : OptionalParameter<"std::optional<bool>", summary> {
+  let parser = "parseSwitch($_parser)";
+  let printer = [{$_printer << (*$_self ? "true" : "false")}];
+}
+
+def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
+  let mnemonic = "schedule";
+  let summary = "Choices that change a kernel's speed and not its meaning";
+  let description = [{
+    The compiler fills in what is left out. A request that cannot be met is an error.
+
+    ```mlir
+    #tile.schedule<cluster = [2, 1], stages = 4, transfers = {a_scale = "cp_async"}>
+    ```
+
+    A load's transfer is `tma`, `multicast`, `cp_async`, `staged` (ordinary loads into shared memory) or
+    `direct` (into registers). A store's is `tma`, `staged` or `direct`.
+  }];
+  let parameters = (ins
+    Tile_Count<"Consumer warpgroups, 1 to 4">:$warpgroups,
+    OptionalParameter<"::mlir::DenseI64ArrayAttr", "CTAs of a cluster along each axis of the work loop">:$cluster,
+    Tile_Count<"CTAs that share one reduction loop and sum their parts, 1 to 8">:$split_k,
+    Tile_Switch<"Put a dot's second operand on wgmma's 64-row side">:$swap,
+    Tile_Count<"Slots in the ring of each innermost loop">:$stages,
+    Tile_Count<"Width of a scaled dot's partial sum along wgmma's N side">:$piece,
+    Tile_Count<"Partial sums in flight, 1 or 2">:$in_flight,
+    Tile_Count<"Trips of each innermost MMA loop in one pass of its code">:$unroll,
+    Tile_Count<"Clusters along the work loop's second-last axis that advance together along its last">:$band,
+    Tile_Switch<"Store each tile under the next tile's first MMAs">:$overlap_epilogue,
+    Tile_Count<"Bytes of shared memory through which each warp stores">:$staging,
+    Tile_Count<"CTAs that must fit on one SM">:$ctas_per_sm,
+    Tile_Switch<"Start before the previous kernel ends, and wait for it inside">:$dependent_launch,
+    Tile_Count<"Loop trips prefetched into L2 while the previous kernel ends">:$prefetch,
+    Tile_Switch<"Record each role's waits, MMAs and stores in one more argument">:$timeline,
+    OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,
+    OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint of each named argument: normal, first or last">:$eviction
+  );
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+#endif

@@ -1,0 +1,41 @@
+// What TMA and vector instructions can do with an access.
+#pragma once
+
+#include "dialects/Pipe/Pipe.h"
+
+#include "llvm/Support/Error.h"
+
+namespace gemmc {
+
+/// The arguments of a pipe.tensor_map.
+struct TensorMapPlan {
+  SmallVector<int64_t> order;
+  SmallVector<int64_t> box;
+};
+
+/// The largest boxes in which `ctas` CTAs can each copy an equal part of `buffer`. The error says,
+/// in the user's terms, why TMA cannot.
+llvm::Expected<TensorMapPlan> planTensorMap(const tile::Access &access, pipe::BufferType buffer,
+                                            int64_t ctas, bool isStore);
+
+/// One TMA copy.
+struct Box {
+  /// From the access's indices, along each dimension of the view.
+  SmallVector<int64_t> viewOffsets;
+  int64_t bufferOffset;
+};
+
+/// The copies that cover a buffer, for each of the CTAs that share them; nothing if they cannot
+/// share them equally.
+SmallVector<SmallVector<Box>> getBoxes(const tile::Access &access, pipe::BufferType buffer,
+                                       pipe::TensorMapOp map, int64_t ctas);
+
+/// The most elements along `tileDim`, up to 16 bytes, that one aligned instruction can move. Unless
+/// `mayStraddle`, no vector lies partly outside the view.
+int64_t getVectorWidth(const tile::Access &access, int64_t tileDim, bool mayStraddle = false);
+
+/// The vector of a cp_async or staged copy, in elements.
+int64_t getCopyVectorWidth(const tile::Access &access, pipe::BufferType buffer,
+                           tile::Transfer transfer);
+
+} // namespace gemmc

@@ -1,0 +1,169 @@
+#include "gemmc/Analysis/Scalars.h"
+
+#include "llvm/ADT/SetVector.h"
+
+#include <numeric>
+
+using namespace gemmc;
+
+namespace {
+class Divisors {
+public:
+  int64_t of(Value value) {
+    if (auto found = known.find(value); found != known.end())
+      return found->second;
+    int64_t divisor = compute(value);
+    return known[value] = divisor;
+  }
+
+private:
+  static int64_t multiply(int64_t a, int64_t b) {
+    return a * b <= std::numeric_limits<int32_t>::max() ? a * b : std::max(a, b);
+  }
+
+  int64_t compute(Value value) {
+    if (!value.getType().isInteger(32))
+      return 1;
+    if (std::optional<int64_t> constant = getConstantIntValue(value))
+      return std::abs(*constant);
+    if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+      return std::gcd(of(loop.getLowerBound()), of(loop.getStep()));
+    Operation *op = value.getDefiningOp();
+    if (!op)
+      return 1;
+    if (isa<arith::MulIOp>(op))
+      return multiply(of(op->getOperand(0)), of(op->getOperand(1)));
+    if (isa<arith::AddIOp, arith::SubIOp, arith::MinSIOp, arith::MaxSIOp, arith::MinUIOp,
+            arith::MaxUIOp, arith::RemSIOp, arith::RemUIOp>(op))
+      return std::gcd(of(op->getOperand(0)), of(op->getOperand(1)));
+    if (isa<arith::SelectOp>(op))
+      return std::gcd(of(op->getOperand(1)), of(op->getOperand(2)));
+    if (isa<arith::DivSIOp, arith::FloorDivSIOp, arith::CeilDivSIOp>(op)) {
+      int64_t by = std::abs(getConstantIntValue(op->getOperand(1)).value_or(0));
+      return by && of(op->getOperand(0)) % by == 0 ? of(op->getOperand(0)) / by : 1;
+    }
+    return 1;
+  }
+
+  DenseMap<Value, int64_t> known;
+};
+} // namespace
+
+int64_t gemmc::getDivisor(Value value) { return Divisors().of(value); }
+
+static bool isNonNegative(Value value, DenseSet<Value> &proved) {
+  if (!proved.insert(value).second)
+    return true;
+  auto holds = [&](Value operand) { return isNonNegative(operand, proved); };
+  if (std::optional<int64_t> constant = getConstantIntValue(value))
+    return *constant >= 0;
+  if (scf::ForOp loop = scf::getForInductionVarOwner(value))
+    return holds(loop.getLowerBound());
+  Operation *op = value.getDefiningOp();
+  if (isa_and_nonnull<tile::DimOp, pipe::ClusterIdOp, pipe::ClusterCountOp, pipe::ClusterRankOp>(op))
+    return true;
+  if (isa_and_nonnull<arith::DivUIOp, arith::RemUIOp, arith::RemSIOp, arith::MinUIOp>(op))
+    return holds(op->getOperand(0));
+  if (isa_and_nonnull<arith::MaxSIOp>(op))
+    return holds(op->getOperand(1));
+  return isa_and_nonnull<arith::AddIOp, arith::MulIOp, arith::DivSIOp, arith::FloorDivSIOp,
+                         arith::CeilDivSIOp, arith::MinSIOp>(op) &&
+         llvm::all_of(op->getOperands(), holds);
+}
+
+bool gemmc::isNonNegative(Value value) {
+  DenseSet<Value> proved;
+  return ::isNonNegative(value, proved);
+}
+
+bool gemmc::isKnownToHost(Value value) {
+  return !dependsOn(value, [](Operation *op) {
+    if (isa<func::FuncOp, tile::DimOp>(op))
+      return false;
+    return !isa<arith::ConstantOp, arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::DivSIOp,
+                arith::RemSIOp, arith::CeilDivSIOp, arith::FloorDivSIOp, arith::MinSIOp,
+                arith::MaxSIOp, arith::CmpIOp, arith::SelectOp, arith::AndIOp, arith::OrIOp,
+                arith::XOrIOp>(op) ||
+           !op->getResult(0).getType().isInteger() ||
+           (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op) &&
+            !op->getResult(0).getType().isInteger(1));
+  });
+}
+
+/// The values that decide whether, and how often, the regions of `op` run.
+static SmallVector<Value> getControls(Operation *op) {
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return {loop.getLowerBound(), loop.getUpperBound(), loop.getStep()};
+  return op->getOperands();
+}
+
+bool gemmc::dependsOn(Value value, function_ref<bool(Operation *)> matches) {
+  SetVector<Value> seen;
+  seen.insert(value);
+  for (size_t next = 0; next < seen.size(); ++next) {
+    auto argument = dyn_cast<BlockArgument>(seen[next]);
+    Operation *op = argument ? argument.getOwner()->getParentOp() : seen[next].getDefiningOp();
+    if (matches(op))
+      return true;
+    seen.insert_range(getControls(op));
+    if (auto loop = dyn_cast<scf::ForOp>(op)) {
+      int64_t index = argument ? int64_t(argument.getArgNumber()) - 1
+                               : cast<OpResult>(seen[next]).getResultNumber();
+      if (index >= 0)
+        seen.insert_range(ArrayRef<Value>{loop.getInitArgs()[index], loop.getYieldedValues()[index]});
+    } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
+      unsigned index = cast<OpResult>(seen[next]).getResultNumber();
+      seen.insert(branch.thenYield().getOperand(index));
+      seen.insert(branch.elseYield().getOperand(index));
+    }
+  }
+  return false;
+}
+
+bool gemmc::controlDependsOn(Operation *op, function_ref<bool(Operation *)> matches) {
+  for (Operation *parent = op->getParentOp(); parent; parent = parent->getParentOp())
+    if (llvm::any_of(getControls(parent), [&](Value value) { return dependsOn(value, matches); }))
+      return true;
+  return false;
+}
+
+bool gemmc::isClusterRank(Operation *op, int64_t axis) {
+  auto rank = dyn_cast<pipe::ClusterRankOp>(op);
+  return rank && int64_t(rank.getAxis()) == axis;
+}
+
+std::optional<int64_t> gemmc::getTripCount(scf::ForOp loop) {
+  std::optional<int64_t> low = getConstantIntValue(loop.getLowerBound());
+  std::optional<int64_t> high = getConstantIntValue(loop.getUpperBound());
+  std::optional<int64_t> step = getConstantIntValue(loop.getStep());
+  if (!low || !high || !step || *step <= 0)
+    return std::nullopt;
+  return *high <= *low ? 0 : llvm::divideCeil(*high - *low, *step);
+}
+
+/// Dynamic sizes count, as the launch plan refuses an empty view when there is work.
+static bool isPositive(Value value) {
+  if (auto ceiling = value.getDefiningOp<arith::CeilDivSIOp>())
+    return isPositive(ceiling.getLhs()) && isPositive(ceiling.getRhs());
+  if (auto size = value.getDefiningOp<tile::DimOp>())
+    return size.getView().getType().getDimSize(size.getDim()) != 0;
+  return getConstantIntValue(value).value_or(0) > 0;
+}
+
+bool gemmc::makesATrip(scf::ForOp loop) {
+  if (std::optional<int64_t> trips = getTripCount(loop))
+    return *trips > 0;
+  return isZeroInteger(loop.getLowerBound()) && isPositive(loop.getUpperBound());
+}
+
+bool gemmc::needsPreviousKernel(Operation *op) {
+  if (!isa<tile::LoadOp, tile::StoreOp, pipe::CopyOp, pipe::StagedStoreOp>(op))
+    return false;
+  return llvm::any_of(op->getOperands(), [](Value operand) {
+    return isa<MemRefType>(operand.getType()) && !tile::Argument(operand).isConstant();
+  });
+}
+
+bool gemmc::isWritten(Value view) {
+  return llvm::any_of(view.getUsers(), llvm::IsaPred<tile::StoreOp, pipe::StagedStoreOp>);
+}

@@ -1,0 +1,1 @@
+gemmc_mlir_library(GemmcTarget Target.cpp LINK LLVMSupport)
