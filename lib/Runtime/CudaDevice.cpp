@@ -57,7 +57,7 @@ void CudaDevice::failWith(cuda::Result result, const std::string &action) const 
 
 cuda::Handle CudaDevice::context() {
   return getOrCreate(primaryContext, creating, [&] {
-    SetUp setUp(*this);
+    RelaxedCapture relaxed(*this);
     cuda::Handle retained = nullptr;
     check(driver.cuDevicePrimaryCtxRetain(&retained, handle), "create a context");
     return retained;
@@ -66,7 +66,7 @@ cuda::Handle CudaDevice::context() {
 
 cuda::Handle CudaDevice::memoryPool() {
   return getOrCreate(pool, creating, [&] {
-    SetUp setUp(*this);
+    RelaxedCapture relaxed(*this);
     cuda::PoolProperties properties{.allocationType = cuda::allocationPinned,
                                     .locationType = cuda::locationDevice,
                                     .locationId = ordinal};
@@ -94,11 +94,11 @@ CudaDevice::Scope::~Scope() {
     driver.cuCtxPopCurrent(&popped);
 }
 
-CudaDevice::SetUp::SetUp(CudaDevice &device) : driver(device.driver) {
+CudaDevice::RelaxedCapture::RelaxedCapture(CudaDevice &device) : driver(device.driver) {
   // This fails only where there is no context yet, and so no capture to protect.
   driver.cuThreadExchangeStreamCaptureMode(&mode);
 }
 
-CudaDevice::SetUp::~SetUp() { driver.cuThreadExchangeStreamCaptureMode(&mode); }
+CudaDevice::RelaxedCapture::~RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode); }
 
 } // namespace gemmc::runtime

@@ -56,6 +56,9 @@ public:
         scope(device) {}
 
   ~StreamQueue() override {
+    if (allocations.empty())
+      return;
+    CudaDevice::RelaxedCapture relaxed(device);
     for (uint64_t address : allocations)
       driver.cuMemFreeAsync(address, stream);
   }
@@ -67,6 +70,7 @@ public:
   }
 
   uint64_t allocate(uint64_t bytes, bool zeroed) override {
+    CudaDevice::RelaxedCapture relaxed(device);
     uint64_t address = 0;
     if (cuda::Result result =
             driver.cuMemAllocFromPoolAsync(&address, bytes, device.memoryPool(), stream))

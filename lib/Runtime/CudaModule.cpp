@@ -31,7 +31,7 @@ CudaModule::CudaModule(CudaDevice &device, const Plan &plan, const std::string &
                        const std::string &cubin)
     : device(device) {
   CudaDevice::Scope scope(device);
-  CudaDevice::SetUp setUp(device);
+  CudaDevice::RelaxedCapture relaxed(device);
   try {
     if (!cubin.empty()) {
       cuda::Result result =
@@ -59,7 +59,7 @@ CudaModule::~CudaModule() {
   try {
     const cuda::Driver &driver = cuda::Driver::get();
     CudaDevice::Scope scope(device);
-    CudaDevice::SetUp setUp(device);
+    CudaDevice::RelaxedCapture relaxed(device);
     driver.cuModuleUnload(module);
   } catch (const std::exception &) {
     // After a fork, or once the driver has shut down, there is nothing to unload.

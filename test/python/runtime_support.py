@@ -33,6 +33,19 @@ def launch(**fields):
     return defaults | {"parameters": []} | fields
 
 
+def scale_launch(source, target, count=4):
+    parameters = [
+        {"kind": "pointer", "value": source},
+        {"kind": "f32", "argument": "alpha"},
+        {"kind": "pointer", "value": target},
+        {"kind": "i32", "value": count},
+    ]
+    return launch(parameters=parameters)
+
+
+X, Y, WORKSPACE = ["address", "x"], ["address", "y"], ["workspace", 0]
+
+
 def plan(*arguments, **fields):
     empty = {"arguments": arguments, "guards": [], "workspaces": [], "launches": []}
     return scale_plan() | {"name": "test"} | empty | fields

@@ -1,6 +1,7 @@
 """What the runtime asks of the CUDA driver, seen by a stub that the loader finds in its place."""
 
-import ctypes.util
+import contextlib
+import ctypes
 import json
 import struct
 
@@ -257,10 +258,10 @@ def test_a_wrong_gpu_is_named(gpus, message):
     assert "needs a Hopper GPU" in trace.error
 
 
-@pytest.mark.skipif(
-    ctypes.util.find_library("cuda") is not None, reason="this machine has a driver"
-)
 def test_no_driver(tmp_path):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has a driver")
     trace = Trace("print(_runtime.has_gpu()); _runtime.gpu()", library_path=tmp_path)
     assert trace.printed == ["False"]
     assert "DeviceError: no NVIDIA driver was found" in trace.error

@@ -11,7 +11,20 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from runtime_support import SCALE_PTX, Exported, aligned, kernel, launch, plan, scale_plan, tensor
+from runtime_support import (
+    SCALE_PTX,
+    WORKSPACE,
+    Exported,
+    X,
+    Y,
+    aligned,
+    kernel,
+    launch,
+    plan,
+    scale_launch,
+    scale_plan,
+    tensor,
+)
 
 from gemmc import _native
 from gemmc._emulate import emulate
@@ -38,19 +51,6 @@ def test_runs_and_skips_none(size, sms):
     x, y = np.arange(size, dtype=np.float32), aligned(size)
     run(scale_plan(), None, x, 0.5, None, y, sms=sms)
     np.testing.assert_array_equal(y, x / 2)
-
-
-def scale_launch(source, target, count=4):
-    parameters = [
-        {"kind": "pointer", "value": source},
-        {"kind": "f32", "argument": "alpha"},
-        {"kind": "pointer", "value": target},
-        {"kind": "i32", "value": count},
-    ]
-    return launch(parameters=parameters)
-
-
-X, Y, WORKSPACE = ["address", "x"], ["address", "y"], ["workspace", 0]
 
 
 def test_launches_share_a_workspace_in_order():

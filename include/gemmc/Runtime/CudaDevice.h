@@ -43,13 +43,13 @@ public:
     bool pushed = false;
   };
 
-  /// Lets this thread do one-time set-up while a stream is being captured into a graph.
-  class SetUp {
+  /// Lets this thread load code and allocate while any stream is being captured into a graph.
+  class RelaxedCapture {
   public:
-    explicit SetUp(CudaDevice &device);
-    SetUp(const SetUp &) = delete;
-    SetUp &operator=(const SetUp &) = delete;
-    ~SetUp();
+    explicit RelaxedCapture(CudaDevice &device);
+    RelaxedCapture(const RelaxedCapture &) = delete;
+    RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+    ~RelaxedCapture();
 
   private:
     const cuda::Driver &driver;
