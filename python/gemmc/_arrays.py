@@ -71,10 +71,10 @@ def empty(like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int] | 
     """
     if hasattr(like, "new_empty"):
         element = _torch_dtypes.get(dtype) or torch_dtype(dtype)
-        if strides is None:
+        if strides is None and shape:
             # PyTorch parses sizes faster one by one.
-            return like.new_empty(*shape or [()], dtype=element)
-        return like.new_empty_strided(shape, strides, dtype=element)
+            return like.new_empty(*shape, dtype=element)
+        return like.new_empty_strided(shape, strides or (), dtype=element)
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(like, numpy.ndarray):
         raise ArgumentError(f"cannot allocate a result like a {type(like).__name__}; pass `out=`")
