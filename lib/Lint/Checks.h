@@ -37,7 +37,7 @@ private:
   const ptx::Function &function;
   std::vector<Finding> &findings;
   std::set<uint32_t> accused;
-  std::set<std::pair<std::string_view, uint32_t>> causes;
+  std::set<std::pair<std::string_view, uint32_t>> causes, reported;
   /// The finding for each code and source position, which unrolling may repeat.
   std::map<std::string, size_t> findingsBySource;
 };

@@ -24,11 +24,12 @@ uint32_t Tuple::findAny(std::span<const uint32_t> candidates) const {
   return kNone;
 }
 
-Code::Code(const ptx::Function &function, Budget &budget)
-    : function(function), budget(budget), graph(function),
+Code::Code(const ptx::Module &module, const ptx::Function &function, Budget &budget)
+    : module(module), function(function), budget(budget), graph(function),
       dominators(graph, ptx::DominatorTree::Root::Entry),
       postDominators(graph, ptx::DominatorTree::Root::Exit),
-      operations(function.instructions.size()), definitions(function.registers.size()) {
+      operations(function.instructions.size()), definitions(function.registers.size()),
+      uses(definitions.size()), isAccumulator(uses.size()), isFragment(uses.size()) {
   std::map<std::vector<uint32_t>, uint32_t> tupleIds;
   for (uint32_t block : graph.reversePostorder) {
     for (uint32_t i = graph.blocks[block].begin; i < graph.blocks[block].end; ++i) {
@@ -38,7 +39,10 @@ Code::Code(const ptx::Function &function, Budget &budget)
       if (isMove(i) && at(i).operands[1].is(OperandKind::Register) &&
           at(i).operands[0].id == at(i).operands[1].id)
         continue;
-      ptx::forEachRead(at(i), [&](uint32_t reg) { operation.reads.push_back(reg); });
+      ptx::forEachRead(at(i), [&](uint32_t reg) {
+        operation.reads.push_back(reg);
+        uses[reg].push_back(i);
+      });
       ptx::forEachWrite(at(i), [&](uint32_t reg) {
         operation.writes.push_back(reg);
         definitions[reg].push_back(i);
@@ -55,6 +59,19 @@ bool Code::isMove(uint32_t index) const {
   return instruction.opcode == "mov" && instruction.operands.size() == 2 &&
          instruction.operands[0].is(OperandKind::Register) &&
          instruction.operands[1].elements.empty();
+}
+
+bool Code::haveSameSource(uint32_t a, uint32_t b) const {
+  std::string position = module.formatLocation(at(a).location);
+  return !position.empty() && position == module.formatLocation(at(b).location);
+}
+
+bool Code::holdsMmaResult(uint32_t index, uint32_t reg) const {
+  auto writes = [&](uint32_t earlier) { return operations[earlier].writesRegister(reg); };
+  auto isResult = [&](uint32_t earlier) {
+    return operations[earlier].role == Role::Mma && writes(earlier);
+  };
+  return reaches(Direction::Backward, index, isResult, writes);
 }
 
 void Code::decodeWgmma(uint32_t index, std::map<std::vector<uint32_t>, uint32_t> &tupleIds) {
@@ -91,6 +108,9 @@ void Code::decodeWgmma(uint32_t index, std::map<std::vector<uint32_t>, uint32_t>
     operation.accumulator = intern(operands[0]);
     if (operands[1].is(OperandKind::Vector))
       operation.fragment = intern(operands[1]);
+    operands[0].forEachRegister([&](uint32_t reg) { isAccumulator[reg] = true; });
+    if (operation.fragment != kNone)
+      operands[1].forEachRegister([&](uint32_t reg) { isFragment[reg] = true; });
     mmas.push_back(index);
   } else {
     refuse("is none of fence, mma_async, commit_group and wait_group");

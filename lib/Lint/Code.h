@@ -4,6 +4,7 @@
 
 #include "gemmc/Ptx/Dominators.h"
 
+#include <algorithm>
 #include <span>
 #include <unordered_set>
 
@@ -48,6 +49,9 @@ struct Operation {
   uint32_t fragment = kNone;    ///< Of an MMA that takes A from registers.
   uint32_t groupsLeft = 0;      ///< Of a wait.
   std::vector<uint32_t> reads, writes;
+
+  bool readsRegister(uint32_t reg) const { return std::ranges::find(reads, reg) != reads.end(); }
+  bool writesRegister(uint32_t reg) const { return std::ranges::find(writes, reg) != writes.end(); }
 };
 
 enum class Step : uint8_t { Continue, Stop };
@@ -59,7 +63,7 @@ struct NoState {
 };
 
 struct Code {
-  Code(const ptx::Function &function, Budget &budget);
+  Code(const ptx::Module &module, const ptx::Function &function, Budget &budget);
 
   const ptx::Instruction &at(uint32_t index) const { return function.instructions[index]; }
   /// Whether the instruction has this role and no guard.
@@ -71,6 +75,21 @@ struct Code {
   std::string nameOf(uint32_t reg) const { return "`" + function.registers[reg].name + "`"; }
   /// Whether the instruction moves one register or constant to one register.
   bool isMove(uint32_t index) const;
+  /// Whether both instructions come from one known position in the source.
+  bool haveSameSource(uint32_t a, uint32_t b) const;
+  /// Whether some path from `start` comes to an instruction that `matches`, and to none that
+  /// `ends` before it.
+  template <typename Matches, typename Ends>
+  bool reaches(Direction direction, uint32_t start, Matches matches, Ends ends) const {
+    bool isFound = false;
+    search(direction, start, NoState(), [&](uint32_t index, NoState &) {
+      isFound = isFound || matches(index);
+      return isFound || ends(index) ? Step::Stop : Step::Continue;
+    });
+    return isFound;
+  }
+  /// Whether an MMA may be the last to write `reg` before the instruction.
+  bool holdsMmaResult(uint32_t index, uint32_t reg) const;
 
   /// Follows every path from `start`, which is not itself visited at first. Each path carries a
   /// copy of `state` through `visit(instruction, state)` and `cross(fromBlock, toBlock, state)`;
@@ -85,6 +104,7 @@ struct Code {
            [](uint32_t, uint32_t, State &) { return Step::Continue; });
   }
 
+  const ptx::Module &module;
   const ptx::Function &function;
   Budget &budget;
   ptx::ControlFlowGraph graph;
@@ -94,6 +114,8 @@ struct Code {
   std::vector<uint32_t> reachable;                ///< Instructions, in reverse postorder.
   std::vector<uint32_t> mmas;                     ///< The MMAs among them.
   std::vector<std::vector<uint32_t>> definitions; ///< For each register, what writes it.
+  std::vector<std::vector<uint32_t>> uses;        ///< For each register, what reads it.
+  std::vector<bool> isAccumulator, isFragment;    ///< For each register, in any MMA.
   uint32_t mostGroupsLeft = 0;
 
 private:

@@ -11,6 +11,9 @@ namespace {
 
 /// More than a thread's registers can hold.
 constexpr size_t kMostOverlaps = 128;
+/// After this many edges a search stops where another on the same accumulator has been, or a long
+/// chain of optional MMAs would take quadratic time.
+constexpr size_t kLongSearch = 128;
 
 /// What one path has done since the MMA.
 struct Flight {
@@ -53,6 +56,8 @@ private:
   void followFragment();
   Step visitMma(uint32_t index, const Flight &flight);
   Step followCopy(uint32_t copy, uint32_t reg, const Flight &start);
+  bool isOperandOfWait(uint32_t copy) const;
+  bool readsPendingInput(uint32_t index, uint32_t reg) const;
   void checkMerge(uint32_t wait, const Flight &flight);
 
   Fault diagnoseRead(uint32_t index, uint32_t reg, const Flight &flight) const;
@@ -69,6 +74,8 @@ private:
   Overlaps overlaps;
   /// MMAs that add to an accumulator which an earlier group still has in flight.
   std::set<uint32_t> continuingGroups;
+  /// The accumulators, blocks and states that long searches have been through.
+  std::set<std::tuple<uint32_t, uint32_t, uint32_t>> explored;
 };
 
 /// Accounts for a commit or a wait.
@@ -99,14 +106,13 @@ void FlightCheck::recordOverlap(uint32_t later, uint32_t tuple) {
 
 /// Whether an MMA uses `reg` after `start` and before the next `end`.
 bool FlightCheck::isReusedBefore(Role end, uint32_t start, uint32_t reg) const {
-  bool isReused = false;
-  code.search(Direction::Forward, start, NoState(), [&](uint32_t index, NoState &) {
+  auto reuses = [&](uint32_t index) {
     const Operation &operation = code.operations[index];
-    isReused |= operation.role == Role::Mma && (std::ranges::count(operation.writes, reg) ||
-                                                std::ranges::count(operation.reads, reg));
-    return isReused || operation.role == end ? Step::Stop : Step::Continue;
-  });
-  return isReused;
+    return operation.role == Role::Mma &&
+           (operation.writesRegister(reg) || operation.readsRegister(reg));
+  };
+  return code.reaches(Direction::Forward, start, reuses,
+                      [&](uint32_t index) { return code.operations[index].role == end; });
 }
 
 Step FlightCheck::report(Fault fault, const Flight &flight) {
@@ -129,10 +135,10 @@ Step FlightCheck::report(Fault fault, const Flight &flight) {
 }
 
 Fault FlightCheck::diagnoseMissingWait(uint32_t index, std::string message, std::string fix) const {
-  if (isDivergent[code.graph.blockOf[index]] || isDivergent[code.graph.blockOf[mma]])
+  if (isDivergent[code.graph.blockOf[mma]])
     return {Severity::Error, "C7518", index,
             message + "; control flow diverges here, so ptxas serializes every wgmma", fix};
-  return {Severity::Warning, "C7517", index, message + "; ptxas injects a full wait", fix};
+  return {Severity::Warning, "C7517", index, message + "; ptxas injects a full wait at best", fix};
 }
 
 Fault FlightCheck::diagnoseRead(uint32_t index, uint32_t reg, const Flight &flight) const {
@@ -155,11 +161,15 @@ Fault FlightCheck::diagnoseRead(uint32_t index, uint32_t reg, const Flight &flig
     if (continuingGroups.contains(mma))
       return {Severity::Error, "race", index,
               message + "; the wait retires only an older group on the same registers", fix};
+    auto isWait = [&](uint32_t next) { return code.operations[next].role == Role::Wait; };
+    if (code.graph.blockOf[index] != code.graph.blockOf[flight.wait] &&
+        !code.reaches(Direction::Forward, index, isWait, isWait))
+      return diagnoseMissingWait(index, message, fix);
     return {Severity::Error, "C7514", index, message + "; ptxas serializes every wgmma", fix};
   }
   if (flight.commits > 0)
     return diagnoseMissingWait(index, message, "add `wgmma.wait_group` before this line");
-  bool isUpdate = std::ranges::count(code.operations[index].writes, reg) > 0;
+  bool isUpdate = code.operations[index].writesRegister(reg);
   if (!isUpdate && isReusedBefore(Role::Commit, index, reg))
     return {Severity::Error, "C7514", index,
             name + " is read between two MMAs of one stage; ptxas serializes every wgmma",
@@ -174,6 +184,8 @@ Fault FlightCheck::diagnoseWrite(uint32_t index, uint32_t reg, const Flight &fli
   if (startsFromZero(code, mma))
     return {Severity::Error, "C7511", index,
             message + "; ptxas serializes every wgmma and blames a lack of registers", fix};
+  if (flight.commits == 0 && isReusedBefore(Role::Fence, index, reg))
+    return {Severity::Error, "C7519", index, message + "; ptxas injects a fence, but no wait", fix};
   if (!isReusedBefore(Role::Wait, index, reg))
     return {Severity::Error, "C7515", index, message + "; ptxas serializes every wgmma", fix};
   return {Severity::Error, "race", index, message, fix};
@@ -188,12 +200,9 @@ Fault FlightCheck::diagnoseFragmentWrite(uint32_t index, uint32_t reg, const Fli
   if (flight.commits == 0 && isReusedBefore(Role::Commit, index, reg))
     return {Severity::Warning, "C7519", index, message + "; ptxas renames it and injects a fence",
             "load each fragment into registers of its own before the fence"};
-  bool isCarried = false;
-  code.search(Direction::Forward, index, NoState(), [&](uint32_t next, NoState &) {
-    isCarried |= next == mma;
-    return isCarried || std::ranges::count(code.operations[next].writes, reg) ? Step::Stop
-                                                                              : Step::Continue;
-  });
+  bool isCarried = code.reaches(
+      Direction::Forward, index, [&](uint32_t next) { return next == mma; },
+      [&](uint32_t next) { return code.operations[next].writesRegister(reg); });
   if (isCarried)
     return {Severity::Error, "C7513", index, message + "; ptxas serializes every wgmma", fix};
   return {Severity::Warning, "undefined", index, message, fix};
@@ -207,10 +216,15 @@ Fault FlightCheck::diagnoseExit(uint32_t index, const Flight &flight) const {
     return {Severity::Warning, "undefined", mma,
             "this MMA is never committed, so no wait covers it",
             "add `wgmma.commit_group` between the MMA and the wait"};
+  auto isRead = [&](uint32_t reg) { return !code.uses[reg].empty(); };
+  std::string_view fate =
+      std::ranges::any_of(code.operations[mma].writes, isRead)
+          ? ""
+          : "; nothing reads its result, so ptxas drops it and objects only at -O0";
   return {Severity::Warning,
           "undefined",
           mma,
-          "this MMA is never committed or waited for",
+          concat("this MMA is never committed or waited for", fate),
           "add `wgmma.commit_group` and `wgmma.wait_group 0` after the last MMA",
           {{index, "the function ends here"}}};
 }
@@ -220,6 +234,11 @@ Step FlightCheck::followCopy(uint32_t copy, uint32_t reg, const Flight &start) {
   std::vector<uint32_t> copies = code.operations[copy].writes;
   std::string message = code.nameOf(reg) + " is copied while its MMA is still running";
   std::string fix = "copy it after the wait, or keep the accumulator in one set of registers";
+  auto diagnoseCopy = [&](const Flight &flight) {
+    return flight.wait == kNone ? diagnoseMissingWait(copy, message, fix)
+                                : Fault{Severity::Error, "C7514", copy,
+                                        message + "; ptxas serializes every wgmma", fix};
+  };
   Step outcome = Step::Continue;
   auto accuse = [&](Fault fault, uint32_t use, const Flight &flight) {
     fault.instruction = copy;
@@ -239,7 +258,9 @@ Step FlightCheck::followCopy(uint32_t copy, uint32_t reg, const Flight &start) {
                      "wait for the first MMA before copying its result"},
                     index, flight);
     if (operation.role == Role::Mma && std::ranges::any_of(operation.writes, holdsCopy))
-      return accuse(diagnoseMissingWait(copy, message, fix), index, flight);
+      return accuse(diagnoseCopy(flight), index, flight);
+    if (operation.role == Role::Mma && operation.writesRegister(reg))
+      return outcome = report(diagnoseCopy(flight), flight);
     if (isRead && !code.isMove(index))
       return accuse(diagnoseRead(index, reg, flight), index, flight);
     if (isRead && !holdsCopy(operation.writes[0]))
@@ -253,34 +274,53 @@ Step FlightCheck::followCopy(uint32_t copy, uint32_t reg, const Flight &start) {
         code.definitions[copies.back()].size() < 2 ||
         code.dominators.dominates(code.graph.blockOf[copy], to))
       return outcome;
-    if (flight.wait == kNone)
-      return outcome = report(diagnoseMissingWait(copy, message, fix), flight);
-    return outcome = report(
-               {Severity::Error, "C7514", copy, message + "; ptxas serializes every wgmma", fix},
-               flight);
+    return outcome = report(diagnoseCopy(flight), flight);
   };
   code.search(Direction::Forward, copy, start, visit, merges);
-  if (outcome == Step::Continue)
-    report({Severity::Warning, "undefined", copy,
-            message + "; it works only because ptxas removes the copy", fix},
-           start);
-  return Step::Stop;
+  if (outcome == Step::Stop || isOperandOfWait(copy))
+    return outcome;
+  return report({Severity::Warning, "undefined", copy,
+                 message + "; it works only because ptxas removes the copy", fix},
+                start);
+}
+
+/// Triton ties accumulators to the inline assembly of a wait, and LLVM copies each one that is
+/// still needed afterwards. Nobody wrote such a copy, and ptxas removes it.
+bool FlightCheck::isOperandOfWait(uint32_t copy) const {
+  uint32_t next = copy + 1, end = code.graph.blocks[code.graph.blockOf[copy]].end;
+  while (next < end && code.isMove(next))
+    ++next;
+  code.budget.spend(next - copy);
+  return next < end && code.surely(next, Role::Wait) && code.haveSameSource(copy, next);
+}
+
+/// ptxas counts the starting value of the next accumulator as part of the running pipeline.
+bool FlightCheck::readsPendingInput(uint32_t index, uint32_t reg) const {
+  auto writes = [&](uint32_t other) { return code.operations[other].writesRegister(reg); };
+  auto isPlain = [&](uint32_t other) { return writes(other) && code.isMove(other); };
+  auto isThisMma = [&](uint32_t other) { return other == mma; };
+  return code.isAccumulator[reg] && !code.isMove(index) && !code.holdsMmaResult(index, reg) &&
+         !code.reaches(Direction::Backward, index, isPlain, writes) &&
+         code.reaches(Direction::Backward, index, isThisMma, writes) && feedsMma(code, index, reg);
 }
 
 /// ptxas takes everything that is laid out between an MMA and its wait as part of the pipeline,
-/// even a write on a path that bypasses the MMA, unless that path has a wait of its own first.
+/// even a write on a path that bypasses the MMA, unless that path has its last wait before it.
 void FlightCheck::checkMerge(uint32_t wait, const Flight &flight) {
   struct Bypass {
     uint32_t write = kNone;
-    uint32_t getKey() const { return write != kNone; }
+    bool isBeforeWait = false;
+    uint32_t getKey() const { return unsigned{write != kNone} << 1 | unsigned{isBeforeWait}; }
   };
   const Tuple &tuple = code.tuples[code.operations[mma].accumulator];
   auto visit = [&](uint32_t index, Bypass &bypass) {
     const Operation &operation = code.operations[index];
     bool writes = tuple.findAny(operation.writes) != kNone;
     if ((writes && operation.role == Role::Mma) ||
-        (bypass.write != kNone && operation.role == Role::Wait))
+        (bypass.write != kNone && operation.role == Role::Wait && !bypass.isBeforeWait))
       return Step::Stop;
+    bypass.isBeforeWait |=
+        operation.role == Role::Wait && code.graph.blockOf[index] != code.graph.blockOf[wait];
     if (writes && operation.isLive)
       bypass.write = index;
     return Step::Continue;
@@ -350,13 +390,24 @@ void FlightCheck::followAccumulator() {
     if (uint32_t reg = tuple.findAny(operation.writes); reg != kNone)
       return flight.isRetiredUnseen ? Step::Stop
                                     : report(diagnoseWrite(index, reg, flight), flight);
+    for (uint32_t reg : operation.reads)
+      if (flight.wait == kNone && readsPendingInput(index, reg))
+        return report(diagnoseMissingWait(index,
+                                          "the starting value of another accumulator, " +
+                                              code.nameOf(reg) + ", is read under a running MMA",
+                                          "move this line above the fence or below the wait"),
+                      flight);
     return Step::Continue;
   };
+  size_t edges = 0;
   auto leave = [&](uint32_t from, uint32_t to, Flight &flight) {
     if (to == code.graph.getExit() && !flight.isRetiredUnseen)
       return report(diagnoseExit(code.graph.blocks[from].end - 1, flight), flight);
     cross(from, to, flight);
-    return Step::Continue;
+    bool isExplored =
+        ++edges > kLongSearch &&
+        !explored.emplace(code.operations[mma].accumulator, to, flight.getKey()).second;
+    return isExplored ? Step::Stop : Step::Continue;
   };
   code.search(Direction::Forward, mma, Flight(), visit, leave);
 }

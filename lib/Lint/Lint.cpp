@@ -22,14 +22,18 @@ Remark Reporter::makeRemark(const ptx::Instruction &instruction, std::string mes
 
 Finding *Reporter::report(const Fault &fault, uint32_t cause) {
   bool isNewCause = cause == kNone || causes.emplace(fault.code, cause).second;
-  if (!accused.insert(fault.instruction).second || !isNewCause)
+  // An MMA can lack several things at once; any other instruction has one fault.
+  bool isNewInstruction = accused.insert(fault.instruction).second ||
+                          function.instructions[fault.instruction].hasModifier("mma_async");
+  if (!isNewInstruction || !isNewCause || !reported.emplace(fault.code, fault.instruction).second)
     return nullptr;
   Finding finding{fault.severity, std::string(fault.code), function.name,
                   makeRemark(function.instructions[fault.instruction], fault.message), fault.fix};
   for (const auto &[instruction, message] : fault.related)
     if (instruction != kNone)
       finding.notes.push_back(makeRemark(function.instructions[instruction], message));
-  std::ranges::stable_sort(finding.notes, {}, &Remark::line);
+  std::ranges::sort(finding.notes, {},
+                    [](const Remark &note) { return std::tie(note.line, note.message); });
 
   if (!finding.remark.source.empty()) {
     std::string key = finding.code + finding.fix;
@@ -67,15 +71,16 @@ static std::vector<Finding> runChecks(const ptx::Module &module) {
   for (const ptx::Function &function : module.functions) {
     if (!usesWarpgroups(function))
       continue;
-    Code code(function, budget);
+    Code code(module, function, budget);
     Reporter reporter(module, function, findings);
     std::vector<bool> isDivergent = findDivergentBlocks(code);
     Overlaps overlaps = checkFlights(code, isDivergent, reporter);
     checkRegisters(code, overlaps, reporter);
     checkStages(code, isDivergent, reporter);
   }
-  std::ranges::stable_sort(findings, {},
-                           [](const Finding &finding) { return finding.remark.line; });
+  std::ranges::sort(findings, {}, [](const Finding &finding) {
+    return std::tie(finding.remark.line, finding.code, finding.remark.message);
+  });
   return findings;
 }
 

@@ -34,6 +34,7 @@ public:
 
   bool checkContinuity(uint32_t end);
   void checkAccesses(uint32_t mma, uint32_t tupleId, bool isAccumulator);
+  void checkOtherOperands(uint32_t fence);
   void checkRepeat(uint32_t mma);
   void checkThreads();
 
@@ -56,7 +57,8 @@ private:
   std::string_view describeSplit(uint32_t index, uint32_t end) const;
   Fault injectFence(uint32_t index, std::string message, std::string fix) const;
   void reportAccess(uint32_t mma, uint32_t fence, const Accesses &accesses);
-  bool holdsMmaResult(uint32_t index, uint32_t reg) const;
+  bool isAbsorbed(uint32_t write, uint32_t reg) const;
+  bool followsMma(uint32_t start) const;
 
   const Code &code;
   const std::vector<bool> &isDivergent;
@@ -64,7 +66,7 @@ private:
 };
 
 Fault StageCheck::injectFence(uint32_t index, std::string message, std::string fix) const {
-  if (isDivergent[code.graph.blockOf[index]])
+  if (isDivergent[code.graph.blockOf[index]] && code.operations[index].role != Role::Commit)
     return {Severity::Error, "C7520", index,
             message + "; control flow diverges here, so ptxas serializes every wgmma", fix};
   return {Severity::Warning, "C7519", index, message + "; ptxas injects a fence", fix};
@@ -102,11 +104,12 @@ bool StageCheck::checkContinuity(uint32_t end) {
     std::string_view what;
     uint32_t getKey() const { return instruction != kNone; }
   };
-  bool isMma = code.operations[end].role == Role::Mma, lacksFence = false;
+  bool isMma = code.operations[end].role == Role::Mma, lacksFence = false, followsAccused = false;
   Split found;
   uint32_t start = kNone;
   auto visit = [&](uint32_t index, Split &split) {
     Role role = code.operations[index].role;
+    followsAccused |= role == Role::Mma && reporter.accuses(index);
     if (!isMma && (role == Role::Commit || role == Role::Fence))
       return Step::Stop;
     if (role != Role::Mma && role != Role::Fence) {
@@ -135,7 +138,7 @@ bool StageCheck::checkContinuity(uint32_t end) {
                                 "add `wgmma.fence` after the last write to its registers"));
     return false;
   }
-  if (!found.getKey())
+  if (!found.getKey() || (!isMma && followsAccused))
     return true;
   bool isBarrier = !describeBarrier(code.at(found.instruction)).empty();
   Fault fault = injectFence(
@@ -158,15 +161,51 @@ bool StageCheck::checkContinuity(uint32_t end) {
   return false;
 }
 
-bool StageCheck::holdsMmaResult(uint32_t index, uint32_t reg) const {
-  bool isResult = true;
-  code.search(Direction::Backward, index, NoState(), [&](uint32_t earlier, NoState &) {
-    if (!std::ranges::count(code.operations[earlier].writes, reg))
+/// Whether ptxas folds a write into the MMA that follows, or moves the fence past it.
+bool StageCheck::isAbsorbed(uint32_t write, uint32_t reg) const {
+  if (code.isMove(write)) {
+    const ptx::Operand &source = code.at(write).operands[1];
+    if (!source.is(ptx::OperandKind::Register) || !code.isAccumulator[reg])
+      return true;
+    const std::vector<uint32_t> &origins = code.definitions[source.id];
+    return origins.size() == 1 &&
+           (code.uses[source.id].size() == 1 ||
+            (code.isMove(origins[0]) && code.operations[origins[0]].reads.empty()));
+  }
+  return !code.isAccumulator[reg] && !followsMma(write);
+}
+
+/// Whether an MMA may come between the last fence and the instruction.
+bool StageCheck::followsMma(uint32_t start) const {
+  return code.reaches(
+      Direction::Backward, start,
+      [&](uint32_t index) { return code.operations[index].role == Role::Mma; },
+      [&](uint32_t index) { return code.operations[index].role == Role::Fence; });
+}
+
+/// ptxas splits a stage at a write to the operand of any MMA, even one of another stage.
+void StageCheck::checkOtherOperands(uint32_t fence) {
+  code.search(Direction::Forward, fence, NoState(), [&](uint32_t index, NoState &) {
+    const Operation &operation = code.operations[index];
+    if (reporter.accuses(index) || (operation.role != Role::Other && operation.role != Role::Mma))
+      return Step::Stop;
+    if (operation.role == Role::Mma || !operation.isLive || code.isMove(index))
       return Step::Continue;
-    isResult &= code.operations[earlier].role == Role::Mma;
-    return Step::Stop;
+    for (uint32_t reg : operation.writes) {
+      if (!code.isAccumulator[reg] && !code.isFragment[reg])
+        continue;
+      bool updatesResult = operation.readsRegister(reg) && code.holdsMmaResult(index, reg);
+      if (!updatesResult && !(followsMma(index) && feedsMma(code, index, reg)))
+        continue;
+      Fault fault = injectFence(
+          index, code.nameOf(reg) + ", an operand of another MMA, is written inside a stage",
+          "move this line above the fence or below the commit");
+      fault.related = {{fence, "the stage starts here"}};
+      reporter.report(fault, fence);
+      return Step::Stop;
+    }
+    return Step::Continue;
   });
-  return isResult;
 }
 
 void StageCheck::reportAccess(uint32_t mma, uint32_t fence, const Accesses &accesses) {
@@ -175,7 +214,11 @@ void StageCheck::reportAccess(uint32_t mma, uint32_t fence, const Accesses &acce
     return;
   std::string name = code.nameOf(accesses.reg);
   std::string_view verb = accesses.isWrite ? "written" : "read";
-  bool isRepaired = accesses.isWrite ? code.isMove(access) : holdsMmaResult(access, accesses.reg);
+  bool isRepaired = accesses.isWrite ? isAbsorbed(access, accesses.reg)
+                                     : code.holdsMmaResult(access, accesses.reg);
+  // LLVM copies the operands of an MMA's inline assembly into place just ahead of it.
+  if (isRepaired && accesses.isWrite && code.isMove(access) && code.haveSameSource(access, mma))
+    return;
   Fault fault;
   if (accesses.followsStage) {
     std::string message =
@@ -220,7 +263,7 @@ void StageCheck::checkAccesses(uint32_t mma, uint32_t tupleId, bool isAccumulato
       return Step::Continue;
     uint32_t written = needsValue ? tuple.findAny(operation.writes) : kNone;
     if (operation.role == Role::Mma) {
-      if (written == kNone)
+      if (written == kNone || reporter.accuses(mma))
         return Step::Continue;
       reporter.report({Severity::Warning,
                        "undefined",
@@ -312,6 +355,9 @@ void checkStages(const Code &code, const std::vector<bool> &isDivergent, Reporte
       check.checkAccesses(index, operation.fragment, /*isAccumulator=*/false);
     check.checkRepeat(index);
   }
+  for (uint32_t index : code.reachable)
+    if (code.operations[index].role == Role::Fence)
+      check.checkOtherOperands(index);
 }
 
 } // namespace gemmc::lint

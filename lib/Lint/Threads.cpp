@@ -1,6 +1,6 @@
 #include "Threads.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace gemmc::lint {
 namespace {
@@ -125,33 +125,41 @@ bool isBroadcast(const Code &code, const Instruction &instruction) {
   return instruction.opcode == "vote" || instruction.opcode == "redux";
 }
 
-std::vector<bool> findVaryingRegisters(const Code &code) {
-  std::vector<bool> varies(code.definitions.size());
-  std::vector<std::vector<uint32_t>> readers(varies.size());
-  std::vector<uint32_t> pending;
+/// For each instruction, whether it depends on something that differs between threads. A read
+/// depends on the last write in its block, or failing that on every write of the register.
+std::vector<bool> findVaryingInstructions(const Code &code) {
+  std::vector<std::vector<uint32_t>> localReaders(code.operations.size());
+  std::vector<std::vector<uint32_t>> distantReaders(code.definitions.size());
+  std::vector<uint32_t> lastWrite(code.definitions.size(), kNone), pending;
   auto isPerThread = [](const Operand &operand) {
     return operand.name.starts_with("%tid") || operand.name.starts_with("%lane");
   };
   for (uint32_t i : code.reachable) {
-    if (!isBroadcast(code, code.at(i)))
-      for (uint32_t reg : code.operations[i].reads)
-        readers[reg].push_back(i);
-    if (std::ranges::any_of(code.at(i).operands, isPerThread) || code.at(i).opcode == "elect" ||
-        code.at(i).opcode == "atom" || code.operations[i].role == Role::Mma)
+    const Instruction &instruction = code.at(i);
+    const Operation &operation = code.operations[i];
+    if (!isBroadcast(code, instruction)) {
+      for (uint32_t reg : operation.reads) {
+        uint32_t write = lastWrite[reg];
+        bool isLocal = write != kNone && code.graph.blockOf[write] == code.graph.blockOf[i];
+        (isLocal ? localReaders[write] : distantReaders[reg]).push_back(i);
+      }
+    }
+    for (uint32_t reg : operation.writes)
+      lastWrite[reg] = instruction.isGuarded() ? kNone : i;
+    if (std::ranges::any_of(instruction.operands, isPerThread) || instruction.opcode == "elect" ||
+        instruction.opcode == "atom" || operation.role == Role::Mma)
       pending.push_back(i);
   }
-  std::vector<bool> isDone(code.operations.size());
+  std::vector<bool> varies(code.operations.size());
   while (!pending.empty()) {
     uint32_t index = pending.back();
     pending.pop_back();
-    if (isDone[index])
+    if (varies[index])
       continue;
-    isDone[index] = true;
-    for (uint32_t reg : code.operations[index].writes) {
-      if (!varies[reg])
-        std::ranges::copy(readers[reg], std::back_inserter(pending));
-      varies[reg] = true;
-    }
+    varies[index] = true;
+    std::ranges::copy(localReaders[index], std::back_inserter(pending));
+    for (uint32_t reg : code.operations[index].writes)
+      std::ranges::copy(std::exchange(distantReaders[reg], {}), std::back_inserter(pending));
   }
   return varies;
 }
@@ -171,6 +179,16 @@ Value evaluate(const Code &code, const Operand &operand, std::optional<unsigned>
 
 bool startsFromZero(const Code &code, uint32_t mma) {
   return evaluate(code, code.at(mma).operands[code.at(mma).hasModifier("sp") ? 5 : 3]) == 0;
+}
+
+bool feedsMma(const Code &code, uint32_t index, uint32_t reg) {
+  auto writes = [&](uint32_t next) { return code.operations[next].writesRegister(reg); };
+  auto consumes = [&](uint32_t next) {
+    return code.operations[next].role == Role::Mma &&
+           (code.operations[next].readsRegister(reg) ||
+            (writes(next) && !startsFromZero(code, next)));
+  };
+  return code.reaches(Direction::Forward, index, consumes, writes);
 }
 
 std::optional<ThreadSet> getGuardedThreads(const Code &code, uint32_t index) {
@@ -220,7 +238,7 @@ std::vector<ThreadSet> findReachingThreads(const Code &code) {
 
 std::vector<bool> findDivergentBlocks(const Code &code) {
   const std::vector<ptx::Block> &blocks = code.graph.blocks;
-  std::vector<bool> varies = findVaryingRegisters(code), isDivergent(blocks.size());
+  std::vector<bool> varies = findVaryingInstructions(code), isDivergent(blocks.size());
   auto setsRegisterCount = [&](const ptx::Block &block) {
     for (uint32_t i = block.begin; i < block.end; ++i)
       if (code.at(i).opcode == "setmaxnreg")
@@ -236,7 +254,7 @@ std::vector<bool> findDivergentBlocks(const Code &code) {
     if (pending.size() < 2)
       continue;
     const Instruction &branch = code.at(blocks[block].end - 1);
-    if (!branch.isGuarded() || !varies[branch.guard] || branch.hasModifier("uni") ||
+    if (!varies[blocks[block].end - 1] || branch.hasModifier("uni") ||
         std::ranges::any_of(pending, [&](uint32_t next) { return onlyExits(code, next); }))
       continue;
     while (!pending.empty()) {

@@ -20,6 +20,9 @@ std::optional<int64_t> evaluate(const Code &code, const ptx::Operand &operand,
 /// Whether the MMA's scale-d is known to be 0, so that it ignores what its accumulator held.
 bool startsFromZero(const Code &code, uint32_t mma);
 
+/// Whether an MMA takes as input the value that `reg` has after the instruction.
+bool feedsMma(const Code &code, uint32_t index, uint32_t reg);
+
 /// The threads for which the instruction's guard holds, if the thread's index decides that.
 std::optional<ThreadSet> getGuardedThreads(const Code &code, uint32_t index);
 

@@ -157,7 +157,8 @@ void Lexer::failExpected(std::string_view description) const {
   if (at(TokenKind::End))
     failAt(current.line, expected + ", but the input ends; is the file truncated?");
   std::string dot = at(TokenKind::Dotted) ? "." : "";
-  failAt(current.line, expected + ", found " + quote(dot + std::string(current.text)));
+  std::string hint = position >= text.size() ? " at the very end; is the file truncated?" : "";
+  failAt(current.line, expected + ", found " + quote(dot + std::string(current.text)) + hint);
 }
 
 } // namespace gemmc::ptx
