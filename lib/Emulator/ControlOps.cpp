@@ -8,11 +8,32 @@ Action decodeBranch(Decoder &decoder) {
   bool isUniform = decoder.take("uni");
   Op &op = decoder.getOp();
   op.kind = Op::Kind::Branch;
-  op.target = decoder.getLabel(decoder.next());
-  return [=](Step &step) {
+  op.targets = decoder.getTargets(decoder.next());
+  return [=, target = op.targets.front()](Step &step) {
+    step.target = target;
     if (isUniform && step.active != step.path.lanes)
       fail({"divergence: only lanes ", hex(step.active), " take a branch marked .uni"});
     return Outcome::Jump;
+  };
+}
+
+Action decodeIndexedBranch(Decoder &decoder) {
+  decoder.require("idx");
+  decoder.take("uni");
+  Slot indices = decoder.source();
+  Op &op = decoder.getOp();
+  op.kind = Op::Kind::Branch;
+  op.targets = decoder.getTargets(decoder.next());
+  return [=, targets = op.targets](Step &step) {
+    uint32_t index = step[indices][firstLane(step.active)];
+    if (index >= targets.size())
+      fail({"out of bounds: branch target ", index, " of ", targets.size()});
+    step.target = targets[index];
+    forEachLane(step.active, [&](unsigned lane) {
+      if (lowBits(step[indices][lane], 32) != index)
+        step.active &= ~laneBit(lane);
+    });
+    return Outcome::Dispatch;
   };
 }
 
@@ -203,6 +224,8 @@ Action decodeControl(Decoder &decoder) {
   const std::string &opcode = decoder.getOpcode();
   if (opcode == "bra")
     return decodeBranch(decoder);
+  if (opcode == "brx")
+    return decodeIndexedBranch(decoder);
   if (opcode == "bar" || opcode == "barrier")
     return decoder.take("warp")      ? decodeWarpBarrier(decoder)
            : decoder.take("cluster") ? decodeClusterBarrier(decoder)

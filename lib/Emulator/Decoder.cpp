@@ -127,11 +127,18 @@ bool Decoder::isPredicate(const ptx::Operand &operand) const {
          builder.kernel.function->registers[operand.id].type == "pred";
 }
 
-uint32_t Decoder::getLabel(const ptx::Operand &operand) const {
+std::vector<uint32_t> Decoder::getTargets(const ptx::Operand &operand) const {
   const std::vector<ptx::Label> &labels = builder.kernel.function->labels;
-  if (!operand.is(OperandKind::Label) || labels[operand.id].instruction == kNone)
-    refuse("its target is not a label");
-  return labels[operand.id].instruction;
+  std::span<const ptx::Operand> listed(&operand, 1);
+  if (operand.is(OperandKind::Label) && !labels[operand.id].targets.empty())
+    listed = labels[operand.id].targets;
+  std::vector<uint32_t> targets;
+  for (const ptx::Operand &label : listed) {
+    if (!label.is(OperandKind::Label) || labels[label.id].instruction == kNone)
+      refuse("its target is not a label");
+    targets.push_back(labels[label.id].instruction);
+  }
+  return targets;
 }
 
 Slot Decoder::special(const std::string &name) {

@@ -43,7 +43,8 @@ public:
 
   const std::string &getOpcode() const { return instruction.opcode; }
   Op &getOp() { return op; }
-  uint32_t getLabel(const ptx::Operand &operand) const;
+  /// The instruction at a label, or those that a `.branchtargets` lists.
+  std::vector<uint32_t> getTargets(const ptx::Operand &operand) const;
 
   /// Removes a modifier, if the instruction has it.
   bool take(std::string_view modifier);

@@ -195,9 +195,23 @@ Action decodeConversion(Decoder &decoder) {
   return lanewise(result, convertPair, first, from.count == 2 ? first : decoder.source(from));
 }
 
+Action decodeTest(Decoder &decoder) {
+  unsigned test = decoder.requireOneOf({"finite", "infinite", "number", "notanumber"});
+  Type type = decoder.takeType();
+  Slot to = decoder.destination();
+  auto classify = [=](uint64_t bits) {
+    double x = decodeFloat(bits, type.format);
+    std::array<bool, 4> answers{std::isfinite(x), std::isinf(x), !std::isnan(x), std::isnan(x)};
+    return answers[test];
+  };
+  return lanewise(to, classify, decoder.source(type));
+}
+
 } // namespace
 
 Action decodeFloating(Decoder &decoder) {
+  if (decoder.getOpcode() == "testp")
+    return decodeTest(decoder);
   if (decoder.getOpcode() == "cvt")
     return decodeConversion(decoder);
   if (decoder.hasFloatType())

@@ -14,6 +14,14 @@ Action apply(Decoder &decoder, Type type, Compute compute) {
   return std::apply([&](auto... slots) { return lanewise(to, compute, slots...); }, from);
 }
 
+/// The same for two sources, applied to each half of a packed type.
+template <typename Compute> Action applyToHalves(Decoder &decoder, Type type, Compute compute) {
+  return apply<2>(decoder, type, [=](uint64_t a, uint64_t b) {
+    uint64_t low = compute(a, b);
+    return type.count == 1 ? low : compute(a >> 16, b >> 16) << 16 | lowBits(low, 16);
+  });
+}
+
 Action decodeMultiply(Decoder &decoder, Type type, bool adds) {
   unsigned shift = decoder.requireOneOf({"lo", "hi", "wide"}) == 1 ? type.bits : 0;
   auto multiplyAdd = [=](uint64_t a, uint64_t b, uint64_t c) {
@@ -42,7 +50,16 @@ uint64_t divide(Type type, uint64_t a, uint64_t b) {
 Action decodeArithmetic(Decoder &decoder, const std::string &opcode, Type type) {
   using U = uint64_t;
   if (opcode == "add")
-    return apply<2>(decoder, type, [](U a, U b) { return a + b; });
+    return applyToHalves(decoder, type, [](U a, U b) { return a + b; });
+  if (opcode == "min" || opcode == "max") {
+    bool relu = decoder.take("relu");
+    return applyToHalves(decoder, type, [=, isMin = opcode == "min"](U a, U b) {
+      U chosen = type.isLess(a, b) == isMin ? a : b;
+      return relu && type.isLess(chosen, 0) ? 0 : chosen;
+    });
+  }
+  if (type.count == 2)
+    decoder.refuse("packed integers have only add, min and max");
   if (opcode == "sub")
     return apply<2>(decoder, type, [](U a, U b) { return a - b; });
   if (opcode == "mul" || opcode == "mad")
@@ -53,13 +70,7 @@ Action decodeArithmetic(Decoder &decoder, const std::string &opcode, Type type) 
     return apply<2>(decoder, type, [=](U a, U b) { return a - divide(type, a, b) * b; });
   if (opcode == "neg")
     return apply<1>(decoder, type, [](U a) { return -a; });
-  if (opcode == "abs")
-    return apply<1>(decoder, type, [=](U a) { return type.isLess(a, 0) ? -a : a; });
-  bool relu = decoder.take("relu");
-  return apply<2>(decoder, type, [=, isMin = opcode == "min"](U a, U b) {
-    U chosen = type.isLess(a, b) == isMin ? a : b;
-    return relu && type.isLess(chosen, 0) ? 0 : chosen;
-  });
+  return apply<1>(decoder, type, [=](U a) { return type.isLess(a, 0) ? -a : a; });
 }
 
 uint64_t extractField(Type type, uint64_t value, uint64_t position, uint64_t length) {
@@ -100,11 +111,16 @@ Action decodeShift(Decoder &decoder, const std::string &opcode, Type type) {
         return signExtend(a, type.bits) >> std::min<U>(n, 63);
       return n < 64 ? lowBits(a, type.bits) >> n : 0;
     });
+  auto limit = [clamps = decoder.requireOneOf({"wrap", "clamp"})](U n) {
+    return static_cast<uint8_t>(clamps ? std::min<U>(lowBits(n, 32), 32) : n % 32);
+  };
+  if (opcode == "bmsk")
+    return apply<2>(decoder, type, [=](U at, U n) { return lowBits(~U{}, limit(n)) << limit(at); });
+  if (opcode == "szext")
+    return apply<2>(decoder, type, [=](U a, U n) { return extractField(type, a, 0, limit(n)); });
   bool left = decoder.requireOneOf({"r", "l"});
-  bool clamps = decoder.requireOneOf({"wrap", "clamp"});
   return apply<3>(decoder, type, [=](U low, U high, U n) {
-    n = clamps ? std::min<U>(lowBits(n, 32), 32) : n % 32;
-    return (lowBits(low, 32) | high << 32) >> (left ? 32 - n : n);
+    return (lowBits(low, 32) | high << 32) >> (left ? 32 - limit(n) : limit(n));
   });
 }
 
@@ -226,7 +242,7 @@ Action decodeInteger(Decoder &decoder) {
     return decodeSetp(decoder);
   if (isOneOf(opcode, {"add", "sub", "mul", "mad", "div", "rem", "neg", "abs", "min", "max"}))
     return decodeArithmetic(decoder, opcode, decoder.takeType());
-  if (isOneOf(opcode, {"shl", "shr", "shf"}))
+  if (isOneOf(opcode, {"shl", "shr", "shf", "bmsk", "szext"}))
     return decodeShift(decoder, opcode, decoder.takeType());
   if (isOneOf(opcode,
               {"and", "or", "xor", "not", "lop3", "bfe", "bfi", "popc", "clz", "brev", "bfind"}))

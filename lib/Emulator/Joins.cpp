@@ -6,20 +6,16 @@ namespace gemmc::emulator {
 namespace {
 
 /// A trap has no successor, so that it does not keep the other lanes from meeting.
-std::array<uint32_t, 2> getSuccessors(const std::vector<Op> &ops, uint32_t pc) {
+std::vector<uint32_t> getSuccessors(const std::vector<Op> &ops, uint32_t pc) {
   const Op &op = ops[pc];
-  uint32_t end = ops.size();
-  uint32_t skipped = op.guard == kNone ? kNone : pc + 1;
-  switch (op.kind) {
-  case Op::Kind::Branch:
-    return {op.target, skipped};
-  case Op::Kind::Exit:
-    return {op.guard == kNone ? end : kNone, skipped};
-  case Op::Kind::Trap:
-    return {kNone, skipped};
-  default:
-    return {pc + 1, kNone};
-  }
+  std::vector<uint32_t> successors = op.targets;
+  bool leaves =
+      op.kind == Op::Kind::Branch || op.kind == Op::Kind::Exit || op.kind == Op::Kind::Trap;
+  if (!leaves || op.guard != kNone)
+    successors.push_back(pc + 1);
+  else if (op.kind == Op::Kind::Exit)
+    successors.push_back(ops.size());
+  return successors;
 }
 
 /// The instructions that reach the end, in post-order of a search backwards from it.
@@ -28,8 +24,7 @@ std::vector<uint32_t> searchFromEnd(const std::vector<Op> &ops) {
   std::vector<std::vector<uint32_t>> predecessors(end + 1);
   for (uint32_t pc = 0; pc < end; ++pc)
     for (uint32_t successor : getSuccessors(ops, pc))
-      if (successor != kNone)
-        predecessors[successor].push_back(pc);
+      predecessors[successor].push_back(pc);
 
   std::vector<uint32_t> order;
   std::vector<uint32_t> stack{end};
@@ -73,7 +68,7 @@ void findJoins(std::vector<Op> &ops) {
     for (auto pc = order.rbegin() + 1; pc != order.rend(); ++pc) {
       uint32_t common = kNone;
       for (uint32_t successor : getSuccessors(ops, *pc))
-        if (successor != kNone && dominator[successor] != kNone)
+        if (dominator[successor] != kNone)
           common = common == kNone ? successor : meet(common, successor);
       changed |= std::exchange(dominator[*pc], common) != common;
     }

@@ -17,11 +17,12 @@ struct Step;
 using Slot = uint32_t;
 
 enum class Outcome : uint8_t {
-  Next,    ///< Go on to the next instruction.
-  Blocked, ///< Run this instruction again once something has changed.
-  Polled,  ///< Go on, but only once something has changed or nothing else can run.
-  Jump,    ///< The active lanes go to Op::target.
-  Exit,    ///< The active lanes end.
+  Next,     ///< Go on to the next instruction.
+  Blocked,  ///< Run this instruction again once something has changed.
+  Polled,   ///< Go on, but only once something has changed or nothing else can run.
+  Jump,     ///< The active lanes go to Step::target.
+  Dispatch, ///< The same, and the other lanes run this instruction again.
+  Exit,     ///< The active lanes end.
 };
 
 using Action = std::function<Outcome(Step &)>;
@@ -42,8 +43,8 @@ struct Op {
   Kind kind = Kind::Plain;
   Slot guard = kNone;
   bool guardNegated = false;
-  /// For a branch: where it goes, and where lanes that part there meet again, if they do.
-  uint32_t target = kNone;
+  /// For a branch: where it can go, and where lanes that part there meet again, if they do.
+  std::vector<uint32_t> targets;
   uint32_t join = kNone;
   /// Once the kernel is decoded, only the registers that can hold an MMA's operand remain.
   std::vector<Slot> reads;

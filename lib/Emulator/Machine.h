@@ -268,6 +268,7 @@ struct Step {
   Path &path;
   /// The path's lanes whose guard holds; never empty.
   LaneMask active;
+  uint32_t target = kNone;
 
   Lanes &operator[](Slot slot) const { return warp.registers[slot]; }
   bool test(Condition condition, unsigned lane) const {

@@ -76,6 +76,8 @@ std::optional<Type> parseType(std::string_view name) {
     type.bits = 1 + layout.exponentBits + layout.fractionBits;
     return type.count == 2 && type.bits > 16 ? std::nullopt : std::optional(type);
   }
+  if (type.count == 2 && (name == "s16" || name == "u16"))
+    return Type{16, name == "s16", Format::None, 2};
   if (type.count == 2 || name.empty() || (name[0] != 'b' && name[0] != 'u' && name[0] != 's'))
     return std::nullopt;
   for (uint8_t bits : {8, 16, 32, 64})

@@ -94,17 +94,19 @@ bool runInstruction(Cluster &cluster, Warp &warp, Path &path) {
   ++cluster.work;
   if (step.active && (!op.reads.empty() || !op.writes.empty()))
     checkMmaRegisters(step, op);
-  switch (step.active ? op.run(step) : Outcome::Next) {
+  Outcome outcome = step.active ? op.run(step) : Outcome::Next;
+  switch (outcome) {
   case Outcome::Next:
     ++path.pc;
     return true;
   case Outcome::Jump:
+  case Outcome::Dispatch:
     if (step.active == path.lanes) {
-      path.pc = op.target;
+      path.pc = step.target;
       return true;
     }
-    ++path.pc;
-    split(warp, path, step.active, op.target, op.join);
+    path.pc += outcome == Outcome::Jump;
+    split(warp, path, step.active, step.target, op.join);
     return false;
   case Outcome::Exit:
     exitLanes(step);

@@ -71,7 +71,7 @@ class Map:
 
 
 def launch(ptx, tensors, parameters, *, constant=(), seed=0, sms=132, **fields):
-    """Runs one entry. `out` alone is writable. A parameter is a Map, an operand's name or an i32."""
+    """Runs one entry, which may write `out`. A parameter is a Map, an operand's name or an i32."""
 
     def describe(parameter):
         if isinstance(parameter, Map):

@@ -79,15 +79,18 @@ INTEGER = {
     "bfe.u32 %r0, %r1, %r2, %r3;": lambda a, b, c: (a >> (b & 255)) % 2 ** (c & 255),
     "bfe.s32 %r0, %r1, %r2, %r3;": signed_field,
     "bfi.b32 %r0, %r1, %r2, %r3, 9;": insert,
+    "bmsk.clamp.b32 %r0, %r1, %r2;": lambda a, b, c: 2 ** min(b, 32) - 1 << min(a, 32),
+    "szext.wrap.s32 %r0, %r1, %r2;": lambda a, b, c: signed_field(a, 0, b % 32),
+    "add.s16x2 %r0, %r1, %r2;": lambda a, b, c: (a + b) % 2**16 | (a >> 16) + (b >> 16) << 16,
+    "max.u16x2 %r0, %r1, %r2;": lambda a, b, c: max(a % 2**16, b % 2**16) | max(a, b) >> 16 << 16,
     "popc.b32 %r0, %r1;": lambda a, b, c: a.bit_count(),
     "clz.b32 %r0, %r1;": lambda a, b, c: 32 - a.bit_length(),
     "bfind.u32 %r0, %r1;": lambda a, b, c: a.bit_length() - 1,
     "brev.b32 %r0, %r1;": lambda a, b, c: int(f"{a:032b}"[::-1], 2),
     "cvt.s32.s8 %r0, %r1;": lambda a, b, c: signed(a, 8),
     "cvt.sat.u8.s32 %r0, %r1;": lambda a, b, c: min(max(signed(a), 0), 255),
-    "setp.lt.u32 %p0, %r1, %r2; setp.ge.and.s32 %p1|%p2, %r2, %r3, !%p0; selp.b32 %r0, 3, 4, %p2;": (
-        lambda a, b, c: 3 if signed(b) < signed(c) and a >= b else 4
-    ),
+    """setp.lt.u32 %p0, %r1, %r2; setp.ge.and.s32 %p1|%p2, %r2, %r3, !%p0;
+    selp.b32 %r0, 3, 4, %p2;""": (lambda a, b, c: 3 if signed(b) < signed(c) and a >= b else 4),
     ".local .b32 spill[2]; st.local.b32 [spill+4], %r1; ld.local.s16 %r0, [spill+6];": (
         lambda a, b, c: signed(a) >> 16
     ),
@@ -189,6 +192,7 @@ FLOATING = {
     "tanh.approx.f32 %r0, %r1;": lambda x, y: np.tanh(x),
     "rsqrt.approx.f32 %r0, %r1;": lambda x, y: 1 / np.sqrt(x),
     "rcp.rn.f32 %r0, %r1;": lambda x, y: 1 / x,
+    "testp.infinite.f32 %p0, %r1; selp.f32 %r0, 1.0, 0.0, %p0;": lambda x, y: np.isinf(x),
     "setp.ltu.f32 %p0, %r1, %r2; selp.f32 %r0, 1.0, 0.0, %p0;": lambda x, y: ~(x >= y),
     "setp.ne.f32 %p0, %r1, %r2; selp.f32 %r0, 1.0, 0.0, %p0;": lambda x, y: (x < y) | (x > y),
 }
@@ -223,6 +227,9 @@ ACROSS_LANES = {
     "shr.u32 %r2, %t, 1; match.any.sync.b32 %r0, %r2, -1;": 3 << LANE // 2 * 2,
     "st.shared.u32 [%s], 5; atom.shared.add.u32 %r0, [%s], 2;": 5 + 2 * LANE,
     "st.shared.u32 [%s], 0; atom.shared.cas.b32 %r0, [%s], 0, %r1;": np.where(LANE, VALUES[0], 0),
+    """and.b32 %r2, %t, 1; table: .branchtargets even, odd; brx.idx %r2, table;
+    even: mov.u32 %r0, 3; bra met; odd: mov.u32 %r0, 8;
+    met: activemask.b32 %r2; and.b32 %r0, %r0, %r2;""": 3 + LANE % 2 * 5,
     # Lanes leave the loop one by one, through a block that lies after the place where they meet.
     """mov.u32 %r2, 0;
     loop: setp.eq.u32 %p0, %r2, %t; @%p0 bra cold; add.u32 %r2, %r2, 1; bra loop;

@@ -1,4 +1,4 @@
-"""TMA boxes, matrix descriptors and register fragments, against their definitions in the PTX ISA."""
+"""TMA boxes, matrix descriptors and register fragments, as the PTX ISA defines them."""
 
 import numpy as np
 import pytest

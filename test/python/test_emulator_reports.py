@@ -118,7 +118,8 @@ CASES["fence in the writer"] = Case(
     threads=64,
 )
 CASES["fence in the reader"] = Case(
-    f"@!%warp0 st.shared.u32 [%r0+-128], %t; bar.sync 0; @!%warp0 bra go; fence.proxy.async; go: {STORE}",
+    f"""@!%warp0 st.shared.u32 [%r0+-128], %t; bar.sync 0;
+    @!%warp0 bra go; fence.proxy.async; go: {STORE}""",
     np.arange(32, 64),
     [*STORE_EDITS, ("@!%warp0 bra go", "@%warp0 bra go", "missing proxy fence")],
     threads=64,
@@ -324,7 +325,8 @@ def test_a_report_names_both_sides_by_ptx_line_and_source_line():
         run(body, threads=1)
     assert str(report.value).splitlines()[-2:] == [
         "  at PTX line 17 (ld.shared.u32), from kernel.py:9:5, in warp 0 of CTA 0",
-        "  the write: PTX line 15 (cp.async.ca.shared.global), from kernel.py:7:3, in warp 0 of CTA 0",
+        "  the write: PTX line 15 (cp.async.ca.shared.global), from kernel.py:7:3, "
+        "in warp 0 of CTA 0",
     ]
 
 
