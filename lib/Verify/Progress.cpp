@@ -1,0 +1,271 @@
+// Proves that a producer and the consumer never wait for each other at once.
+//
+// A producer waits only for consumers, so every wait cycle is the consumer and one producer, and
+// each pair can be proved alone. No step disables another, so if one order of steps completes, all
+// do. The order tried here keeps the two in step: they enter each loop trip and branch together. If
+// a trip leaves each ring as full as it found it, induction covers every trip count, zero included.
+// The CTAs of a multicast ring take the same steps, so the same order serves them all at once.
+
+#include "Rings.h"
+
+#include "gemmc/Analysis/Scalars.h"
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+/// A loop with constant bounds and up to this many steps is written out, and needs no counterpart.
+static constexpr int64_t kMaxWrittenOut = 4096;
+
+namespace {
+/// An operation on a ring, or a loop or branch that holds some.
+struct Step {
+  Operation *op;
+  std::vector<std::vector<Step>> regions;
+
+  bool isControl() const { return !regions.empty(); }
+  RingOp getRing() const { return op->getOperand(0).getDefiningOp<RingOp>(); }
+};
+using Steps = std::vector<Step>;
+
+/// Decides whether values of two roles are equal because they are computed alike.
+class Twins {
+public:
+  /// Records that two loops are at the same trip.
+  void pair(Operation *a, Operation *b) { loops.insert({a, b}); }
+
+  bool areEqual(ValueRange a, ValueRange b) {
+    // Pairs under comparison count as equal, which is induction over the trips that carry them.
+    pairs.clear();
+    add(a, b);
+    for (size_t next = 0; next < pairs.size(); ++next)
+      if (auto [x, y] = pairs[next]; x != y && !compare(x, y))
+        return false;
+    return true;
+  }
+
+  static ValueRange getControls(Operation *op) {
+    return op->getOperands().take_front(isa<scf::ForOp>(op) ? 3 : 1);
+  }
+
+private:
+  void add(ValueRange a, ValueRange b) {
+    for (auto [x, y] : llvm::zip_equal(a, b))
+      pairs.insert({x, y});
+  }
+
+  void addYields(Operation *a, unsigned aIndex, Operation *b, unsigned bIndex) {
+    if (auto loop = dyn_cast<scf::ForOp>(a))
+      add(loop.getInitArgs()[aIndex], cast<scf::ForOp>(b).getInitArgs()[bIndex]);
+    for (auto [x, y] : llvm::zip_equal(a->getRegions(), b->getRegions()))
+      add(x.front().getTerminator()->getOperand(aIndex),
+          y.front().getTerminator()->getOperand(bIndex));
+  }
+
+  bool compare(BlockArgument a, BlockArgument b) {
+    Operation *x = a.getOwner()->getParentOp(), *y = b.getOwner()->getParentOp();
+    if (!loops.contains({x, y}) || (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
+      return false;
+    if (a.getArgNumber() > 0)
+      addYields(x, a.getArgNumber() - 1, y, b.getArgNumber() - 1);
+    return true;
+  }
+
+  bool compare(Value a, Value b) {
+    if (a.getType() != b.getType() || isa<BlockArgument>(a) != isa<BlockArgument>(b))
+      return false;
+    if (isa<BlockArgument>(a))
+      return compare(cast<BlockArgument>(a), cast<BlockArgument>(b));
+    Operation *x = a.getDefiningOp(), *y = b.getDefiningOp();
+    unsigned aIndex = cast<OpResult>(a).getResultNumber(),
+             bIndex = cast<OpResult>(b).getResultNumber();
+    if (x->getName() != y->getName())
+      return false;
+    if (isa<scf::ForOp, scf::IfOp>(x)) {
+      pair(x, y);
+      add(getControls(x), getControls(y));
+      addYields(x, aIndex, y, bIndex);
+      return true;
+    }
+    auto load = dyn_cast<tile::LoadOp>(x);
+    if ((load ? isWritten(load.getView()) : !isMemoryEffectFree(x)) || aIndex != bIndex ||
+        x->getNumOperands() != y->getNumOperands() ||
+        x->getAttrDictionary() != y->getAttrDictionary())
+      return false;
+    add(x->getOperands(), y->getOperands());
+    return true;
+  }
+
+  DenseSet<std::pair<Operation *, Operation *>> loops;
+  SetVector<std::pair<Value, Value>> pairs;
+};
+
+/// How many slots of a ring have passed each stage.
+struct Counts {
+  int64_t acquired = 0, published = 0, waited = 0, released = 0;
+
+  /// Each role holds equally many slots wherever paths meet, so this difference fixes the others.
+  int64_t getLead() const { return published - waited; }
+};
+using RingCounts = llvm::SmallDenseMap<Operation *, Counts>;
+
+class Prover {
+public:
+  Prover(RoleOp producer, RoleOp consumer, ArrayRef<RingOp> rings, bool cannotBlock)
+      : producer(producer), consumer(consumer), rings(rings), cannotBlock(cannotBlock) {}
+
+  LogicalResult prove() {
+    RingCounts counts;
+    if (failed(run(gather(producer.getRegion()), gather(consumer.getRegion()), counts, true)))
+      return failure();
+    for (RingOp ring : rings)
+      if (int64_t lead = counts[ring].getLead(); lead != 0)
+        return refuseTotal(ring, lead);
+    return success();
+  }
+
+private:
+  Steps gather(Region &region) {
+    Steps steps;
+    for (Operation &op : region.getOps()) {
+      Step step{&op, {}};
+      if (isa<AcquireOp, PublishOp, WaitOp, ReleaseOp>(op) &&
+          llvm::is_contained(rings, step.getRing()))
+        steps.push_back(step);
+      for (Region &nested : op.getRegions())
+        step.regions.push_back(gather(nested));
+      if (llvm::all_of(step.regions, [](const Steps &nested) { return nested.empty(); }))
+        continue;
+      auto loop = dyn_cast<scf::ForOp>(op);
+      std::optional<int64_t> trips = loop ? getTripCount(loop) : std::nullopt;
+      const Steps &body = step.regions.front();
+      if (trips && *trips * int64_t(body.size()) <= kMaxWrittenOut &&
+          llvm::none_of(body, [](const Step &nested) { return nested.isControl(); }))
+        for (int64_t trip = 0; trip < *trips; ++trip)
+          llvm::append_range(steps, body);
+      else
+        steps.push_back(std::move(step));
+    }
+    return steps;
+  }
+
+  /// Takes ring steps from the front of `steps` until one would block. Returns whether it took any.
+  bool advance(ArrayRef<Step> &steps, RingCounts &all) const {
+    size_t before = steps.size();
+    for (; !steps.empty() && !steps.front().isControl(); steps = steps.drop_front()) {
+      Operation *op = steps.front().op;
+      RingOp ring = steps.front().getRing();
+      Counts &counts = all[ring];
+      bool blocks = isa<AcquireOp>(op)
+                        ? counts.acquired - counts.released >= int64_t(ring.getDepth().value_or(1))
+                        : isa<WaitOp>(op) && counts.getLead() <= 0;
+      if (blocks && !cannotBlock)
+        break;
+      counts.acquired += isa<AcquireOp>(op);
+      counts.published += isa<PublishOp>(op);
+      counts.waited += isa<WaitOp>(op);
+      counts.released += isa<ReleaseOp>(op);
+    }
+    return steps.size() != before;
+  }
+
+  LogicalResult run(ArrayRef<Step> producing, ArrayRef<Step> consuming, RingCounts &counts,
+                    bool isWholeRole = false) {
+    auto isBlocked = [](ArrayRef<Step> steps) { return !steps.empty() && !steps[0].isControl(); };
+    while (true) {
+      while (advance(producing, counts) || advance(consuming, counts)) {
+      }
+      if (isBlocked(producing) && isBlocked(consuming))
+        return refuseCycle(producing, consuming);
+      if (isBlocked(producing))
+        return refuseStall(producing.front(), isWholeRole && consuming.empty());
+      if (isBlocked(consuming))
+        return refuseStall(consuming.front(), isWholeRole && producing.empty());
+      if (producing.empty() && consuming.empty())
+        return success();
+      if (producing.empty() || consuming.empty())
+        return refuseUnmatched((producing.empty() ? consuming : producing).front().op, nullptr);
+      if (failed(runControl(producing.consume_front(), consuming.consume_front(), counts)))
+        return failure();
+    }
+  }
+
+  LogicalResult runControl(const Step &producing, const Step &consuming, RingCounts &counts) {
+    if (producing.op->getName() != consuming.op->getName() ||
+        !twins.areEqual(Twins::getControls(producing.op), Twins::getControls(consuming.op)))
+      return refuseUnmatched(consuming.op, producing.op);
+    twins.pair(producing.op, consuming.op);
+    RingCounts taken = counts;
+    if (failed(run(producing.regions[0], consuming.regions[0], taken)) ||
+        (isa<scf::IfOp>(producing.op) &&
+         failed(run(producing.regions[1], consuming.regions[1], counts))))
+      return failure();
+    for (RingOp ring : rings) {
+      int64_t gain = taken[ring].getLead() - counts[ring].getLead();
+      if (gain == 0)
+        continue;
+      InFlightDiagnostic error =
+          consuming.op->emitError(isa<scf::IfOp>(consuming.op) ? "on one side of this branch, "
+                                                               : "in each trip of this loop, ");
+      error << "the consumer takes " << std::abs(gain) << (gain > 0 ? " fewer" : " more")
+            << " slot(s) of " << describe(ring) << " than " << describe(producer) << " fills";
+      error.attachNote(producing.op->getLoc()) << "the producer's side is here";
+      return error;
+    }
+    return success();
+  }
+
+  LogicalResult refuseUnmatched(Operation *control, Operation *other) {
+    InFlightDiagnostic error =
+        control->emitError("cannot prove that ")
+        << describe(producer) << " and the consumer take the same slots: this "
+        << (isa<scf::IfOp>(control) ? "branch" : "loop") << " has no counterpart in the other role";
+    if (other)
+      error.attachNote(other->getLoc()) << "the producer is here at that point";
+    error.attachNote() << "give both roles the same loops and branches, with bounds and conditions "
+                          "that are computed alike, wherever they use a ring";
+    return error;
+  }
+
+  LogicalResult refuseTotal(RingOp ring, int64_t lead) {
+    InFlightDiagnostic error = ring.emitError(lead < 0 ? "deadlock: " : "");
+    error << "the consumer takes " << std::abs(lead) << (lead > 0 ? " fewer" : " more")
+          << " slot(s) of " << describe(ring) << " than " << describe(producer) << " fills";
+    return error;
+  }
+
+  /// One role waits, and the other has reached a loop, a branch or the end of its block.
+  LogicalResult refuseStall(const Step &blocked, bool otherEnded) {
+    bool produces = isa<AcquireOp>(blocked.op);
+    return blocked.op->emitError(otherEnded ? "deadlock: " : "possible deadlock: ")
+           << describe(produces ? producer : consumer) << " waits here for "
+           << (produces ? "an empty" : "a full") << " slot of " << describe(blocked.getRing())
+           << ", which " << describe(produces ? consumer : producer)
+           << (otherEnded ? " never " : " has yet to ") << (produces ? "release" : "publish")
+           << (otherEnded ? (produces ? "s" : "es") : " at this point of its own loops");
+  }
+
+  LogicalResult refuseCycle(ArrayRef<Step> producing, ArrayRef<Step> consuming) {
+    RingOp empty = consuming.front().getRing(), full = producing.front().getRing();
+    InFlightDiagnostic error =
+        consuming.front().op->emitError("deadlock: the consumer waits here for ")
+        << describe(producer) << " to publish a slot of " << describe(empty);
+    error.attachNote(producing.front().op->getLoc())
+        << describe(producer) << " waits here for the consumer to release a slot of "
+        << describe(full);
+    error.attachNote(full.getLoc())
+        << "that ring has " << full.getDepth().value_or(1) << " slot(s); add more, or "
+        << (empty == full ? "hold fewer at once" : "use the rings in the same order in both roles");
+    return error;
+  }
+
+  RoleOp producer, consumer;
+  ArrayRef<RingOp> rings;
+  bool cannotBlock;
+  Twins twins;
+};
+} // namespace
+
+LogicalResult gemmc::verifyProgress(RoleOp producer, RoleOp consumer, ArrayRef<RingOp> rings,
+                                    bool cannotBlock) {
+  return Prover(producer, consumer, rings, cannotBlock).prove();
+}

@@ -1,0 +1,139 @@
+// Rejects uses of an MMA in flight that would race, or make ptxas serialize every wgmma.
+// Needs: dots expanded, before or after roles are split. Leaves: the same IR.
+// Refuses: an MMA that is not used exactly once on every path; a wait that leaves its own MMA
+// running; a partial wait on an MMA that went round a loop; a copy of an MMA in flight.
+
+#include "Flights.h"
+
+#include "gemmc/Passes.h"
+
+#include "llvm/ADT/MapVector.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_VERIFYACCUMULATORS
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+static bool isInFlight(Value value) { return isa<tile::InFlightType>(value.getType()); }
+
+/// Where `mma` starts, on one of the paths that lead to it.
+static Location findStart(Value mma) {
+  while (true) {
+    auto argument = dyn_cast<BlockArgument>(mma);
+    Operation *op = argument ? argument.getOwner()->getParentOp() : mma.getDefiningOp();
+    if (auto loop = dyn_cast<scf::ForOp>(op))
+      mma = argument ? loop.getTiedLoopInit(argument)->get()
+                     : loop.getTiedLoopInit(cast<OpResult>(mma))->get();
+    else if (auto branch = dyn_cast<scf::IfOp>(op))
+      mma = branch.thenYield().getOperand(cast<OpResult>(mma).getResultNumber());
+    else
+      return mma.getLoc();
+  }
+}
+
+/// Ends a diagnostic with the MMA's start and the way out.
+static LogicalResult advise(InFlightDiagnostic error, Location start, const Twine &advice) {
+  error.attachNote(start) << "the MMA starts here";
+  error.attachNote() << advice;
+  return error;
+}
+
+static std::string serializes(StringRef code, const Twine &fix) {
+  return ("ptxas would run every wgmma of this kernel one at a time (" + code + "); " + fix).str();
+}
+
+/// Checks that each path through `block` meets exactly one of `users`, which are all nested in it.
+static LogicalResult verifyUsedOnce(Value mma, Block *block, ArrayRef<Operation *> users) {
+  llvm::MapVector<Operation *, SmallVector<Operation *>> byAncestor;
+  for (Operation *user : users)
+    byAncestor[block->findAncestorOpInBlock(*user)].push_back(user);
+  auto groups = byAncestor.takeVector();
+  llvm::sort(groups, [](auto &a, auto &b) { return a.first->isBeforeInBlock(b.first); });
+  auto &[first, inside] = groups.front();
+
+  if (groups.size() > 1 || (first == inside.front() && inside.size() > 1)) {
+    InFlightDiagnostic error = groups.back().second.front()->emitError("this MMA is used twice");
+    error.attachNote(inside.front()->getLoc()) << "its first use is here";
+    return advise(std::move(error), findStart(mma),
+                  serializes("C7514", "await it once, and use the tile that the await gives"));
+  }
+  if (first == inside.front())
+    return success();
+  if (!isa<scf::IfOp>(first))
+    return advise(inside.front()->emitError("every trip of the loop uses this MMA, which starts "
+                                            "only once"),
+                  findStart(mma),
+                  serializes("C7514", "await it before the loop, or make the loop carry it"));
+  for (Region &region : first->getRegions()) {
+    SmallVector<Operation *> own = llvm::filter_to_vector(
+        inside, [&](Operation *user) { return region.isAncestor(user->getParentRegion()); });
+    if (own.empty())
+      return advise(first->emitError("only one side of this branch awaits the MMA"), findStart(mma),
+                    "ptxas would add a wait of its own (C7517); await it on both sides, or after "
+                    "the branch");
+    if (failed(verifyUsedOnce(mma, &region.front(), own)))
+      return failure();
+  }
+  return success();
+}
+
+static LogicalResult verifyUses(Value mma) {
+  SmallVector<Operation *> users(mma.getUsers());
+  if (users.empty())
+    return advise(emitError(mma.getLoc(), "this MMA is never awaited"), findStart(mma),
+                  "ptxas would add a wait of its own (C7517); await it, or remove it");
+  for (Operation *user : users)
+    if (!isa<MmaStartOp, MmaAwaitOp, scf::ForOp, scf::YieldOp>(user))
+      return advise(user->emitError("this reads an MMA that is still running"), findStart(mma),
+                    serializes("C7514", "await it first"));
+  return verifyUsedOnce(mma, mma.getParentBlock(), users);
+}
+
+namespace {
+class Checker : public FlightFlow {
+  LogicalResult awaiting(MmaAwaitOp await, const Flight &flight) override {
+    std::optional<int64_t> pending = await.getPending();
+    if (flight.finished || pending == 0)
+      return success();
+    if (flight.loop && (pending || flight.overtaker)) {
+      InFlightDiagnostic error =
+          await.emitError("this MMA went round a loop in flight, so it "
+                          "cannot be awaited while a newer one keeps running");
+      error.attachNote(flight.loop->getLoc()) << "the loop is here";
+      if (flight.overtaker)
+        error.attachNote(flight.overtaker->getLoc()) << "the newer MMA starts here";
+      return advise(std::move(error), flight.start->getLoc(),
+                    serializes("C7514", "await it before the next MMA starts, or await every MMA "
+                                        "in the trip that starts it"));
+    }
+    if (pending > flight.newer)
+      return advise(await.emitError("`pending ")
+                        << *pending << "` may leave this MMA running, as only " << flight.newer
+                        << " newer group(s) are certain to have started",
+                    flight.start->getLoc(),
+                    serializes("C7514", "lower the count, or leave it out"));
+    return success();
+  }
+};
+
+struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulators> {
+  void runOnOperation() override {
+    func::FuncOp kernel = getOperation();
+    markAllAnalysesPreserved();
+    if (getOptions(kernel).skipVerifiers)
+      return;
+    SmallVector<Value> mmas;
+    kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
+      if (auto loop = dyn_cast<scf::ForOp>(op))
+        llvm::copy_if(loop.getRegionIterArgs(), std::back_inserter(mmas), isInFlight);
+      llvm::copy_if(op->getResults(), std::back_inserter(mmas), isInFlight);
+    });
+    if (llvm::any_of(mmas, [](Value mma) { return failed(verifyUses(mma)); }) ||
+        failed(Checker().run(kernel)))
+      signalPassFailure();
+  }
+};
+} // namespace
