@@ -21,7 +21,8 @@ struct AnalysisFailure {
 class Budget {
 public:
   void spend(size_t steps) {
-    if ((remaining -= static_cast<int64_t>(steps)) < 0)
+    remaining -= static_cast<int64_t>(steps);
+    if (remaining < 0)
       throw AnalysisFailure{"the control flow around the wgmmas is too complex to analyze"};
   }
 

@@ -305,32 +305,37 @@ bool FlightCheck::readsPendingInput(uint32_t index, uint32_t reg) const {
 }
 
 /// ptxas takes everything that is laid out between an MMA and its wait as part of the pipeline,
-/// even a write on a path that bypasses the MMA, unless that path has its last wait before it.
+/// even a write on a path that bypasses the MMA, unless that path merely waits and writes.
 void FlightCheck::checkMerge(uint32_t wait, const Flight &flight) {
   struct Bypass {
     uint32_t write = kNone;
-    bool isBeforeWait = false;
-    uint32_t getKey() const { return unsigned{write != kNone} << 1 | unsigned{isBeforeWait}; }
+    bool followsWait = false;
+    bool hasOwnPipeline = false; ///< A fence anywhere on the path, or a wait after the write.
+    uint32_t getKey() const {
+      return unsigned{write != kNone} << 2 | unsigned{followsWait} << 1 | unsigned{hasOwnPipeline};
+    }
   };
   const Tuple &tuple = code.tuples[code.operations[mma].accumulator];
   auto visit = [&](uint32_t index, Bypass &bypass) {
     const Operation &operation = code.operations[index];
     bool writes = tuple.findAny(operation.writes) != kNone;
-    if ((writes && operation.role == Role::Mma) ||
-        (bypass.write != kNone && operation.role == Role::Wait && !bypass.isBeforeWait))
+    if (writes && operation.role == Role::Mma)
       return Step::Stop;
-    bypass.isBeforeWait |=
-        operation.role == Role::Wait && code.graph.blockOf[index] != code.graph.blockOf[wait];
-    if (writes && operation.isLive)
+    if (operation.role == Role::Wait && code.graph.blockOf[index] != code.graph.blockOf[wait])
+      (bypass.write == kNone ? bypass.hasOwnPipeline : bypass.followsWait) = true;
+    bypass.hasOwnPipeline |=
+        operation.role == Role::Fence && code.graph.blockOf[index] != code.graph.blockOf[wait];
+    if (writes && operation.isLive && !bypass.followsWait)
       bypass.write = index;
     return Step::Continue;
   };
   auto leave = [&](uint32_t from, uint32_t to, Bypass &bypass) {
     if (to == kNone || code.graph.isBackEdge(to, from))
       return Step::Stop;
-    if (code.graph.blocks[to].order >= code.getOrder(mma))
+    if (code.graph.blocks[to].order > code.getOrder(mma))
       return Step::Continue;
-    if (bypass.write != kNone) {
+    if (bypass.write != kNone && (!bypass.followsWait || bypass.hasOwnPipeline) &&
+        !code.dominators.dominates(code.graph.blockOf[bypass.write], code.graph.blockOf[wait])) {
       Flight awaited = flight;
       awaited.wait = awaited.backEdge = kNone;
       report({Severity::Error,

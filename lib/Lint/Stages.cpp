@@ -35,6 +35,7 @@ public:
   bool checkContinuity(uint32_t end);
   void checkAccesses(uint32_t mma, uint32_t tupleId, bool isAccumulator);
   void checkOtherOperands(uint32_t fence);
+  void checkUnfencedStage(uint32_t mma);
   void checkRepeat(uint32_t mma);
   void checkThreads();
 
@@ -195,7 +196,8 @@ void StageCheck::checkOtherOperands(uint32_t fence) {
       if (!code.isAccumulator[reg] && !code.isFragment[reg])
         continue;
       bool updatesResult = operation.readsRegister(reg) && code.holdsMmaResult(index, reg);
-      if (!updatesResult && !(followsMma(index) && feedsMma(code, index, reg)))
+      if (!updatesResult &&
+          !(followsMma(index) && (operation.readsRegister(reg) || feedsMma(code, index, reg))))
         continue;
       Fault fault = injectFence(
           index, code.nameOf(reg) + ", an operand of another MMA, is written inside a stage",
@@ -205,6 +207,29 @@ void StageCheck::checkOtherOperands(uint32_t fence) {
       return Step::Stop;
     }
     return Step::Continue;
+  });
+}
+
+/// An MMA with no fence since the last commit goes on with the old stage, which any accumulator
+/// written in between then splits.
+void StageCheck::checkUnfencedStage(uint32_t mma) {
+  auto isAccumulator = [&](uint32_t reg) { return code.isAccumulator[reg]; };
+  uint32_t write = kNone;
+  code.search(Direction::Backward, mma, NoState(), [&](uint32_t index, NoState &) {
+    const Operation &operation = code.operations[index];
+    if (operation.role == Role::Other && operation.isLive && !code.isMove(index) &&
+        std::ranges::any_of(operation.writes, isAccumulator))
+      write = index;
+    if (operation.role == Role::Commit && write != kNone && !reporter.accuses(mma) &&
+        !reporter.accuses(write)) {
+      Fault fault = injectFence(mma, "this MMA has no `wgmma.fence` of its own",
+                                "add `wgmma.fence` before this MMA");
+      fault.related = {{index, "the last stage ends here"},
+                       {write, "an accumulator is written here"}};
+      reporter.report(fault);
+    }
+    return operation.role == Role::Other || operation.role == Role::Wait ? Step::Continue
+                                                                         : Step::Stop;
   });
 }
 
@@ -232,7 +257,8 @@ void StageCheck::reportAccess(uint32_t mma, uint32_t fence, const Accesses &acce
     return;
   }
   std::string message = concat(name, " is ", verb, " between the fence and its MMA");
-  std::string fix = "move this line above the `wgmma.fence`";
+  std::string fix = "move this line above the `wgmma.fence`; if a compiler put it here, pin the "
+                    "value before the fence with `asm volatile(\"\" : \"+f\"(x))`";
   if (isRepaired)
     fault = {Severity::Warning, "undefined", access, message, fix};
   else if (accesses.isWrite)
@@ -353,6 +379,7 @@ void checkStages(const Code &code, const std::vector<bool> &isDivergent, Reporte
     check.checkAccesses(index, operation.accumulator, /*isAccumulator=*/true);
     if (operation.fragment != kNone)
       check.checkAccesses(index, operation.fragment, /*isAccumulator=*/false);
+    check.checkUnfencedStage(index);
     check.checkRepeat(index);
   }
   for (uint32_t index : code.reachable)
