@@ -1,0 +1,88 @@
+"""What the examples share: making data, and running on NumPy arrays wherever is possible."""
+
+import ctypes
+
+import ml_dtypes
+import numpy as np
+
+import gemmc
+
+E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
+
+
+def quantised(rng, rows, depth, block_rows):
+    """An E4M3 matrix, its scales for blocks of `block_rows` x 128, and what they stand for.
+
+    Small integers and powers of two make every sum exact, in any order.
+    """
+    values = rng.integers(-2, 3, (rows, depth)).astype(E4M3)
+    shape = (gemmc.cdiv(rows, block_rows), gemmc.cdiv(depth, 128))
+    scales = np.exp2(rng.integers(-4, -1, shape)).astype(np.float32)
+    spread = scales.repeat(block_rows, 0).repeat(128, 1)[:rows, :depth]
+    return values, scales, values.astype(np.float64) * spread
+
+
+def check(result, expected, tolerance=2**-7):
+    """Compares element by element. The default allows for rounding to BF16."""
+    np.testing.assert_allclose(result.astype(np.float64), expected, rtol=tolerance, atol=1e-4)
+    print(f"all {result.size} elements agree with NumPy")
+
+
+def run(function, *arrays):
+    """Calls `function` on the GPU if there is one, and else on the emulator."""
+    if gemmc.has_gpu():
+        return run_on_gpu(function, *arrays)
+    print("There is no Hopper GPU here, so the emulator runs the kernel's PTX.")
+    with gemmc.emulate():
+        function(*arrays)
+
+
+def run_on_gpu(function, *arrays):
+    """Programs pass PyTorch tensors. The examples use the driver, so as to need only NumPy."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def call(name, *arguments):
+        if status := getattr(cuda, name)(*arguments):
+            raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+    context = ctypes.c_void_p()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    call("cuCtxSetCurrent", context)
+    copies = [(ctypes.c_void_p(), a.ctypes.data_as(ctypes.c_void_p), a) for a in arrays]
+    for gpu, host, array in copies:
+        call("cuMemAlloc_v2", ctypes.byref(gpu), ctypes.c_size_t(array.nbytes))
+        call("cuMemcpyHtoD_v2", gpu, host, ctypes.c_size_t(array.nbytes))
+    function(*(_GpuArray(gpu, array) for gpu, _, array in copies))
+    for gpu, host, array in copies:
+        call("cuMemcpyDtoH_v2", host, gpu, ctypes.c_size_t(array.nbytes))
+        call("cuMemFree_v2", gpu)
+
+
+class _GpuArray(ctypes.Structure):
+    """A DLPack tensor on GPU 0, laid out as a compact NumPy array is."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_uint8 * 4),
+        ("sizes", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset_manager_deleter", ctypes.c_uint64 * 3),
+    )
+
+    def __init__(self, address, array):
+        code = {"float32": 2, "bfloat16": 4, "float8_e4m3fn": 10}[array.dtype.name]
+        counts = ctypes.c_int64 * array.ndim
+        strides = counts(*(stride // array.itemsize for stride in array.strides))
+        dtype = (code, 8 * array.itemsize, 1, 0)
+        super().__init__(address, (2, 0), array.ndim, dtype, counts(*array.shape), strides)
+
+    def __dlpack_device__(self):
+        return tuple(self.device)
+
+    def __dlpack__(self, **options):
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+        new_capsule = signature(("PyCapsule_New", ctypes.pythonapi))
+        return new_capsule(ctypes.addressof(self), b"dltensor", None)

@@ -1,0 +1,115 @@
+"""A compiler and Python DSL for block-scaled FP8 matrix products on Hopper GPUs."""
+
+from ._emulate import emulate
+from ._errors import ArgumentError, CompileError, DeviceError, EmulationError, Error
+from ._runtime import has_gpu
+from .lang._arithmetic import where
+from .lang._blocks import Block, blocks, span
+from .lang._control import require, steps, when, work
+from .lang._dot import dot, dot_await, dot_start
+from .lang._dtypes import DType, any_dtype, bf16, constant, e4m3, e5m2, e8m0, f16, f32, i8, i32, i64
+from .lang._functions import (
+    abs,
+    ceil,
+    clamp,
+    copysign,
+    erf,
+    exp,
+    exp2,
+    floor,
+    fma,
+    gelu,
+    log,
+    log2,
+    maximum,
+    minimum,
+    relu,
+    round,
+    rsqrt,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+)
+from .lang._kernel import Compiled, Kernel, kernel
+from .lang._schedule import Schedule
+from .lang._shapes import concat, full, iota
+from .lang._sizes import Size, cdiv
+from .lang._target import Target
+from .lang._tile import Tile
+from .lang._variables import Variable, accumulator, var
+from .lang._views import View, scaled
+
+# The library's kernels are written against the names above.
+from . import ops  # isort: skip
+
+__all__ = [
+    "ArgumentError",
+    "Block",
+    "CompileError",
+    "Compiled",
+    "DType",
+    "DeviceError",
+    "EmulationError",
+    "Error",
+    "Kernel",
+    "Schedule",
+    "Size",
+    "Target",
+    "Tile",
+    "Variable",
+    "View",
+    "abs",
+    "accumulator",
+    "any_dtype",
+    "bf16",
+    "blocks",
+    "cdiv",
+    "ceil",
+    "clamp",
+    "concat",
+    "constant",
+    "copysign",
+    "dot",
+    "dot_await",
+    "dot_start",
+    "e4m3",
+    "e5m2",
+    "e8m0",
+    "emulate",
+    "erf",
+    "exp",
+    "exp2",
+    "f16",
+    "f32",
+    "floor",
+    "fma",
+    "full",
+    "gelu",
+    "has_gpu",
+    "i8",
+    "i32",
+    "i64",
+    "iota",
+    "kernel",
+    "log",
+    "log2",
+    "maximum",
+    "minimum",
+    "ops",
+    "relu",
+    "require",
+    "round",
+    "rsqrt",
+    "scaled",
+    "sigmoid",
+    "silu",
+    "span",
+    "sqrt",
+    "steps",
+    "tanh",
+    "var",
+    "when",
+    "where",
+    "work",
+]

@@ -1,0 +1,1 @@
+"""The kernels behind `gemmc.ops`, in the DSL. Read and copy them; their names may change."""

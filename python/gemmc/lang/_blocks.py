@@ -1,0 +1,149 @@
+"""Blocks: runs of consecutive coordinates, whose length is static and whose start need not be."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from . import _trace
+from ._arithmetic import formula_of, integer, multiple_of
+from ._padding import Edge, Edges
+from ._shapes import iota, positive, relabelled
+from ._sizes import cdiv
+from ._tile import Tile
+
+
+def plus(x: Any, y: Any) -> Any:
+    """`x + y`, without an operation for adding 0."""
+    return y if isinstance(x, int) and x == 0 else x if isinstance(y, int) and y == 0 else x + y
+
+
+def minus(x: Any, y: Any) -> Any:
+    return x if isinstance(y, int) and y == 0 else x - y
+
+
+class Block:
+    """`size` coordinates from `start`, less any from `stop` on. It indexes as a slice does.
+
+    `index` is its number among the blocks of its loop.
+    """
+
+    __module__ = "gemmc"
+    _as_operand = "a block's coordinates are its `.indices`, and the first is its `.start`"
+
+    def __init__(self, index: Any, size: int, origin: Any, stop: Any, root: Block | None = None):
+        self.index = index
+        self.size = size
+        self.stop = stop
+        self._origin = origin
+        # The block that this is a shift of, which stands for both in a tile's axes and edges.
+        self._root: Block = root or self
+        self._scope = _trace.current().scope
+        self._made = _trace.here()
+        self.start = self._start_in(1, 0)
+        self._is_ragged: bool = root._is_ragged if root else self._may_be_cut()
+
+    def _may_be_cut(self) -> bool:
+        if self.stop is None:
+            return False
+        if isinstance(self.stop, int) and isinstance(self._origin, int):
+            if isinstance(self.index, int):
+                return self.stop - self._origin < self.size
+            return (self.stop - self._origin) % self.size != 0
+        if isinstance(self.index, int):
+            return True
+        return math.gcd(multiple_of(self.stop), multiple_of(self._origin)) % self.size != 0
+
+    def _start_in(self, unit: int, offset: Any) -> Any:
+        """`(start + offset) / unit`, for a unit that divides it and the size."""
+        steps, origin = self.size // unit, plus(self._origin, offset)
+        return plus(
+            self.index * steps if steps > 1 else self.index, origin // unit if unit > 1 else origin
+        )
+
+    def _axis(self) -> Block:
+        _trace.check_visible(self._scope, "this block", self._made)
+        return self._root
+
+    def _length(self) -> Any:
+        """How many coordinates lie between the start and the stop; it may exceed the size."""
+        return minus(self.stop, self.start)
+
+    def _edges(self, dim: int, rank: int, zero: bool = False) -> Edges:
+        steps = tuple(int(d == dim) for d in range(rank))
+        return (Edge(self._root, steps, zero=zero),) if self._is_ragged and self.size > 1 else ()
+
+    def _is_clipped_by(self, extent: Any) -> bool:
+        """Whether all the coordinates from the stop on lie outside a dimension of this extent."""
+        if not self._is_ragged:
+            return True
+        if isinstance(self.stop, int) and isinstance(extent, int):
+            return self.stop >= extent
+        return formula_of(extent) is not None and formula_of(self.stop) == formula_of(extent)
+
+    @property
+    def indices(self) -> Tile:
+        """The coordinates, as an i32 tile."""
+        return relabelled(plus(iota(self.size), self.start), (self._axis(),), self._edges(0, 1))
+
+    def _shifted(self, distance: Any) -> Block:
+        stop = None if self.stop is None else plus(self.stop, distance)
+        return Block(self.index, self.size, plus(self._origin, distance), stop, self._axis())
+
+    def __add__(self, distance: Any) -> Block:
+        return self._shifted(integer(distance, "a block's shift"))
+
+    __radd__ = __add__
+
+    def __sub__(self, distance: Any) -> Block:
+        return self._shifted(-integer(distance, "a block's shift"))
+
+    def __floordiv__(self, divisor: Any) -> Block:
+        """The groups of `divisor` coordinates that the block covers, as for storing scales."""
+        unit = positive(divisor, "a block's divisor")
+        if math.gcd(self.size, multiple_of(self._origin)) % unit:
+            raise _trace.error(f"{self!r} does not start and end at multiples of {unit}")
+        stop = None if self.stop is None else cdiv(self.stop, unit)
+        return Block(self.index, self.size // unit, self._origin // unit, stop)
+
+    def __repr__(self) -> str:
+        return f"a block of {self.size}"
+
+
+def span(start: Any, size: Any, *, stop: Any = None) -> Block:
+    """One block of `size` coordinates from `start`, cut short at `stop` if that is given."""
+    first = integer(start, "a span's start")
+    end = None if stop is None else integer(stop, "a span's stop")
+    return Block(0, positive(size, "a span's size"), first, end)
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """The coordinates from `start` up to `stop`, one by one or in blocks of `size`."""
+
+    start: Any
+    stop: Any
+    size: int | None
+
+    def count(self) -> Any:
+        length = minus(self.stop, self.start)
+        return cdiv(length, self.size) if self.size else length
+
+    def item(self, index: Tile) -> Any:
+        if self.size is None:
+            return plus(index, self.start)
+        return Block(index, self.size, self.start, self.stop)
+
+    def __iter__(self) -> Any:
+        raise _trace.error("`blocks` makes an axis for `work`; to loop in order, use `steps`")
+
+
+def make_range(start: Any, stop: Any, size: Any) -> Range:
+    length = None if size is None else positive(size, "a block's size")
+    return Range(integer(start, "a loop's start"), integer(stop, "a loop's stop"), length)
+
+
+def blocks(stop: Any, size: Any, *, start: Any = 0) -> Range:
+    """An axis for `work`: the coordinates from `start` up to `stop`, in blocks of `size`."""
+    return make_range(start, stop, positive(size, "a block's size"))

@@ -1,0 +1,207 @@
+"""Loops and conditionals that run on the GPU. Python runs each body once, to trace it."""
+
+from __future__ import annotations
+
+import dis
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._errors import ArgumentError, CompileError
+from . import _arithmetic, _trace
+from ._blocks import Range, make_range
+from ._dtypes import i32
+from ._rebinding import Snapshot, jump_out_of_with
+from ._tile import Tile
+
+
+class _Region:
+    """An open body, and the variables from outside that it may change."""
+
+    def __init__(self, kind: str, *, repeats: bool) -> None:
+        self.trace = trace = _trace.current()
+        self.snapshot = Snapshot()
+        self.variables = [variable for scope in trace.scopes for variable in scope.variables]
+        self.outside = [variable._value for variable in self.variables]
+        self.scope = _trace.Scope(kind, _trace.here(), trace.scope.depth + 1)
+        trace.scopes.append(self.scope)
+        if repeats:
+            for variable in self.variables:
+                variable._value = variable._rebound(trace.fresh_name())
+        self.inside = [variable._value for variable in self.variables]
+        self.changed: list[int] = []
+
+    def index(self) -> Tile:
+        return Tile(self.trace.fresh_name(), i32, ())
+
+    def yielding(self, values: Sequence[Tile]) -> str:
+        chosen = [values[i] for i in self.changed]
+        names, types = ", ".join(v._name for v in chosen), ", ".join(v._type for v in chosen)
+        indent, location = "  " * self.scope.depth, self.trace.loc(self.scope.location)
+        return f"{indent}scf.yield {names} : {types} {location}\n" if chosen else ""
+
+    def close(self, items: Sequence[Any] = ()) -> str:
+        """Ends the body, and returns its text in braces."""
+        trace = _trace.current()
+        if trace.scope is not self.scope:
+            raise unfinished(trace.scope)
+        self.snapshot.check(self.scope, items)
+        final = [variable._value for variable in self.variables]
+        self.changed = [i for i, value in enumerate(final) if value is not self.inside[i]]
+        # A variable that turns out not to change needs no argument of the loop.
+        names = {
+            inner._name: outer._name
+            for i, (inner, outer) in enumerate(zip(self.inside, self.outside, strict=True))
+            if i not in self.changed
+        }
+        body = self.scope.text() + self.yielding(final)
+        trace.scopes.pop().closed = True
+        return self.braced(re.sub(r"%\d+", lambda name: names.get(name[0], name[0]), body))
+
+    def braced(self, body: str) -> str:
+        return f"{{\n{body}{'  ' * (self.scope.depth - 1)}}}"
+
+    def result_types(self) -> str:
+        types = ", ".join(self.outside[i]._type for i in self.changed)
+        return f" -> ({types})" if types else ""
+
+    def write(self, operation: str) -> None:
+        """Writes the operation, whose results are the changed variables' new values."""
+        for i, variable in enumerate(self.variables):
+            changed = i in self.changed
+            name = self.trace.fresh_name() if changed else ""
+            variable._value = variable._rebound(name) if changed else self.outside[i]
+        results = ", ".join(self.variables[i]._value._name for i in self.changed)
+        self.trace.write(f"{results} = {operation}" if results else operation, self.scope.location)
+
+    def visit(self, item: Any) -> Iterator[Any]:
+        try:
+            yield item
+        except GeneratorExit:
+            # Python drops an exception raised here, so the next traced operation raises it.
+            self.trace.failure = self.trace.failure or unfinished(self.scope)
+            raise
+
+
+def unfinished(scope: _trace.Scope) -> CompileError:
+    return _trace.error(
+        f"this {scope.kind} is left before its end, as by `break` or `return`; "
+        "give it the right bounds, or put its body under `when`",
+        at=scope.location,
+    )
+
+
+class _Loop:
+    def __init__(self, run: Callable[[], Iterator[Any]]) -> None:
+        self._run = run
+
+    def __iter__(self) -> Iterator[Any]:
+        frame = sys._getframe(1)
+        # Under `enumerate` or `zip`, the one traced trip would pass for all of them.
+        if "ITER" not in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
+            raise _trace.error(
+                "a traced loop must stand alone in a `for` statement; "
+                "a block's number is its `.index`"
+            )
+        return self._run()
+
+
+def _name(value: Any) -> str:
+    return _arithmetic.operand(value)._ssa
+
+
+def work(*axes: Any) -> _Loop:
+    """The kernel's loop over independent items, which are spread over the GPU.
+
+    An axis is `blocks(...)`, which gives a block, or a count, which gives an integer.
+    """
+    ranges = [axis if isinstance(axis, Range) else make_range(0, axis, None) for axis in axes]
+
+    def run() -> Iterator[Any]:
+        trace = _trace.current()
+        if trace.work is not None:
+            raise _trace.error("a kernel has one `work` loop", (trace.work, "the first is here"))
+        if trace.scope is not trace.root or not ranges:
+            raise _trace.error("`work` needs an axis, and must be the outermost traced loop")
+        trace.work = _trace.here()
+        counts = ", ".join(_name(axis.count()) for axis in ranges)
+        region = _Region("work loop", repeats=False)
+        indices = [region.index() for _ in ranges]
+        items = [axis.item(index) for axis, index in zip(ranges, indices, strict=True)]
+        yield from region.visit(tuple(items) if len(items) > 1 else items[0])
+        names = ", ".join(index._name for index in indices)
+        region.write(f"tile.work ({names}) in ({counts}) {region.close(items)}")
+
+    return _Loop(run)
+
+
+def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
+    """A loop, in order, from `start` up to `stop`: over blocks of `size`, or else over integers."""
+    axis = make_range(start, stop, size)
+
+    def run() -> Iterator[Any]:
+        bounds = f"{_name(0)} to {_name(axis.count())} step {_name(1)}"
+        region = _Region("loop", repeats=True)
+        index = region.index()
+        item = axis.item(index)
+        yield from region.visit(item)
+        body = region.close([item])
+        carried = ", ".join(
+            f"{region.inside[i]._name} = {region.outside[i]._name}" for i in region.changed
+        )
+        arguments = carried and f" iter_args({carried}){region.result_types()}"
+        region.write(f"scf.for {index._name} = {bounds}{arguments} : i32 {body}")
+
+    return _Loop(run)
+
+
+class when:
+    """`with when(condition):` runs its body only where a scalar condition holds."""
+
+    __module__ = "gemmc"
+
+    def __init__(self, condition: Any) -> None:
+        self._condition = _arithmetic.operand(_arithmetic.condition(condition))
+        if self._condition.shape:
+            raise _trace.error("`when` takes a scalar condition; for a tile, use `where`")
+
+    def __bool__(self) -> bool:
+        raise _trace.error("write `with when(...):`, not `if`")
+
+    def __enter__(self) -> None:
+        if jump := jump_out_of_with(_trace.place_of(sys._getframe(1))):
+            raise _trace.error(
+                "`break`, `continue` and `return` cannot stand under `when`, as Python would "
+                "always take them; put what they skip under the opposite condition",
+                at=(jump,),
+            )
+        self._name = self._condition._ssa
+        self._region = _Region("conditional", repeats=False)
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        region = self._region
+        if failure is not None:
+            region.trace.failure = region.trace.failure or unfinished(region.scope)
+            return
+        body = region.close()
+        if region.changed:
+            body += f" else {region.braced(region.yielding(region.outside))}"
+        region.write(f"scf.if {self._name}{region.result_types()} {body}")
+
+
+def require(condition: Any, message: str, argument: str | None = None) -> None:
+    """Refuses, before any launch, a call in which a condition on sizes and scalars is false.
+
+    The error has the name of `argument`, if given, and then the message.
+    """
+    trace = _trace.current()
+    holds = _arithmetic.condition(condition)
+    if not isinstance(holds, Tile):
+        if not holds:
+            raise ArgumentError(f"`{argument}` {message}" if argument else message)
+        return
+    if holds._formula is None or trace.scope is not trace.root:
+        raise _trace.error("`require` stands before `work`, and tests sizes and scalar arguments")
+    subject = f" for {_trace.quote(argument)}" if argument else ""
+    trace.write(f"tile.require {holds._ssa}, {_trace.quote(message)}{subject}")

@@ -1,0 +1,135 @@
+"""Matrix products on the tensor cores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from . import _arithmetic, _padding, _shapes, _trace
+from ._dtypes import bf16, e4m3, e5m2, f16, f32
+from ._tile import Tile, deferred, emit, type_text
+from ._views import ScaledTile
+
+# Each wgmma sums over this much of K.
+_DEPTH_BYTES = 32
+
+
+class _Product:
+    """The checked operands of a dot, each with K as its second dimension."""
+
+    def __init__(self, x: Any, y: Any) -> None:
+        x, y = (v if isinstance(v, ScaledTile) else _arithmetic.operand(v) for v in (x, y))
+        if len(x.shape) != 2 or len(y.shape) != 2 or x.shape[1] != y.shape[0]:
+            raise _trace.error(
+                f"cannot multiply {x!r} by {y!r}: they must be M x K and K x N, "
+                "so weights of N x K need `.T`"
+            )
+        self.operands = (x, y.T)
+        lhs, rhs = (v._values if isinstance(v, ScaledTile) else v for v in self.operands)
+        dtypes = {lhs.dtype, rhs.dtype}
+        if not (dtypes <= {e4m3, e5m2} or dtypes in ({bf16}, {f16})):
+            raise _trace.error(
+                f"cannot multiply {lhs.dtype} by {rhs.dtype}: both must be FP8, both bf16 or "
+                "both f16; convert with `.to`"
+            )
+        if lhs._axes[1] and lhs._axes[1] is rhs._axes[0] and rhs._axes[1] is not lhs._axes[1]:
+            raise _trace.error(
+                "the block that the first operand sums over runs along the second's columns; "
+                "weights of N x K need `.T`"
+            )
+        self.depth, self.unit = lhs.shape[1], _DEPTH_BYTES // lhs.dtype.itemsize
+        if self.depth % self.unit:
+            raise _trace.error(
+                f"the tile's K is {self.depth}, but the tensor cores take {lhs.dtype} in multiples "
+                f"of {self.unit}; a block may reach past the tensor's end"
+            )
+        self.shape = (lhs.shape[0], rhs.shape[0])
+        self.axes = (lhs._axes[0], rhs._axes[0])
+        self.edges = _padding.computed(
+            [*_padding.moved(lhs._edges, [0, None]), *_padding.moved(rhs._edges, [None, 0])]
+        )
+        self.lhs, self.rhs = (
+            _shapes.fill_padding(v, [e for e in v._edges if e.steps[1] and not e.zero], 0.0)
+            for v in (lhs, rhs)
+        )
+        self.is_scaled = any(isinstance(v, ScaledTile) for v in self.operands)
+
+    def scales(self) -> list[Tile]:
+        pieces = [v._piece() if isinstance(v, ScaledTile) else self.depth for v in self.operands]
+        finest = math.gcd(*pieces)
+        if finest % self.unit:
+            raise _trace.error(
+                f"scales may change every {finest} elements along K, but the tensor cores sum "
+                f"{self.unit} at a time; blocks, starts and offsets must be multiples of that "
+                f"(write a run-time one as `count * {self.unit}`)"
+            )
+        if max(pieces) % min(pieces):
+            pieces = [finest, finest]
+        return [
+            v._scales(piece)
+            if isinstance(v, ScaledTile)
+            else _arithmetic.literal(1.0, f32, (v.shape[0], 1))
+            for v, piece in zip(self.operands, pieces, strict=True)
+        ]
+
+    def accumulator(self, value: Any) -> Tile:
+        converted = _arithmetic.assignable(value, f32, "an accumulator")
+        return _shapes.broadcast(converted, f32, self.shape, self.axes)
+
+    def result(self, text: str, acc: Tile | None) -> Tile:
+        edges = _padding.computed([*self.edges, *(() if acc is None else acc._edges)])
+        return emit(text, f32, self.shape, self.axes, edges)
+
+
+def dot(x: Any, y: Any, acc: Any = None) -> Tile:
+    """`x @ y` in f32, plus `acc` if given. Either operand may be a scaled tile.
+
+    `acc += dot(x, y)` on a variable accumulates on the tensor cores, as `acc=` does.
+    """
+    product = _Product(x, y)
+    lhs, rhs = product.lhs, product.rhs
+    if product.is_scaled:
+        left, right = product.scales()
+        head = f"tile.scaled_dot {lhs._ssa} by {left._ssa}, {rhs._ssa} by {right._ssa}"
+        types = f"{lhs._type} by {left._type}, {rhs._type} by {right._type}"
+    else:
+        head, types = f"tile.dot {lhs._ssa}, {rhs._ssa}", f"{lhs._type}, {rhs._type}"
+
+    def add_to(start: Tile) -> Tile:
+        return product.result(f"{head}, {start._ssa} : {types} -> {start._type}", start)
+
+    if acc is not None:
+        return add_to(product.accumulator(acc))
+    result = deferred(add_to(product.accumulator(0.0)))
+    result._add_to = add_to
+    return result
+
+
+def dot_start(x: Any, y: Any, acc: Any = None) -> Tile:
+    """Starts `dot(x, y, acc)` and does not wait for it. `acc` may itself be in flight.
+
+    The result goes exactly once to `dot_await` or another `dot_start`, perhaps through a `var`.
+    """
+    product = _Product(x, y)
+    if product.is_scaled:
+        raise _trace.error("`dot_start` takes plain tiles; apply the scales after `dot_await`")
+    tiles = [product.lhs, product.rhs]
+    start = None
+    if acc is not None:
+        in_flight = isinstance(acc, Tile) and acc._in_flight
+        start = acc._read() if in_flight else product.accumulator(acc)
+        tiles.append(start)
+    names, types = ", ".join(t._ssa for t in tiles), ", ".join(t._type for t in tiles)
+    flight = f"!tile.in_flight<{type_text(f32, product.shape)}>"
+    result = product.result(f"tile.dot_start {names} : {types} -> {flight}", start)
+    result._in_flight = True
+    return result
+
+
+def dot_await(mma: Tile) -> Tile:
+    """Waits for a `dot_start`, and returns its tile."""
+    if not isinstance(mma, Tile) or not mma._in_flight:
+        raise _trace.error(f"`dot_await` takes the result of `dot_start`, not {mma!r}")
+    mma = mma._read()
+    text = f"tile.dot_await {mma._ssa} : {type_text(f32, mma.shape)}"
+    return emit(text, f32, mma.shape, mma._axes, mma._edges)

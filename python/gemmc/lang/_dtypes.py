@@ -1,0 +1,109 @@
+"""Element types, and the annotations of tensor arguments that are made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._arrays import any_dtype_name
+from . import _trace
+from ._sizes import Size
+
+
+class DTypes:
+    """The element types that an argument may have: `e4m3 | e5m2`."""
+
+    def __init__(self, *choices: DType) -> None:
+        self._choices = choices
+
+    def __or__(self, other: DTypes | None) -> Any:
+        if other is None:
+            return Annotation(self._choices, None, optional=True)
+        if not isinstance(other, DTypes):
+            return NotImplemented
+        return DTypes(*dict.fromkeys(self._choices + other._choices))
+
+    def __getitem__(self, shape: Any) -> Annotation:
+        extents = shape if isinstance(shape, tuple) else (shape,)
+        if not extents or not all(
+            isinstance(extent, Size) or (isinstance(extent, int) and extent >= 0)
+            for extent in extents
+        ):
+            raise _trace.error(f"a shape is one or more sizes or counts, not {shape!r}")
+        return Annotation(self._choices, extents)
+
+    def __repr__(self) -> str:
+        return " | ".join(dtype.name for dtype in self._choices)
+
+
+class DType(DTypes):
+    """An element type. It annotates a scalar argument, or with a shape a tensor: `bf16[M, N]`."""
+
+    __module__ = "gemmc"
+
+    def __init__(self, name: str, mlir: str, bits: int) -> None:
+        super().__init__(self)
+        self.name = name
+        self.itemsize = max(bits // 8, 1)
+        self._mlir = mlir
+        self._bits = bits
+        self._is_float = not mlir.startswith("i")
+
+
+e4m3 = DType("e4m3", "f8E4M3FN", 8)
+e5m2 = DType("e5m2", "f8E5M2", 8)
+e8m0 = DType("e8m0", "f8E8M0FNU", 8)
+bf16 = DType("bf16", "bf16", 16)
+f16 = DType("f16", "f16", 16)
+f32 = DType("f32", "f32", 32)
+i8 = DType("i8", "i8", 8)
+i32 = DType("i32", "i32", 32)
+i64 = DType("i64", "i64", 64)
+boolean = DType("bool", "i1", 1)
+
+any_dtype = DTypes(e4m3, e5m2, e8m0, bf16, f16, f32, i8, i32, i64)
+BY_NAME = {dtype.name: dtype for dtype in any_dtype._choices}
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Also takes the dtypes of PyTorch, NumPy and ml_dtypes."""
+    found = dtype if isinstance(dtype, DType) else BY_NAME.get(any_dtype_name(dtype))
+    if found is None:
+        raise _trace.error(f"{dtype!r} is not one of the element types {', '.join(BY_NAME)}")
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Annotation:
+    """What an argument must be. With one dtype and integer sizes, it can stand in for one."""
+
+    dtypes: tuple[DType, ...]
+    shape: tuple[Size | int, ...] | None
+    """None for a scalar."""
+    optional: bool = False
+    constant: bool | str = False
+    """A string names the compile-time constant that decides."""
+    column_major: bool = False
+
+    def __or__(self, other: None) -> Annotation:
+        if other is not None:
+            raise _trace.error("write several element types as `(e4m3 | e5m2)[M, K]`")
+        return replace(self, optional=True)
+
+    __ror__ = __or__
+
+    @property
+    def T(self) -> Annotation:
+        """The transpose of a stand-in, as a view: `f32[56, 4096].T` is column-major."""
+        shape = self.shape and self.shape[::-1]
+        return replace(self, shape=shape, column_major=not self.column_major)
+
+
+def constant(tensor: Annotation, *, when: str | None = None) -> Annotation:
+    """Promises that no unfinished kernel writes this argument, so it may be loaded early.
+
+    `when` names a compile-time constant; the promise then holds only if that is true.
+    """
+    if not isinstance(tensor, Annotation) or tensor.shape is None:
+        raise _trace.error("`constant` takes a tensor's annotation, such as e4m3[N, K]")
+    return replace(tensor, constant=when or True)

@@ -1,0 +1,180 @@
+"""The `kernel` decorator: specialising, compiling and launching."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, overload
+
+from .. import _compiler, _runtime
+from .._errors import ArgumentError
+from .._runtime import HOST, Device
+from . import _target, _trace
+from ._dtypes import Annotation
+from ._function import trace_function
+from ._schedule import Schedule
+from ._signature import Form, Signature, stand_in
+
+_CACHE_ENTRIES = 8192
+
+_Value = TypeVar("_Value")
+
+
+def remember(cache: dict[Any, _Value], key: Hashable, value: _Value) -> _Value:
+    """Adds to a cache of bounded size. Emptying it is safe under threads, and costs one lookup."""
+    if len(cache) >= _CACHE_ENTRIES:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _identity(value: Any) -> Any:
+    """Tells apart constants that Python calls equal, such as 1, 1.0 and True."""
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_identity, value))
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+def _constants_key(constants: Mapping[str, Any]) -> Hashable:
+    for name, value in constants.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise ArgumentError(f"the constant `{name}` must be hashable, not {value!r}") from None
+    return tuple([(name, _identity(value)) for name, value in constants.items()])
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What the compiler made of a kernel."""
+
+    mlir: str = field(repr=False)
+    ptx: str = field(repr=False)
+    cubin: bytes | None = field(repr=False)
+    """None where there is no ptxas."""
+    plan: dict[str, Any] = field(repr=False)
+    explanation: str = field(repr=False)
+    """Each choice that the compiler made, and why."""
+
+
+class Kernel:
+    """A function that is traced and compiled for each kind of call, and runs on the GPU."""
+
+    __module__ = "gemmc"
+
+    def __init__(self, function: Callable[..., Any], schedule: Schedule | None = None) -> None:
+        self._function = function
+        self._signature = Signature(function)
+        self._schedule = Schedule()
+        self._schedule = self._checked(schedule)
+        self._calls: dict[Hashable, _runtime.Kernel] = {}
+        self._variants: dict[Hashable, _runtime.Kernel] = {}
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<gemmc.Kernel {self._signature.name}>"
+
+    def __call__(
+        self,
+        /,
+        *arguments: Any,
+        schedule: Schedule | None = None,
+        num_sms: int | None = None,
+        **keywords: Any,
+    ) -> None:
+        """Launches on the tensors' device and the current stream, using at most `num_sms` SMs.
+
+        Other keywords set the kernel's constants. `schedule` replaces the decorator's.
+        """
+        if _trace.tracing():
+            raise _trace.error("a kernel cannot launch another; share code in a plain function")
+        names = self._signature.names
+        if len(arguments) != len(names) or not keywords.keys().isdisjoint(names):
+            values, keywords = self._signature.bind(arguments, keywords)
+            arguments = tuple(values)
+        if schedule is not None:
+            self._checked(schedule)
+        call = _runtime.bind(*arguments)
+        key = (
+            call.key,
+            (keywords and _constants_key(keywords)) or (),
+            schedule,
+            _target.active.get(),
+        )
+        kernel = self._calls.get(key)
+        if kernel is None:
+            constants = self._signature.bind(arguments, keywords)[1]
+            forms = self._signature.specialise(call.arguments, constants)
+            device = _target.restricted(_runtime.device_of(call, names))
+            kernel = self._load(forms, constants, self._checked(schedule), device)
+            remember(self._calls, key, kernel)
+        kernel.launch(call, num_sms)
+
+    def mlir(self, /, *arguments: Any, schedule: Schedule | None = None, **keywords: Any) -> str:
+        """The tile IR for such a call. A tensor may be a stand-in, such as `bf16[64, 128]`."""
+        return self._describe(arguments, schedule, keywords)[0]
+
+    def compile(
+        self, /, *arguments: Any, schedule: Schedule | None = None, **keywords: Any
+    ) -> Compiled:
+        """Compiles for such a call, without launching. It needs no GPU, and takes stand-ins."""
+        source, device = self._describe(arguments, schedule, keywords)
+        bundle = _compiler.compile_for(source, _target.restricted(device))
+        return Compiled(source, bundle.ptx, bundle.cubin, json.loads(bundle.plan), bundle.explain)
+
+    def _checked(self, schedule: Any) -> Schedule:
+        if schedule is not None and not isinstance(schedule, Schedule):
+            raise ArgumentError(f"`schedule` must be a gemmc.Schedule, not {schedule!r}")
+        return schedule or self._schedule
+
+    def _describe(
+        self, arguments: Sequence[Any], schedule: Schedule | None, keywords: Mapping[str, Any]
+    ) -> tuple[str, Device]:
+        values, constants = self._signature.bind(arguments, keywords)
+        described = [
+            stand_in(value, name)
+            if isinstance(value, Annotation)
+            else _runtime.bind(value).arguments[0]
+            for name, value in zip(self._signature.names, values, strict=True)
+        ]
+        forms = self._signature.specialise(described, constants)
+        gpus = [tensor.device for tensor in described if tensor.device != HOST]
+        device = _runtime.gpu(gpus[0]) if gpus else _target.OFFLINE
+        return self._trace(forms, constants, self._checked(schedule)), device
+
+    def _trace(
+        self, forms: Sequence[Form], constants: Mapping[str, Any], schedule: Schedule
+    ) -> str:
+        return trace_function(self._function, self._signature, forms, constants, schedule)
+
+    def _load(
+        self,
+        forms: Sequence[Form],
+        constants: Mapping[str, Any],
+        schedule: Schedule,
+        device: Device,
+    ) -> _runtime.Kernel:
+        """The compiled kernel, which is traced only the first time."""
+        key = (tuple(forms), _constants_key(constants), schedule, device)
+        if (kernel := self._variants.get(key)) is None:
+            bundle = _compiler.compile_for(self._trace(forms, constants, schedule), device)
+            kernel = remember(self._variants, key, _runtime.load(bundle))
+        return kernel
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(*, schedule: Schedule | None = None) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, schedule: Schedule | None = None
+) -> Any:
+    """Makes a function into a Kernel.
+
+    Positional arguments are annotated as tensors or scalars. Keyword-only ones are constants.
+    """
+    if function is None:
+        return functools.partial(Kernel, schedule=schedule)
+    return Kernel(function, schedule)

@@ -1,0 +1,294 @@
+"""Making tiles, rearranging them, and reducing them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import _arithmetic, _padding, _trace
+from ._dtypes import DType, as_dtype, f32, i32
+from ._padding import Edge, Edges
+from ._sizes import resolve
+from ._tile import Axes, Shape, Tile, deferred, emit, type_text
+
+_IDENTITY: dict[DType, dict[str, float]] = {
+    f32: {"sum": 0.0, "max": -math.inf, "min": math.inf},
+    i32: {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
+}
+
+
+def static(value: Any, what: str) -> int:
+    value = resolve(value)
+    if isinstance(value, Tile) or not hasattr(value, "__index__"):
+        raise _trace.error(f"{what} must be an integer known at compile time, not {value!r}")
+    return operator.index(value)
+
+
+def positive(value: Any, what: str) -> int:
+    size = static(value, what)
+    if not 0 < size <= 2**30:
+        raise _trace.error(f"{what} must be from 1 to 2^30, not {size}")
+    return size
+
+
+def unpacked(values: Sequence[Any]) -> Sequence[Any]:
+    """Lets a shape be given as one tuple or as several arguments."""
+    return values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
+    """A tile of one value. Each entry of `shape` is a count or a block."""
+    entries = unpacked([shape])
+    axes = tuple(entry._axis() if hasattr(entry, "_axis") else None for entry in entries)
+    sizes = tuple(
+        entry.size if axis else positive(entry, "a tile's size")
+        for entry, axis in zip(entries, axes, strict=True)
+    )
+    element = _arithmetic.operand(value).dtype if dtype is None else as_dtype(dtype)
+    tile = broadcast(_arithmetic.assignable(value, element, "the tile"), element, sizes, axes)
+    edges = [edge for d, axis in enumerate(axes) if axis for edge in axis._edges(d, len(axes))]
+    return relabelled(tile, axes, _padding.computed([*tile._edges, *edges]))
+
+
+def iota(size: Any) -> Tile:
+    """The i32 tile 0, 1, ..., size - 1."""
+    return _iota(positive(size, "the size of an iota"), 0, 1)
+
+
+def _iota(size: int, dim: int, rank: int) -> Tile:
+    shape = tuple(size if d == dim else 1 for d in range(rank))
+    return emit(f"tile.iota {dim} : {type_text(i32, shape)}", i32, shape)
+
+
+def relabelled(tile: Tile, axes: Axes, edges: Edges) -> Tile:
+    return Tile(tile._ssa, tile.dtype, tile.shape, axes, edges)
+
+
+def _rearrange(head: str, tile: Tile, tail: str, shape: Shape, axes: Axes, edges: Edges) -> Tile:
+    text = f"tile.{head} {tile._ssa}{tail} : {tile._type} -> {type_text(tile.dtype, shape)}"
+    return emit(text, tile.dtype, shape, axes, edges)
+
+
+def positions_among(tile: Tile, axes: Axes) -> list[int]:
+    """Where the tile's dimensions go among `axes`: by their blocks, or else last, as in NumPy."""
+    own, rank = tile._axes, len(axes)
+    trailing = list(range(rank - len(own), rank))
+    if len(own) < rank and all(axis and axes.count(axis) == 1 for axis in own):
+        found = [axes.index(axis) for axis in own]
+        if found == sorted(set(found)):
+            return found
+    return trailing
+
+
+def common_shape(tiles: Sequence[Tile]) -> tuple[Shape, Axes]:
+    rank = max((len(tile.shape) for tile in tiles), default=0)
+    shape = [1] * rank
+    axes: list[Any] = [None] * rank
+    for tile in sorted(tiles, key=lambda tile: -len(tile.shape)):
+        for d, size, axis in zip(
+            positions_among(tile, tuple(axes)), tile.shape, tile._axes, strict=True
+        ):
+            if size != 1 and shape[d] not in (1, size):
+                raise _trace.error(f"cannot broadcast {' with '.join(map(repr, tiles))}")
+            if size > shape[d] or (size == shape[d] and not axes[d]):
+                shape[d], axes[d] = size, axis
+    return tuple(shape), tuple(axes)
+
+
+def place(tile: Tile, positions: Sequence[int], rank: int) -> Tile:
+    """Adds dimensions of size 1, so that the tile's own land at `positions`."""
+    sizes = dict(zip(positions, tile.shape, strict=True))
+    return reshape(tile, [sizes.get(d, 1) for d in range(rank)])
+
+
+def broadcast(value: float | Tile, dtype: DType, shape: Shape, axes: Axes) -> Tile:
+    if not isinstance(value, Tile):
+        return _arithmetic.literal(value, dtype, shape)
+    if value.shape == shape:
+        return value
+    if not value.shape:
+        return emit(f"tile.splat {value._ssa} : {type_text(dtype, shape)}", dtype, shape)
+    if len(value.shape) <= len(shape):
+        tile = place(value, positions_among(value, axes), len(shape))
+        if tile.shape == shape:
+            return tile
+        if all(has in (1, needs) for has, needs in zip(tile.shape, shape, strict=True)):
+            kept = tuple(
+                axis if has == needs else None
+                for axis, has, needs in zip(tile._axes, tile.shape, shape, strict=True)
+            )
+            return _rearrange("broadcast", tile, "", shape, kept, tile._edges)
+    raise _trace.error(f"cannot broadcast {value!r} to the shape {list(shape)}")
+
+
+def reshape(tile: Tile, sizes: Sequence[Any]) -> Tile:
+    asked = [static(size, "a tile's size") for size in sizes]
+    count, known = math.prod(tile.shape), math.prod(size for size in asked if size != -1)
+    shape = tuple(count // max(known, 1) if size == -1 else size for size in asked)
+    if shape == tile.shape:
+        return tile
+    if not shape or min(shape) < 1 or math.prod(shape) != count or asked.count(-1) > 1:
+        raise _trace.error(f"cannot reshape {tile!r} to {asked}")
+    if not tile.shape:
+        return broadcast(tile, tile.dtype, shape, ())
+    old = dict(zip(_padding.spans(tile.shape), tile._axes, strict=True))
+    axes = tuple(old.get(span) for span in _padding.spans(shape))
+    edges = _padding.reshaped(tile._edges, tile.shape, shape)
+    return _rearrange("reshape", tile, "", shape, axes, edges)
+
+
+def _dimension(tile: Tile, axis: Any) -> int:
+    rank = len(tile.shape)
+    if hasattr(axis, "_axis"):
+        if tile._axes.count(axis._axis()) != 1:
+            raise _trace.error(f"{tile!r} does not run along this block once; give a dimension")
+        return tile._axes.index(axis._axis())
+    dim = static(axis, "an axis")
+    if not -rank <= dim < rank:
+        raise _trace.error(f"{tile!r} has no dimension {dim}")
+    return dim % rank
+
+
+def transpose(tile: Tile, order: Sequence[Any]) -> Tile:
+    dims = [_dimension(tile, axis) for axis in unpacked(order)]
+    identity = list(range(len(tile.shape)))
+    if sorted(dims) != identity:
+        raise _trace.error(f"{dims} is not an order of the dimensions of {tile!r}")
+    if dims == identity:
+        return tile
+    if dims == [1, 0] and tile._transposes is not None:
+        return tile._transposes
+    shape, axes = tuple(tile.shape[d] for d in dims), tuple(tile._axes[d] for d in dims)
+    edges = _padding.moved(tile._edges, dims)
+    result = deferred(_rearrange("transpose", tile, f" {dims}", shape, axes, edges))
+    result._transposes = tile
+    return result
+
+
+def bounds(part: slice, size: int) -> tuple[int, int]:
+    """The start and length of a static slice."""
+    ends = [
+        None if end is None else static(end, "a slice's end") for end in (part.start, part.stop)
+    ]
+    start, stop, _ = slice(*ends).indices(size)
+    if (part.step is not None and static(part.step, "a slice's step") != 1) or stop <= start:
+        raise _trace.error("a slice must have a step of 1 and at least one element")
+    return start, stop - start
+
+
+def without_ellipsis(key: Any, rank: int, what: str) -> list[Any]:
+    """One index for each dimension, with the Nones between them."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    dots = [i for i, part in enumerate(parts) if part is Ellipsis]
+    missing = rank - sum(part is not None and part is not Ellipsis for part in parts)
+    if missing < 0 or len(dots) > 1:
+        raise _trace.error(f"{what} has {rank} dimensions, but gets {rank - missing} indices")
+    at = dots[0] if dots else len(parts)
+    return [*parts[:at], *[slice(None)] * missing, *parts[at + 1 :]]
+
+
+def index(tile: Tile, key: Any) -> Tile:
+    shape: list[int] = []
+    dim = 0
+    for part in without_ellipsis(key, len(tile.shape), repr(tile)):
+        if part is None:
+            shape.append(1)
+            continue
+        whole = tile.shape[dim]
+        if isinstance(part, slice):
+            start, size = bounds(part, whole)
+            shape.append(size)
+        else:
+            start, size = static(part, "an index into a tile"), 1
+            if not -whole <= start < whole:
+                raise _trace.error(f"index {start} is outside dimension {dim} of {tile!r}")
+            start %= whole
+        if size != whole:
+            edges = _padding.sliced(tile._edges, dim, start, size)
+            tile = _rearrange(
+                "slice", tile, f" dim {dim} at {start}", *_resized(tile, dim, size), edges
+            )
+        dim += 1
+    return reshape(tile, shape or [1])
+
+
+def _resized(tile: Tile, dim: int, size: int) -> tuple[Shape, Axes]:
+    before, after = slice(dim), slice(dim + 1, None)
+    return (
+        (*tile.shape[before], size, *tile.shape[after]),
+        (*tile._axes[before], None, *tile._axes[after]),
+    )
+
+
+def concat(tiles: Iterable[Any], axis: Any = 0) -> Tile:
+    """Joins tiles of one shape and dtype along a dimension."""
+    parts = [_arithmetic.operand(tile) for tile in tiles]
+    if len({part._type for part in parts}) != 1:
+        raise _trace.error(f"`concat` needs tiles of one shape and dtype, not {parts}")
+    first = parts[0]
+    dim = _dimension(first, axis)
+    shape, axes = _resized(first, dim, first.shape[dim] * len(parts))
+    names, types = ", ".join(p._ssa for p in parts), ", ".join(p._type for p in parts)
+    text = f"tile.concat {names} dim {dim} : {types} -> {type_text(first.dtype, shape)}"
+    return emit(text, first.dtype, shape, axes, _padding.joined([p._edges for p in parts], dim))
+
+
+def real_elements(edges: Sequence[Edge], shape: Shape) -> Tile:
+    """A mask, which broadcasts to `shape`, of what is inside all the edges."""
+    masks = []
+    for edge in edges:
+        if edge.lost:
+            raise _trace.error(
+                "this tile may hold padding, whose place was lost in a `reshape` or `concat`; "
+                "do this before that, or give the reduction a mask with `where=`",
+                (edge.block._made, "the last of these blocks may be cut short"),
+            )
+        terms = [
+            _iota(shape[d], d, len(shape)) * step if step > 1 else _iota(shape[d], d, len(shape))
+            for d, step in enumerate(edge.steps)
+            if step
+        ]
+        length = edge.block._length()
+        masks.append(sum(terms[1:], terms[0]) < (length - edge.offset if edge.offset else length))
+    mask: Tile = masks[0]
+    for other in masks[1:]:
+        mask = mask & other
+    return mask
+
+
+def fill_padding(tile: Tile, edges: Sequence[Edge], value: Any) -> Tile:
+    if not edges:
+        return tile
+    filled = _arithmetic.where(real_elements(edges, tile.shape), tile, value)
+    return _arithmetic.convert(filled, tile.dtype)
+
+
+def reduce(combiner: str, value: Tile, axis: Any, keepdims: bool, where: Any) -> Tile:
+    tile = _arithmetic.operand(value)
+    dtype = _arithmetic.common_dtype([tile])
+    if dtype not in _IDENTITY or not tile.shape:
+        raise _trace.error(f"`{combiner}` takes a tile of floats or i32, not {tile!r}")
+    every = range(len(tile.shape)) if axis is None else unpacked([axis])
+    dims = sorted({_dimension(tile, entry) for entry in every}, reverse=True)
+    identity, shape = _IDENTITY[dtype][combiner], tile.shape
+    tile = _arithmetic.convert(tile, dtype)
+    if where is not None:
+        tile = _arithmetic.where(where, tile, identity)
+        if tile.shape != shape:
+            raise _trace.error(f"`where` must broadcast to the tile's shape, {list(shape)}")
+    crossed = [
+        edge
+        for edge in tile._edges
+        if any(edge.steps[d] for d in dims)
+        and not (edge.zero and combiner == "sum")
+        and not (edge.lost and where is not None)
+    ]
+    tile = fill_padding(tile, crossed, identity)
+    for dim in dims:
+        edges = _padding.computed(_padding.collapsed(tile._edges, dim))
+        tile = _rearrange("reduce", tile, f" {combiner} dim {dim}", *_resized(tile, dim, 1), edges)
+    if keepdims:
+        return tile
+    return reshape(tile, [size for d, size in enumerate(shape) if d not in dims] or [1])

@@ -1,0 +1,196 @@
+"""The traced value, and its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from . import _trace
+from ._dtypes import DType, as_dtype
+from ._padding import Edges
+
+if TYPE_CHECKING:
+    from ._blocks import Block
+
+Shape = tuple[int, ...]
+Axes = tuple["Block | None", ...]
+
+
+def type_text(dtype: DType, shape: Sequence[int]) -> str:
+    return f"tensor<{'x'.join(map(str, shape))}x{dtype._mlir}>" if shape else dtype._mlir
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Tile, other: Any) -> Any:
+        if hasattr(other, "_shifted"):
+            return NotImplemented
+        x, y = (other, self) if reflected else (self, other)
+        return _arithmetic.binary(name, x, y)
+
+    return method
+
+
+def _comparison(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _arithmetic.compare(name, self, other)
+
+
+class Tile:
+    """A value inside a kernel: an array of static shape, or a scalar if its shape is `()`."""
+
+    __module__ = "gemmc"
+    # Makes NumPy's scalars defer to the operators here.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, name: str, dtype: DType, shape: Shape, axes: Axes = (), edges: Edges = ()
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self._name = name
+        # The block that each dimension runs along, where known. Broadcasting lines these up.
+        self._axes = axes or (None,) * len(shape)
+        self._edges = edges
+        self._scope = _trace.current().scope
+        self._made = _trace.here()
+        self._line: _trace.Line | None = None
+        self._in_flight = False
+        # For an integer scalar: a known factor, and how the host could compute it from arguments.
+        self._multiple = 1
+        self._formula: Hashable = None
+        # What `.T` or `dot` made this from, which lets a later operation absorb it.
+        self._transposes: Tile | None = None
+        self._add_to: Callable[[Tile], Tile] | None = None
+
+    def _read(self) -> Tile:
+        """The present value, once it is known to be usable here."""
+        _trace.check_visible(self._scope, "this value", self._made)
+        return self
+
+    @property
+    def _ssa(self) -> str:
+        value = self._read()
+        if value._line:
+            value._line.needed = True
+        return value._name
+
+    @property
+    def _type(self) -> str:
+        text = type_text(self.dtype, self.shape)
+        return f"!tile.in_flight<{text}>" if self._in_flight else text
+
+    def __repr__(self) -> str:
+        text = f"{self.dtype}{list(self.shape) if self.shape else ''}"
+        return f"{text} in flight" if self._in_flight else text
+
+    def __bool__(self) -> NoReturn:
+        raise _trace.error(
+            "Python cannot branch on a value that is known only when the kernel runs; "
+            "use `when` or `where`, and `&`, `|` and `~` for `and`, `or` and `not`"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise _trace.error(
+            "Python needs a number here, but this value is known only when the kernel runs; "
+            "loop over it with `steps`, and use gemmc's functions on it"
+        )
+
+    __float__ = __int__ = __index__
+
+    def __hash__(self) -> NoReturn:
+        raise _trace.error("a value known only when the kernel runs cannot be a key")
+
+    def __iter__(self) -> NoReturn:
+        raise _trace.error("a tile cannot be iterated over; slice it")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise _trace.error("part of a tile cannot be assigned; build a new one with `where`")
+
+    def __getitem__(self, key: Any) -> Tile:
+        return _shapes.index(_arithmetic.operand(self), key)
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
+
+    def __neg__(self) -> Tile:
+        return _arithmetic.negate(self)
+
+    def __invert__(self) -> Tile:
+        return _arithmetic.binary("^", self, True if self.dtype._bits == 1 else -1)
+
+    def __abs__(self) -> Tile:
+        return _arithmetic.absolute(self)
+
+    def __pow__(self, exponent: int) -> Tile:
+        if not isinstance(exponent, int) or not 1 <= exponent <= 16:
+            raise _trace.error("an exponent must be an integer from 1 to 16; see `exp2` and `sqrt`")
+        value = _arithmetic.operand(self)
+        return value if exponent == 1 else _arithmetic.binary("*", value ** (exponent - 1), value)
+
+    def __matmul__(self, other: Any) -> Tile:
+        from ._dot import dot
+
+        return dot(self, other)
+
+    @staticmethod
+    def _cdiv(x: Any, y: Any) -> Tile:
+        return _arithmetic.binary("cdiv", x, y)
+
+    def to(self, dtype: Any) -> Tile:
+        """Converts the elements. Floats round to nearest, and saturate in FP8."""
+        return _arithmetic.convert(_arithmetic.operand(self), as_dtype(dtype))
+
+    @property
+    def T(self) -> Tile:
+        """The tile with its dimensions reversed."""
+        return self.transpose(*reversed(range(len(self.shape))))
+
+    def transpose(self, *order: int) -> Tile:
+        """Dimension `d` of the result is dimension `order[d]` of this tile."""
+        return _shapes.transpose(_arithmetic.operand(self), order)
+
+    def reshape(self, *shape: Any) -> Tile:
+        """The same elements in row-major order. One size may be -1."""
+        return _shapes.reshape(_arithmetic.operand(self), _shapes.unpacked(shape))
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
+        """Adds along a dimension or block, or all of them, leaving out the padding."""
+        return _shapes.reduce("sum", self, axis, keepdims, where)
+
+    def max(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
+        """As `sum`, for the greatest element."""
+        return _shapes.reduce("max", self, axis, keepdims, where)
+
+    def min(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
+        """As `sum`, for the least element."""
+        return _shapes.reduce("min", self, axis, keepdims, where)
+
+
+def emit(text: str, dtype: DType, shape: Shape, axes: Axes = (), edges: Edges = ()) -> Tile:
+    """Writes an operation, and returns its result."""
+    trace = _trace.current()
+    tile = Tile(trace.fresh_name(), dtype, shape, axes, edges)
+    tile._line = trace.write(f"{tile._name} = {text}", tile._made)
+    return tile
+
+
+def deferred(tile: Tile) -> Tile:
+    """Keeps the operation that just made `tile` out of the text until the tile is used."""
+    if tile._line:
+        tile._line.needed = False
+    return tile
+
+
+# These build on Tile, and its methods on them.
+from . import _arithmetic, _shapes  # noqa: E402

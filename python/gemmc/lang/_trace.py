@@ -1,0 +1,207 @@
+"""The MLIR text being written while a kernel's function runs, and errors at the author's line."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._errors import CompileError
+
+if TYPE_CHECKING:
+    from ._variables import Variable
+
+_LANGUAGE = os.path.dirname(__file__) + os.sep
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    column: int
+
+
+Location = tuple[Place, ...]
+"""A call chain, innermost first."""
+
+
+@dataclass
+class Line:
+    text: str
+    needed: bool = True
+    """False for an operation that a later one may absorb, until something else uses it."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """The body of the function, a loop or a conditional."""
+
+    kind: str
+    location: Location
+    depth: int
+    lines: list[Line] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    closed: bool = False
+
+    def text(self) -> str:
+        return "".join(line.text for line in self.lines if line.needed)
+
+
+def quote(text: str) -> str:
+    """`text` as an MLIR string."""
+    data = text.encode(errors="surrogateescape")
+    body = "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data)
+    return f'"{body}"'
+
+
+@functools.lru_cache(maxsize=256)
+def _columns(code: CodeType) -> list[int | None]:
+    # Python 3.10 records no columns.
+    return [position[2] for position in getattr(code, "co_positions", tuple)()]
+
+
+def place_of(frame: FrameType) -> Place:
+    file, line = frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno
+    columns = _columns(frame.f_code)
+    column = columns[frame.f_lasti // 2] if columns else None
+    if column is None:
+        source = linecache.getline(file, line)
+        column = len(source) - len(source.lstrip())
+    return Place(file, line, column + 1)
+
+
+def author_frames() -> list[FrameType]:
+    """The frames outside the language, from the innermost out to the kernel's function."""
+    trace = _current.get()
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (trace and frame is trace.caller):
+        if not frame.f_code.co_filename.startswith(_LANGUAGE):
+            frames.append(frame)
+            if trace is None:
+                break
+        frame = frame.f_back
+    return frames
+
+
+def here() -> Location:
+    trace = _current.get()
+    return tuple(map(place_of, author_frames())) or (trace.root.location if trace else ())
+
+
+def _diagnostic(place: Place, severity: str, message: str) -> str:
+    text = f"{place.file}:{place.line}:{place.column}: {severity}: {message}"
+    source = linecache.getline(place.file, place.line).rstrip()
+    return f"{text}\n{source}\n{'^':>{place.column}}" if source else text
+
+
+def error(message: str, *notes: tuple[Location, str], at: Location | None = None) -> CompileError:
+    """An error at the author's current line, in the form that the compiler uses."""
+    location = at or here()
+    if not location:
+        return CompileError(f"error: {message}")
+    parts = [_diagnostic(location[0], "error", message)]
+    parts += [_diagnostic(place, "note", "called from here") for place in location[1:]]
+    parts += [_diagnostic(where[0], "note", note) for where, note in notes if where]
+    return CompileError("\n".join(parts))
+
+
+class Trace:
+    def __init__(self, location: Location, caller: FrameType) -> None:
+        self.caller = caller
+        self.root = Scope("kernel", location, 1)
+        self.scopes = [self.root]
+        self.sizes: dict[str, Any] = {}
+        """The value of each size: an int, or a scalar if it is dynamic."""
+        self.work: Location | None = None
+        self.failure: CompileError | None = None
+        """An error found where Python cannot raise one."""
+        self._names = 0
+        self._locations: dict[Location, str] = {}
+        self._constants: dict[str, str] = {}
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    def fresh_name(self) -> str:
+        self._names += 1
+        return f"%{self._names}"
+
+    def loc(self, location: Location) -> str:
+        return self._locations.setdefault(location, f"loc(#loc{len(self._locations)})")
+
+    def location_aliases(self) -> str:
+        def spell(location: Location) -> str:
+            file, line, column = location[0]
+            text = f"{quote(file)}:{line}:{column}"
+            return f"callsite({text} at {spell(location[1:])})" if location[1:] else text
+
+        return "".join(f"#loc{i} = loc({spell(at)})\n" for i, at in enumerate(self._locations))
+
+    def write(self, text: str, location: Location | None = None) -> Line:
+        line = Line(f"{'  ' * self.scope.depth}{text} {self.loc(location or here())}\n")
+        self.scope.lines.append(line)
+        return line
+
+    def constant(self, text: str) -> str:
+        """The name of a constant, which is written once, ahead of the loops."""
+        if text not in self._constants:
+            self._constants[text] = self.fresh_name()
+            with self.at_root():
+                self.write(f"{self._constants[text]} = arith.constant {text}")
+        return self._constants[text]
+
+    @contextmanager
+    def at_root(self) -> Iterator[None]:
+        """Writes ahead of the open loops, whose text joins the function when they close."""
+        scopes, self.scopes = self.scopes, [self.root]
+        try:
+            yield
+        finally:
+            self.scopes = scopes
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            for scope in self.scopes:
+                scope.closed = True
+
+
+_current: ContextVar[Trace | None] = ContextVar("gemmc.trace", default=None)
+
+
+def tracing() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Trace:
+    trace = _current.get()
+    if trace is None:
+        raise error("this works only inside a function decorated with `gemmc.kernel`")
+    if trace.failure:
+        raise trace.failure
+    return trace
+
+
+def check_visible(scope: Scope, what: str, made: Location) -> None:
+    """Refuses something that was made in a region that has ended."""
+    if scope in current().scopes:
+        return
+    if scope.kind == "kernel" or not scope.closed:
+        raise error(f"{what} belongs to another trace of a kernel", (made, "it is made here"))
+    raise error(
+        f"{what} is used outside the {scope.kind} that made it; "
+        "to carry a value out, make it a `var` beforehand and `set` it",
+        (made, "it is made here"),
+    )
