@@ -134,6 +134,7 @@ Cluster::Cluster(Device &device, uint32_t index, uint32_t firstSm, Cluster *fini
 }
 
 AccessId Cluster::addAccess(Access access) {
+  work += 16; // So that an endless loop is stopped before its records fill the host's memory.
   accesses.push_back(access);
   return accesses.size() - 1;
 }

@@ -58,6 +58,12 @@ void Mbarrier::complete(const Clock &clock, int64_t bytes, uint32_t arrivals) {
 void Mbarrier::advance() {
   if (pendingArrivals || pendingBytes)
     return;
+  for (const PassedWait &passed : passedWaits)
+    if (!current.known.hasSeen(passed.wait.end) && !current.known.hasSeen(passed.nextMma))
+      fail({"race: this can end phase ", phase, " of ", getName(),
+            " before a wait for the phase before it has run, which would then miss its turn"},
+           cluster->note("the wait", passed.wait));
+  passedWaits.clear();
   ++phase;
   pendingArrivals = expectedArrivals;
   std::swap(beforeLast, last);
@@ -66,7 +72,9 @@ void Mbarrier::advance() {
   cluster->noteProgress();
 }
 
-void Mbarrier::checkParityWait(const Clock &clock) const {
+void Mbarrier::checkParityWait(const Clock &clock, PassedWait passed) {
+  std::erase_if(passedWaits, [&](PassedWait old) { return old.wait.warp == passed.wait.warp; });
+  passedWaits.push_back(passed);
   if (phase > 1 && !knowsEnd(clock, beforeLast, phase - 2))
     fail({"race: this wait ends with phase ", phase - 1, " of ", getName(),
           ", but its parity would also have let it pass before the end of phase ", phase - 2},

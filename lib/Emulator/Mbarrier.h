@@ -10,6 +10,13 @@ namespace gemmc::emulator {
 
 class Mbarrier {
 public:
+  /// A wait by parity that has passed. It would hang if the next phase ended before it ran.
+  struct PassedWait {
+    Access wait;
+    /// The warp's next MMA, whose end tells of the wait too.
+    Stamp nextMma;
+  };
+
   Mbarrier(Cluster &cluster, uint32_t offset, uint32_t count, AccessId init);
 
   AccessId getInit() const { return init; }
@@ -29,8 +36,9 @@ public:
   void expectBytes(int64_t bytes);
   /// Ends an asynchronous operation, started by someone who knew `clock`, in the current phase.
   void complete(const Clock &clock, int64_t bytes, uint32_t arrivals = 0);
-  /// Fails if a wait for the last completed phase could have passed two phases sooner.
-  void checkParityWait(const Clock &clock) const;
+  /// A parity names every other phase. Fails, now or at the current phase's end, unless the wait
+  /// is sure to pass with the last completed one.
+  void checkParityWait(const Clock &clock, PassedWait passed);
   /// A wait has succeeded: `clock` learns of the last completed phase.
   void observe(Clock &clock) const;
 
@@ -58,6 +66,8 @@ private:
   Phase current;
   Phase last;
   Phase beforeLast;
+  /// The latest of each warp in the current phase.
+  std::vector<PassedWait> passedWaits;
 };
 
 } // namespace gemmc::emulator

@@ -82,6 +82,14 @@ Action decodeByteCount(Decoder &decoder, Space space, int64_t sign) {
   };
 }
 
+Mbarrier::PassedWait describeWait(const Step &step) {
+  const Warp &warp = step.warp;
+  Mbarrier::PassedWait passed{{warp.now(), step.path.pc, warp.id}};
+  if (size_t group = warp.index / kWarpsPerGroup; group < step.cta.warpgroups.size())
+    passed.nextMma = {step.cta.warpgroups[group].agent, warp.mmas.issued + 1};
+  return passed;
+}
+
 /// try_wait never suspends here, so a kernel that ignores its result goes on unordered.
 Action decodeWait(Decoder &decoder, Space space) {
   bool acquires = decoder.takeOneOf({"acquire", "relaxed"}) != 1;
@@ -101,11 +109,11 @@ Action decodeWait(Decoder &decoder, Space space) {
         Location location = step.locateShared(address, lane, kMbarrierBytes);
         if (location.cta != &step.cta)
           fail({"mbarrier misuse: a thread cannot wait on another CTA's mbarrier"});
-        const Mbarrier &mbarrier = *step.getMbarrier(location);
+        Mbarrier &mbarrier = *step.getMbarrier(location);
         uint32_t phase = mbarrier.getPhase();
         isOver = byParity ? (phase ^ operands.second) & 1 : phase > operands.second;
         if (isOver && byParity)
-          mbarrier.checkParityWait(step.warp.clock);
+          mbarrier.checkParityWait(step.warp.clock, describeWait(step));
         if (isOver)
           mbarrier.observe(acquires ? step.warp.clock : step.warp.unacquired);
         else

@@ -9,7 +9,7 @@ namespace {
 /// count, parked lanes stop waiting for the rest, as they do on the hardware.
 constexpr uint32_t kIdleRoundsBeforeUnparking = 16;
 constexpr uint32_t kIdleRoundsBeforeStall = 1024;
-/// Ends the loops that poll nothing the emulator recognises.
+/// Ends the loops that poll nothing the emulator recognises. It is for each CTA of a cluster.
 constexpr uint64_t kMaxWorkWithoutWriting = uint64_t{1} << 27;
 constexpr uint32_t kMaxSlice = 512;
 
@@ -198,8 +198,8 @@ bool Cluster::run() {
     } else {
       return false;
     }
-    if (work - workAtLastWrite > kMaxWorkWithoutWriting)
-      fail({"deadlock: a cluster has run ", kMaxWorkWithoutWriting,
+    if (work - workAtLastWrite > kMaxWorkWithoutWriting * ctas.size())
+      fail({"deadlock: a cluster has run some ", work - workAtLastWrite,
             " instructions without new output, so it is taken to spin for ever", describeWaits()});
   }
 }

@@ -19,6 +19,8 @@ void SharedMemory::checkBounds(uint32_t offset, uint32_t size) const {
 
 std::byte *SharedMemory::access(uint32_t offset, uint32_t size, AccessId id, const Clock &clock) {
   checkBounds(offset, size);
+  // Copies and MMAs move whole chunks, whose bytes nearly always share one history.
+  constexpr unsigned kStride = 16;
   Cell *cell = cells.data() + offset;
   for (Cell *end = cell + size; cell != end;) {
     const Cell before = *cell;
@@ -27,9 +29,16 @@ std::byte *SharedMemory::access(uint32_t offset, uint32_t size, AccessId id, con
       lastBefore = before;
       lastAccess = id;
     }
-    const Cell after = lastAfter;
-    for (; cell != end && std::bit_cast<uint64_t>(*cell) == std::bit_cast<uint64_t>(before); ++cell)
-      *cell = after;
+    auto isUniform = [&] {
+      uint64_t difference = 0;
+      for (unsigned index = 0; index < kStride; ++index)
+        difference |= std::bit_cast<uint64_t>(cell[index]) ^ std::bit_cast<uint64_t>(before);
+      return !difference;
+    };
+    if (end - cell >= kStride && isUniform())
+      cell = std::fill_n(cell, kStride, lastAfter);
+    else
+      *cell++ = lastAfter;
   }
   return getBytes(offset);
 }

@@ -1,6 +1,7 @@
 """Hand-written launch plans and PTX for the emulator's tests."""
 
 import json
+import re
 import shutil
 import subprocess
 import tempfile
@@ -161,3 +162,22 @@ def scaled_problem(m, n, k):
         "out": aligned(np.full((m, n), np.nan, BF16)),
     }
     return tensors, exact.astype(BF16)
+
+
+def launch_prefill(ptx, tensors, *, sms, seed):
+    """Runs prefill.cu as its own host code would."""
+    (m, k), n = tensors["a"].shape, len(tensors["b"])
+    maps = [Map("a", (128, 128), 128), Map("b", (128, 128), 128), Map("a_scale", (1, 128))]
+    launch(
+        ptx,
+        tensors | {"a_scale": tensors["a_scale"].T},
+        [*maps, Map("out", (16, 64), 128), "b_scale", m, n, k // 128, 2],
+        entry=re.search(r"\.entry (\w+)", ptx)[1],
+        grid=sms,
+        cluster=2,
+        threads=384,
+        shared_memory=231488,
+        dependent_launch=True,
+        sms=sms,
+        seed=seed,
+    )

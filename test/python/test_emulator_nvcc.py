@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from emulator_support import Map, compile_cuda, launch, scaled_problem
+from emulator_support import Map, compile_cuda, launch, launch_prefill, scaled_problem
 
 
 @pytest.fixture(scope="module")
@@ -17,30 +17,13 @@ def decode():
     return compile_cuda("decode.cu")
 
 
-def transposed_scales(tensors):
-    return tensors | {"a_scale": tensors["a_scale"].T}
-
-
 @pytest.mark.parametrize(
     ("m", "n", "k", "sms"),
     [(512, 512, 1024, 132), (133, 576, 128, 2), (640, 328, 768, 4), (1, 8, 256, 8)],
 )
 def test_prefill_is_exact(prefill, m, n, k, sms):
     tensors, expected = scaled_problem(m, n, k)
-    maps = [Map("a", (128, 128), 128), Map("b", (128, 128), 128), Map("a_scale", (1, 128))]
-    launch(
-        prefill,
-        transposed_scales(tensors),
-        [*maps, Map("out", (16, 64), 128), "b_scale", m, n, k // 128, 2],
-        entry=re.search(r"\.entry (\w+)", prefill)[1],
-        grid=sms,
-        cluster=2,
-        threads=384,
-        shared_memory=231488,
-        dependent_launch=True,
-        sms=sms,
-        seed=m,
-    )
+    launch_prefill(prefill, tensors, sms=sms, seed=m)
     np.testing.assert_array_equal(tensors["out"].astype(np.float32), expected.astype(np.float32))
 
 
@@ -55,7 +38,7 @@ def test_decode_is_exact(decode, m, tokens, n, k, split, early):
     maps = [Map("a", (tokens, 128), 128), Map("b", (64, 128), 128), Map("a_scale", (1, tokens))]
     launch(
         decode,
-        transposed_scales(tensors),
+        tensors | {"a_scale": tensors["a_scale"].T},
         [*maps, "b_scale", "out", m, n, k // 128, split, stages, early],
         entry=re.search(rf"\.entry (\w+decodeILi{tokens}E\w+)", decode)[1],
         grid=-(-n // 64) * split,

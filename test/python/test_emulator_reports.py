@@ -97,6 +97,29 @@ CASES["ring"] = Case(
     threads=64,
 )
 
+# Warp 1 signals twice, and in between learns that warp 0 has seen the first signal.
+CASES["two phases"] = Case(
+    f"""@%first mbarrier.init.shared.b64 [%s+512], 32; bar.sync 0;
+    @%warp0 bra listen;
+    mbarrier.arrive.shared.b64 _, [%s+512]; bar.sync 1; mbarrier.arrive.shared.b64 _, [%s+512];
+    ret;
+    listen: {wait("%s+512")} barrier.sync 1; {wait("%s+512", 1)} st.global.u32 [%d0], %t;""",
+    np.arange(32),
+    [
+        (
+            f"{wait('%s+512')} barrier.sync 1;",
+            f"barrier.sync 1; {wait('%s+512')}",
+            "would then miss its turn|deadlock",
+        ),
+        (
+            f"{wait('%s+512')} barrier.sync 1;",
+            "bar.arrive 1, 64;",
+            "would also have let it pass before|would then miss its turn",
+        ),
+    ],
+    threads=64,
+)
+
 STORE = """@%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rows_out, {0, 0}], [%s];
     @%first cp.async.bulk.commit_group;
     @%first cp.async.bulk.wait_group.read 0;

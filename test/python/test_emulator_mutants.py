@@ -1,0 +1,111 @@
+"""Removes or alters, one at a time, each wait, arrive, fence and count in a dense kernel's PTX.
+
+The emulator must report every mutant, unless the test says why that one is harmless.
+`bar.warp.sync` is left alone: the emulator does not look for races between the lanes of one warp.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from emulator_support import ROOT, compile_cuda, launch_prefill, scaled_problem
+
+from gemmc._errors import EmulationError
+
+SYNCHRONISATION = re.compile(
+    r"""(?<![\w.$%])(?P<guard>@!?[%\w]+\s+)?
+    (?P<opcode>(?:mbarrier|fence|membar|bar(?:rier)?(?=\.(?!warp))|griddepcontrol\.wait|wgmma\.(?:fence|commit|wait)
+        |cp\.async\.(?:bulk\.)?(?:commit|wait|mbarrier))[\w.:]*)
+    (?<!:)(?P<operands>(?:\s[^;\n]*)?);""",
+    re.VERBOSE,
+)
+
+
+class Mutant(NamedTuple):
+    site: re.Match
+    change: str
+    replacement: str
+
+    @property
+    def name(self):
+        return f"{self.change} {self.site['opcode']}"
+
+    def apply(self):
+        return substitute(self.site, self.replacement)
+
+
+def substitute(site, text):
+    return site.string[: site.start()] + text + site.string[site.end() :]
+
+
+def mutate(site) -> Iterator[Mutant]:
+    guard, opcode = site["guard"] or "", site["opcode"]
+    operands = [operand.strip() for operand in site["operands"].split(",")]
+
+    def with_operand(index, value):
+        changed = [*operands[:index], value, *operands[index + 1 :]]
+        return f"{guard}{opcode} {', '.join(changed)};"
+
+    def computing(index, operation, amount):
+        compute = f".reg .b32 mutant; {operation} mutant, {operands[index]}, {amount};"
+        return f"{{ {compute} {with_operand(index, 'mutant')} }}"
+
+    if "try_wait" in opcode:
+        yield Mutant(site, "remove", f"setp.eq.u32 {operands[0]}, 0, 0;")
+        yield Mutant(site, "flip", computing(2, "xor.b32", 1))
+    else:
+        yield Mutant(site, "remove", "")
+    if "wait_group" in opcode:
+        yield Mutant(site, "weaken", with_operand(0, str(int(operands[0]) + 1)))
+    if opcode.startswith("mbarrier.arrive"):
+        yield Mutant(site, "repeat", site[0] * 2)
+    if "expect_tx" in opcode or opcode.startswith("mbarrier.init"):
+        step = 16 if "expect_tx" in opcode else 1
+        yield Mutant(site, "raise", computing(len(operands) - 1, "add.s32", step))
+        yield Mutant(site, "lower", computing(len(operands) - 1, "sub.s32", step))
+
+
+def report(run, ptx, seed):
+    try:
+        run(ptx, seed)
+    except EmulationError as error:
+        return str(error)
+    return None
+
+
+def find_survivors(ptx, run):
+    """The mutants that run to the right result with no report."""
+    assert report(run, ptx, 0) is None
+    survivors = []
+    for seed, site in enumerate(SYNCHRONISATION.finditer(ptx)):
+        for mutant in mutate(site):
+            text = report(run, mutant.apply(), seed)
+            if text is None:
+                trap = substitute(site, f"{site['guard'] or ''}trap;")
+                assert report(run, trap, seed), f"the test's problem never reaches {site[0]}"
+                survivors.append(mutant)
+            else:
+                assert not text.startswith(("invalid PTX", "unknown instruction")), text
+    return survivors
+
+
+def test_mutants_of_the_cuda_kernel():
+    ptx = compile_cuda("prefill.cu")
+    # Three tiles for one pair of CTAs, with enough blocks of K for every copy of the main loop.
+    tensors, expected = scaled_problem(256, 768, 768)
+
+    def run(text, seed):
+        tensors["out"][...] = 0
+        launch_prefill(text, tensors, sms=2, seed=seed)
+        np.testing.assert_array_equal(tensors["out"], expected)
+
+    survivors = find_survivors(ptx, run)
+    # Before it exits, the producer waits for all four slots to be released. Consumers release them
+    # in order, so the last of these waits implies the other three.
+    source = (ROOT / "test/Emulator/Inputs/prefill.cu").read_text().splitlines()
+    drain = next(i for i, line in enumerate(source, 1) if "the peer still signals these" in line)
+    for mutant in survivors:
+        assert mutant.name.startswith("remove mbarrier.try_wait")
+        assert re.findall(r"\.loc\s+1 (\d+)", ptx[: mutant.site.start()])[-1] == str(drain)
+    assert len(survivors) == 3
