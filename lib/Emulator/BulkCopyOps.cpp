@@ -254,8 +254,8 @@ Action decodePeerCopy(Decoder &decoder) {
 
 Action decodeStore(Decoder &decoder, unsigned rank) {
   decoder.require("bulk_group");
-  std::optional<Reduction> reduction;
-  if (decoder.take("reduce") && !(reduction = decoder.takeReduction()))
+  std::optional<Reduction> reduction = decoder.takeReduction();
+  if (decoder.take("reduce") != reduction.has_value())
     decoder.refuse("it names no operation");
   GlobalOperand to = takeGlobalOperand(decoder, rank);
   AddressOperand from = decoder.address(Space::Shared);

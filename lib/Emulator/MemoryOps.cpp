@@ -131,7 +131,7 @@ Action decodeStore(Decoder &decoder) {
       bool changed = false;
       for (size_t index = 0; index < from.size(); ++index) {
         const uint64_t *value = &step[from[index]][lane];
-        changed |= ordering.isStrong && std::memcmp(data + index * size, value, size);
+        changed |= ordering.isStrong && std::memcmp(data + index * size, value, size) != 0;
         std::memcpy(data + index * size, value, size);
       }
       if (ordering.isStrong)
