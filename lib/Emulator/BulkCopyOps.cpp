@@ -150,6 +150,10 @@ Box getTensorBox(Step &step, const GlobalOperand &operand, unsigned lane, bool s
     fail({"misaligned access: the box starts at byte ", firstByte,
           " of the innermost dimension, which is not a multiple of 16"});
 
+  // A store is clipped only to whole chunks, so it runs past a row that ends inside one.
+  if (stores)
+    map.sizes[0] = alignUp(map.sizes[0], kChunkBytes / map.elementBytes);
+
   Box box{{}, map.getRowBytes(), map.swizzle, map.getElementType()};
   for (BoxRow row : map.getRows(start))
     box.rows.push_back({row.bytes ? step.accessGlobal(row.global, row.bytes, stores) : nullptr,

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from emulator_support import BF16, E4M3, E5M2, Map, aligned, run, wait
 
+from gemmc._errors import EmulationError
+
 TYPES = {"e4m3": E4M3, "e5m2": E5M2, "f16": np.float16, "bf16": BF16}
 BARRIER = "%s+65536"
 SHARED = 65544
@@ -34,7 +36,7 @@ def swizzled(box, swizzle):
 
 
 BOXES = [
-    ((50,), (16,), (40,), 0),
+    ((52,), (16,), (40,), 0),
     ((20, 72), (16, 32), (10, 48), 128),
     ((20, 72), (16, 16), (-3, -4), 64),
     ((3, 5, 8), (2, 8, 8), (2, 1, 4), 32),
@@ -77,6 +79,18 @@ def test_tma_stores_unswizzle_and_clip(shape, box, start, swizzle, reduces):
     run(body, tensors, {"map": Map("out", box, swizzle)}, shared_memory=SHARED)
     padded[window(box, start)] = tile + 7000 * reduces
     np.testing.assert_array_equal(out, padded[tuple(slice(n, -n) for n in box)])
+
+
+def test_tma_loads_clip_to_elements_but_stores_only_to_16_bytes():
+    whole = aligned(np.ones((2, 8), np.int32))
+    tensors, maps = {"out": whole[:, :6]}, {"map": Map("out", (2, 8))}
+    load = loading(64, tma_load(0, "map", (0, 0)))
+    copy = "ld.shared.u32 %r0, [%s+24]; st.global.u32 [%out], %r0;"
+    run(load + copy, tensors, maps, shared_memory=SHARED)
+    assert whole[0, 0] == 0
+    store = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 0}], [%s];"
+    with pytest.raises(EmulationError, match="write of byte 24, between the elements of `out`"):
+        run(load + store, tensors, maps, shared_memory=SHARED)
 
 
 def stage(name, matrix, offset, swizzle, transposed):
