@@ -21,6 +21,8 @@ namespace {
 struct Step {
   Operation *op;
   std::vector<std::vector<Step>> regions;
+  /// A loop's bounds and step, or a branch's condition.
+  SmallVector<Value, 3> controls;
 
   bool isControl() const { return !regions.empty(); }
   RingOp getRing() const { return op->getOperand(0).getDefiningOp<RingOp>(); }
@@ -63,7 +65,7 @@ private:
 
   bool compare(BlockArgument a, BlockArgument b) {
     Operation *x = a.getOwner()->getParentOp(), *y = b.getOwner()->getParentOp();
-    if (!loops.contains({x, y}) || (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
+    if ((x != y && !loops.contains({x, y})) || (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
       return false;
     if (a.getArgNumber() > 0)
       addYields(x, a.getArgNumber() - 1, y, b.getArgNumber() - 1);
@@ -127,7 +129,7 @@ private:
   Steps gather(Region &region) {
     Steps steps;
     for (Operation &op : region.getOps()) {
-      Step step{&op, {}};
+      Step step{&op};
       if (isa<AcquireOp, PublishOp, WaitOp, ReleaseOp>(op) &&
           llvm::is_contained(rings, step.getRing()))
         steps.push_back(step);
@@ -135,6 +137,7 @@ private:
         step.regions.push_back(gather(nested));
       if (llvm::all_of(step.regions, [](const Steps &nested) { return nested.empty(); }))
         continue;
+      step.controls = Twins::getControls(&op);
       auto loop = dyn_cast<scf::ForOp>(op);
       std::optional<int64_t> trips = loop ? getTripCount(loop) : std::nullopt;
       const Steps &body = step.regions.front();
@@ -143,9 +146,43 @@ private:
         for (int64_t trip = 0; trip < *trips; ++trip)
           llvm::append_range(steps, body);
       else
-        steps.push_back(std::move(step));
+        append(steps, std::move(step));
     }
     return steps;
+  }
+
+  /// Gives branches one form, as canonicalization inverts, joins and fuses them in one role and not
+  /// in another that has more to do in between.
+  void append(Steps &steps, Step step) {
+    if (!isa<scf::IfOp>(step.op))
+      return steps.push_back(std::move(step));
+    // Both sides give up the same slots, so if neither waits it does not matter which runs.
+    auto neverWaits = [](const Steps &side) {
+      return llvm::all_of(side, [](const Step &s) { return isa<PublishOp, ReleaseOp>(s.op); });
+    };
+    if (llvm::all_of(step.regions, neverWaits))
+      return llvm::append_range(steps, step.regions.front());
+    Value condition = step.controls.front();
+    if (auto inverse = condition.getDefiningOp<arith::XOrIOp>();
+        inverse && matchPattern(inverse.getRhs(), m_One()))
+      return append(steps, {step.op, {step.regions[1], step.regions[0]}, {inverse.getLhs()}});
+    if (auto both = condition.getDefiningOp<arith::AndIOp>(); both && step.regions[1].empty()) {
+      Steps inner;
+      append(inner, {step.op, step.regions, {both.getRhs()}});
+      return append(steps, {step.op, {inner, {}}, {both.getLhs()}});
+    }
+    auto between =
+        llvm::find_if(llvm::reverse(steps), [](const Step &s) { return s.isControl(); }).base();
+    Step *previous = between == steps.begin() ? nullptr : &*std::prev(between);
+    if (!previous || !isa<scf::IfOp>(previous->op) ||
+        !twins.areEqual(previous->controls, condition))
+      return steps.push_back(std::move(step));
+    for (auto [side, more] : llvm::zip_equal(previous->regions, step.regions)) {
+      side.insert(side.end(), between, steps.end());
+      for (Step &nested : more)
+        append(side, std::move(nested));
+    }
+    steps.erase(between, steps.end());
   }
 
   /// Takes ring steps from the front of `steps` until one would block. Returns whether it took any.
@@ -191,7 +228,7 @@ private:
 
   LogicalResult runControl(const Step &producing, const Step &consuming, RingCounts &counts) {
     if (producing.op->getName() != consuming.op->getName() ||
-        !twins.areEqual(Twins::getControls(producing.op), Twins::getControls(consuming.op)))
+        !twins.areEqual(producing.controls, consuming.controls))
       return refuseUnmatched(consuming.op, producing.op);
     twins.pair(producing.op, consuming.op);
     RingCounts taken = counts;

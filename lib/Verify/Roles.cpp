@@ -53,12 +53,10 @@ static LogicalResult verifyResults(Operation *op) {
   return success();
 }
 
-/// Warps meet in these operations, so all or none of them must get there.
+/// wgmma needs a whole warpgroup, whose warps may have different owners.
 static LogicalResult verifyConvergence(Operation *op) {
-  auto store = dyn_cast<StagedStoreOp>(op);
-  bool meets = isa<MmaStartOp, MmaAwaitOp, MmaRetireOp, ShareOp, WaitOp, ReleaseOp>(op) ||
-               (store && store.getStaging().getDefiningOp<StagingOp>().getWarps() > 1);
-  if (meets && controlDependsOn(op, llvm::IsaPred<OwnsSumOp>))
+  if (isa<MmaStartOp, MmaAwaitOp, MmaRetireOp>(op) &&
+      controlDependsOn(op, llvm::IsaPred<OwnsSumOp>))
     return op->emitOpError("needs every consumer warp, but a loop or branch around it depends on "
                            "pipe.owns_sum");
   return success();
@@ -101,13 +99,12 @@ FailureOr<RoleOp> gemmc::verifyRoles(func::FuncOp kernel) {
 }
 
 int64_t gemmc::countWarps(func::FuncOp kernel) {
-  int64_t packed = 0, warps = 0;
+  int64_t packed = 0, warps = 1;
   for (RoleOp role : kernel.getOps<RoleOp>()) {
     packed += role.getWarps();
-    warps = std::max<int64_t>(
-        {warps, packed, int64_t(role.getFirstWarp().value_or(0)) + role.getWarps()});
+    int64_t end = std::max<int64_t>(packed, role.getFirstWarp().value_or(0) + role.getWarps());
+    // setmaxnreg acts on whole warpgroups.
+    warps = std::max<int64_t>(warps, llvm::alignTo(end, role.getRegisters() ? 4 : 1));
   }
-  for (GridOp grid : kernel.getOps<GridOp>())
-    warps = std::max<int64_t>(warps, llvm::divideCeil(grid.getThreads().value_or(0), kWarpThreads));
-  return std::max<int64_t>(warps, 1);
+  return warps;
 }

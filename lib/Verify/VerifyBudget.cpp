@@ -41,14 +41,8 @@ static LogicalResult verifyThreads(func::FuncOp kernel) {
 static LogicalResult verifySharedMemory(func::FuncOp kernel) {
   SharedMemoryMap map(kernel);
   int64_t limit = getSharedMemoryLimit(kernel), ctas = getCtasPerSm(kernel);
-  if (map.bytes <= limit) {
-    for (GridOp grid : kernel.getOps<GridOp>())
-      if (int64_t given = grid.getSharedMemory().value_or(map.bytes);
-          given < map.bytes || given > limit)
-        return grid.emitError("the grid's shared memory must be ")
-               << map.bytes << " to " << limit << " bytes, not " << given;
+  if (map.bytes <= limit)
     return success();
-  }
   InFlightDiagnostic error = kernel.emitError("this kernel needs ")
                              << map.bytes << " bytes of shared memory, but the limit is " << limit;
   if (getOptions(kernel).maxSharedMemory == limit)
@@ -103,6 +97,7 @@ static LogicalResult verifyAccumulatorsFit(func::FuncOp kernel, RoleOp consumer)
                              << limit;
   if (!consumer.getRegisters())
     error << " with " << warps * ctas << " warps on an SM";
+  error << ", so the kernel spills or serializes";
   int64_t largest = 0;
   for (const Flight &flight : finder.peak) {
     int64_t registers = getRegisterCount(flight.value.getType());

@@ -30,8 +30,6 @@ static LogicalResult verifyWarps(func::FuncOp kernel) {
   if (!llvm::hasSingleElement(kernel.getOps<GridOp>()))
     return kernel.emitError("a kernel needs exactly one pipe.grid");
   GridOp grid = *kernel.getOps<GridOp>().begin();
-  if (grid.getThreads() != countWarps(kernel) * kWarpThreads)
-    return grid.emitError("the grid needs `threads` in whole warps that cover every role");
   if (grid.getLimit() && !isKnownToHost(grid.getLimit()))
     return grid.emitError(
         "the host cannot compute this limit; use only sizes and scalar arguments");
@@ -53,10 +51,11 @@ static LogicalResult verifyRegisters(func::FuncOp kernel, RoleOp consumer) {
   if (!consumer.getRegisters())
     return success();
   int64_t warps = countWarps(kernel), own = *consumer.getRegisters();
-  if (warps % 4 != 0)
-    return consumer.emitError("`registers` needs a grid whose threads are whole warpgroups");
   int64_t ctas = tile::Schedule::of(kernel).ctasPerSm.value_or(1);
   int64_t even = getTarget(kernel).getRegisterLimit(warps * ctas) / 8 * 8;
+  if (own < even)
+    return consumer.emitError("the consumer starts with ")
+           << even << " registers, and `registers` can only raise that";
   int64_t others = warps - consumer.getWarps();
   if (own * consumer.getWarps() + producers.value_or(even) * others > even * warps)
     return consumer.emitError("the roles ask for more registers than the CTA has: ")
