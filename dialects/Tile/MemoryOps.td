@@ -72,7 +72,8 @@ def Tile_LoadOp : Tile_Op<"load", [MemoryEffects<[MemRead]>]> {
   let results = (outs AnyTypeOf<[Tile_Tile, Tile_Element]>:$result);
   let assemblyFormat = [{
     $view custom<Indices>($indices, type($indices))
-    oilist(`along` $along | `block` $block | `by` $transfer) attr-dict `:` type($view) `->` type($result)
+    (`along` $along^)? (`block` $block^)? (`by` $transfer^)?
+    attr-dict `:` type($view) `->` type($result)
   }];
   let extraClassDeclaration = "Access getAccess();";
   let hasVerifier = 1;

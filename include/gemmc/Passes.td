@@ -6,6 +6,7 @@ class KernelPass<string flag, string what> : Pass<flag, "::mlir::func::FuncOp"> 
 }
 
 def CheckKernel : KernelPass<"tile-check-kernel", "Refuse what the compiler cannot take">;
+def SimplifyTiles : KernelPass<"tile-simplify", "Fold constants, transposes and repeated work">;
 def ResolveSchedule : KernelPass<"tile-resolve-schedule", "Fill in the schedule">;
 def DistributeWork : KernelPass<"tile-distribute-work", "Turn the work loop into a persistent loop over clusters">;
 def SplitK : KernelPass<"tile-split-k", "Share reduction loops among the CTAs of a cluster">;

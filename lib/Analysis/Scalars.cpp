@@ -59,14 +59,20 @@ static bool isNonNegative(Value value, DenseSet<Value> &proved) {
     return *constant >= 0;
   if (scf::ForOp loop = scf::getForInductionVarOwner(value))
     return holds(loop.getLowerBound());
-  Operation *op = value.getDefiningOp();
-  if (isa_and_nonnull<tile::DimOp, pipe::ClusterIdOp, pipe::ClusterCountOp, pipe::ClusterRankOp>(op))
+  auto argument = dyn_cast<BlockArgument>(value);
+  Operation *op = argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
+  // By induction: `proved` already holds the carried value.
+  if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    unsigned index = argument ? argument.getArgNumber() - 1 : cast<OpResult>(value).getResultNumber();
+    return holds(loop.getInitArgs()[index]) && holds(loop.getYieldedValues()[index]);
+  }
+  if (isa<tile::DimOp, pipe::ClusterIdOp, pipe::ClusterCountOp, pipe::ClusterRankOp>(op))
     return true;
-  if (isa_and_nonnull<arith::DivUIOp, arith::RemUIOp, arith::RemSIOp, arith::MinUIOp>(op))
+  if (isa<arith::DivUIOp, arith::RemUIOp, arith::RemSIOp, arith::MinUIOp>(op))
     return holds(op->getOperand(0));
-  if (isa_and_nonnull<arith::MaxSIOp>(op))
+  if (isa<arith::MaxSIOp>(op))
     return holds(op->getOperand(1));
-  return isa_and_nonnull<arith::AddIOp, arith::MulIOp, arith::DivSIOp, arith::FloorDivSIOp,
+  return isa<arith::AddIOp, arith::MulIOp, arith::DivSIOp, arith::FloorDivSIOp,
                          arith::CeilDivSIOp, arith::MinSIOp>(op) &&
          llvm::all_of(op->getOperands(), holds);
 }

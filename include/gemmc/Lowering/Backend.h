@@ -1,0 +1,31 @@
+// From the LLVM dialect to PTX and machine code.
+#pragma once
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace gemmc {
+
+/// On a lowered kernel: its launch plan, as JSON.
+inline constexpr llvm::StringLiteral kLaunchPlanAttr = "launch_plan";
+
+void registerBackendDialects(mlir::DialectRegistry &registry);
+
+/// The passes from pipe-lower-to-nvvm's output to the LLVM and NVVM dialects alone.
+void addLlvmConversion(mlir::OpPassManager &passes);
+
+enum class Assembly : uint8_t { Llvm, Ptx };
+mlir::FailureOr<std::string> translateToAssembly(mlir::ModuleOp module, Assembly kind);
+
+struct Assembled {
+  std::string cubin;
+  /// Why the cubin must not be used; empty if it may.
+  std::string fault;
+  /// Whether the fault is a lack of registers, which a lighter schedule may cure.
+  bool lacksRegisters = false;
+};
+
+/// Runs ptxas, and holds its report to the plan: no spill and no serialized wgmma.
+Assembled assemble(llvm::StringRef ptx);
+
+} // namespace gemmc

@@ -1,0 +1,1 @@
+gemmc_mlir_library(GemmcDriver Driver.cpp LINK GemmcLowering GemmcPlanning GemmcVerify)

@@ -1,0 +1,160 @@
+#include "gemmc/Driver/Driver.h"
+
+#include "gemmc/Lowering/Backend.h"
+#include "gemmc/Passes.h"
+
+#include "mlir/IR/Verifier.h"
+#include "mlir/Transforms/Passes.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace gemmc;
+
+namespace {
+#define GEN_PASS_REGISTRATION
+#include "include/gemmc/Passes.h.inc"
+
+struct SetOptions : DialectExtension<SetOptions, pipe::PipeDialect> {
+  explicit SetOptions(pipe::CompileOptions options) : options(std::move(options)) {}
+  void apply(MLIRContext *, pipe::PipeDialect *dialect) const override { dialect->options = options; }
+  pipe::CompileOptions options;
+};
+} // namespace
+
+void gemmc::registerDialects(DialectRegistry &registry, const pipe::CompileOptions &options) {
+  registry.insert<arith::ArithDialect, func::FuncDialect, math::MathDialect, scf::SCFDialect,
+                  tile::TileDialect, pipe::PipeDialect>();
+  registry.addExtension(TypeID::get<pipe::PipeDialect>(), std::make_unique<SetOptions>(options));
+  registerBackendDialects(registry);
+}
+
+static void addPlanning(OpPassManager &passes) {
+  // Equal indices must be one value before loads are checked against stores.
+  passes.addPass(createCSEPass());
+  passes.addPass(createCheckKernel());
+  passes.addPass(createSimplifyTiles());
+  passes.addPass(createResolveSchedule());
+  passes.addPass(createDistributeWork());
+  passes.addPass(createSplitK());
+  passes.addPass(createExpandDots());
+  passes.addPass(createVerifyAccumulators());
+  passes.addPass(createPlanTransfers());
+  passes.addPass(createFormRings());
+  passes.addPass(createPlanTma());
+  passes.addPass(createAssignLayouts());
+  passes.addPass(createPlanStores());
+  passes.addPass(createPlanDependentLaunch());
+  passes.addPass(createOverlapEpilogue());
+  passes.addPass(createPipelineMmas());
+  passes.addPass(createSplitRoles());
+  passes.addPass(createAllocateSharedMemory());
+  passes.addPass(createAllocateRegisters());
+  passes.addPass(createDeriveCounts());
+  passes.addPass(createVerifyBudget());
+  passes.addPass(createVerifyLowerable());
+  passes.addPass(createVerifyAccumulators());
+  passes.addPass(createVerifyRings());
+}
+
+void gemmc::registerPasses() {
+  registerGemmcPasses();
+  registerCanonicalizerPass();
+  registerCSEPass();
+  PassPipelineRegistration<>("tile-to-pipe", "Plan and verify each kernel", [](OpPassManager &passes) {
+    addPlanning(passes.nest<func::FuncOp>());
+  });
+}
+
+std::string gemmc::formatChoice(Location loc, StringRef choice) {
+  auto place = loc->findInstanceOf<FileLineColLoc>();
+  if (!place)
+    return (choice + "\n").str();
+  return llvm::formatv("{0}:{1}: {2}\n", llvm::sys::path::filename(place.getFilename()),
+                       place.getLine(), choice);
+}
+
+static LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager &)> add) {
+  PassManager passes(module.getContext());
+  if (failed(applyPassManagerCLOptions(passes)))
+    return failure();
+  applyDefaultTimingPassManagerCLOptions(passes);
+  // Once at the end, as verifying after each pass would take longer than the passes.
+  passes.enableVerifier(false);
+  add(passes);
+  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
+}
+
+/// Compiles `module` in place, short of running ptxas.
+static FailureOr<Compiled> translate(ModuleOp module, Stage stage) {
+  Compiled result;
+  auto &options = module.getContext()->getOrLoadDialect<pipe::PipeDialect>()->options;
+  llvm::SaveAndRestore<decltype(options.explain)> collect(options.explain, [&](Location loc, StringRef choice) {
+    result.explanation += formatChoice(loc, choice);
+  });
+  if (failed(runPasses(module, [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); })))
+    return failure();
+  if (stage == Stage::Pipe) {
+    llvm::raw_string_ostream stream(result.text);
+    module->print(stream);
+    return result;
+  }
+  auto lower = [](OpPassManager &passes) {
+    passes.addPass(createLowerToNvvm());
+    addLlvmConversion(passes);
+  };
+  if (failed(runPasses(module, lower)))
+    return failure();
+  LLVM::LLVMFuncOp entry = *module.getOps<LLVM::LLVMFuncOp>().begin();
+  result.plan = cast<StringAttr>(entry->removeAttr(kLaunchPlanAttr)).str();
+  FailureOr<std::string> text =
+      translateToAssembly(module, stage == Stage::Llvm ? Assembly::Llvm : Assembly::Ptx);
+  if (failed(text))
+    return failure();
+  result.text = std::move(*text);
+  return result;
+}
+
+/// Settles the next open choice in the way that takes fewer registers, and says which.
+static std::optional<StringRef> retreat(func::FuncOp kernel) {
+  tile::Schedule schedule = tile::Schedule::of(kernel);
+  std::optional<StringRef> step;
+  auto settle = [&](auto &field, auto value, StringRef name) {
+    if (step || field)
+      return;
+    field = value;
+    step = name;
+  };
+  settle(schedule.overlapEpilogue, false, "overlap_epilogue = false");
+  settle(schedule.inFlight, 1, "in_flight = 1");
+  settle(schedule.unroll, 1, "unroll = 1");
+  settle(schedule.ctasPerSm, 1, "ctas_per_sm = 1");
+  schedule.attachTo(kernel);
+  return step;
+}
+
+FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
+  if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())
+    return module.emitError("the input must hold one kernel, a func.func, and nothing else");
+  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
+  std::string retreats;
+  for (bool isRetry = false;; isRetry = true) {
+    ScopedDiagnosticHandler warnOnce(module.getContext(), [&](Diagnostic &diagnostic) {
+      return success(isRetry && diagnostic.getSeverity() == DiagnosticSeverity::Warning);
+    });
+    OwningOpRef<ModuleOp> copy = module.clone();
+    FailureOr<Compiled> result = translate(*copy, stage);
+    if (failed(result) || stage != Stage::Cubin)
+      return result;
+    Assembled assembled = assemble(result->text);
+    if (assembled.fault.empty()) {
+      result->cubin = std::move(assembled.cubin);
+      result->explanation += retreats;
+      return result;
+    }
+    bool isPlanned = !kernel.getOps<pipe::GridOp>().empty();
+    std::optional<StringRef> step = assembled.lacksRegisters && !isPlanned ? retreat(kernel) : std::nullopt;
+    if (!step)
+      return kernel.emitError(assembled.fault);
+    retreats += formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());
+  }
+}

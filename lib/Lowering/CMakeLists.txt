@@ -1,0 +1,6 @@
+gemmc_mlir_library(GemmcLowering
+  Arithmetic.cpp Backend.cpp ClusterSum.cpp Copies.cpp GlobalMemory.cpp Instructions.cpp Kernel.cpp
+  LaunchPlan.cpp LowerToNvvm.cpp Mmas.cpp Ptxas.cpp Rings.cpp SharedMemory.cpp Tiles.cpp
+  LINK GemmcAnalysis GemmcLint GemmcLlvm MLIRArithToLLVM MLIRBuiltinToLLVMIRTranslation
+       MLIRControlFlowToLLVM MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation MLIRNVVMDialect
+       MLIRNVVMToLLVMIRTranslation MLIRSCFToControlFlow MLIRTransforms)

@@ -1,0 +1,175 @@
+// Lowers copies between views and shared memory, by TMA or by threads.
+
+#include "KernelLowering.h"
+
+#include "gemmc/Analysis/Transfers.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+using tile::Transfer;
+
+SmallVector<Int> KernelLowering::getIndices(const tile::Access &access) {
+  return llvm::map_to_vector(access.indices, [&](Value index) { return getInt(index); });
+}
+
+/// Visits this CTA's boxes with their offset in the buffer and their coordinates for TMA.
+void KernelLowering::forEachBox(const tile::Access &access, ArrayRef<Int> starts, BufferType buffer,
+                                Value map, std::optional<uint64_t> axis,
+                                function_ref<void(Int, ValueRange)> visit) {
+  auto mapOp = map.getDefiningOp<TensorMapOp>();
+  SmallVector<SmallVector<Box>> shares = getBoxes(access, buffer, mapOp, axis ? schedule.cluster[*axis] : 1);
+  // The shares are evenly spaced.
+  Int rank = axis ? getClusterRank(*axis) : gpu.integer(0);
+  for (auto [box, next] : llvm::zip_equal(shares[0], shares[shares.size() > 1])) {
+    Registers coordinates;
+    for (int64_t dim : mapOp.getOrder())
+      coordinates.push_back(starts[dim] + rank * (next.viewOffsets[dim] - box.viewOffsets[dim]) +
+                            box.viewOffsets[dim]);
+    visit(rank * (next.bufferOffset - box.bufferOffset) + box.bufferOffset, coordinates);
+  }
+}
+
+/// Deals a buffer's vectors out to `threads`, and visits those of thread `number` with their offset in
+/// the buffer, and their place and coordinates in the view.
+void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> starts, BufferType buffer,
+                                   int64_t width, Int number, int64_t threads, VectorVisitor visit) {
+  auto visitVector = [&](Int vector) {
+    int64_t minor = buffer.getMinor(), perRow = buffer.getShape()[minor] / width;
+    SmallVector<Int> place(buffer.getRank(), vector % perRow * width);
+    Int row = vector / perRow;
+    for (int64_t dim = buffer.getRank() - 1; dim >= 0; --dim) {
+      if (dim == minor)
+        continue;
+      place[dim] = row % buffer.getShape()[dim];
+      row = row / buffer.getShape()[dim];
+    }
+    SmallVector<Int> coordinates;
+    for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
+      coordinates.push_back(tileDim < 0 ? start : start + place[tileDim]);
+    visit(getBufferOffset(gpu, buffer, place),
+          locate(access.view, coordinates, SmallVector<int64_t>(starts.size(), 0)), coordinates);
+  };
+
+  // Few enough at a time for a producer's registers.
+  constexpr int64_t batch = 4;
+  int64_t vectors = computeProduct(buffer.getShape()) / width;
+  int64_t looped = vectors > batch * threads ? vectors / (batch * threads) * batch * threads : 0;
+  if (looped > 0)
+    gpu.loop(gpu.integer(0), gpu.integer(looped), gpu.integer(batch * threads), {}, [&](Value first, ValueRange) {
+      for (int64_t index = 0; index < batch; ++index)
+        visitVector(number + first + index * threads);
+      return Registers();
+    });
+  for (int64_t first = looped; first < vectors; first += threads)
+    gpu.when(first + threads > vectors ? Value(number < vectors - first) : nullptr,
+             [&] { visitVector(number + first); });
+}
+
+void KernelLowering::copyByThreads(CopyOp op) {
+  tile::Access access = op.getAccess();
+  BufferType buffer = op.getBuffer().getType();
+  int64_t width = getCopyVectorWidth(access, buffer, op.getTransfer());
+  int64_t elementBytes = tile::getElementBytes(buffer.getElementType()), bytes = width * elementBytes;
+  Int base = getInt(op.getBuffer());
+  auto copy = [&](Int offset, const GlobalPlace &place, ArrayRef<Int> coordinates) {
+    if (op.getTransfer() == Transfer::Staged)
+      return gpu.storeShared(base + offset, gpu.loadGlobal(place.address, bytes, place.inside));
+    Int valid = gpu.integer(bytes);
+    if (width > getVectorWidth(access, buffer.getMinor())) {
+      int64_t dim = *access.getViewDim(buffer.getMinor());
+      valid = (getSize(access.view, dim) - coordinates[dim]).min(width) * elementBytes;
+    }
+    // Even a copy of no bytes is given an address inside the view.
+    gpu.copyAsync(base + offset, place.inside.select(place.address, plan.getAddress(access.view)), bytes,
+                  place.inside.select(valid, gpu.integer(0)));
+  };
+  forEachVector(access, getIndices(access), buffer, width, gpu.integer(warp) * kWarpThreads + lane,
+                role.getThreads(), copy);
+}
+
+void KernelLowering::lower(CopyOp op) {
+  if (!op.usesTma())
+    return copyByThreads(op);
+  Value ctaMask;
+  if (std::optional<uint64_t> axis = op.getAxis()) {
+    int64_t stride = getClusterStride(*axis), pattern = 0;
+    for (int64_t peer = 0; peer < schedule.cluster[*axis]; ++peer)
+      pattern |= int64_t(1) << (peer * stride);
+    Int firstPeer = gpu.ctaId() % schedule.getClusterSize() - getClusterRank(*axis) * stride;
+    ctaMask = arith::TruncIOp::create(gpu, gpu.getI16Type(),
+                                      arith::ShLIOp::create(gpu, gpu.integer(pattern), firstPeer));
+  }
+  auto field = op.getBuffer().getDefiningOp<FieldOp>();
+  Int barrier = getFullBarrier(field.getRingOp(), getInt(field.getSlot()));
+  Value map = plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>());
+  tile::Access access = op.getAccess();
+  forEachBox(access, getIndices(access), field.getType(), op.getMap(), op.getAxis(),
+             [&](Int offset, ValueRange coordinates) {
+               gpu.tmaLoad(getInt(field) + offset, map, coordinates, barrier, ctaMask, op.getEviction());
+             });
+}
+
+void KernelLowering::lower(PrefetchOp op) {
+  tile::Access access = op.getAccess();
+  if (op.getMap()) {
+    Value map = plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>());
+    return forEachBox(access, getIndices(access), op.getBuffer(), op.getMap(), op.getAxis(),
+                      [&](Int, ValueRange coordinates) { gpu.tmaPrefetch(map, coordinates); });
+  }
+  forEachVector(access, getIndices(access), op.getBuffer(),
+                getCopyVectorWidth(access, op.getBuffer(), Transfer::CpAsync),
+                gpu.integer(warp) * kWarpThreads + lane, role.getThreads(),
+                [&](Int, const GlobalPlace &place, ArrayRef<Int>) {
+                  gpu.prefetchGlobal(place.address, place.inside);
+                });
+}
+
+void KernelLowering::lower(StagedStoreOp op) {
+  auto staging = op.getStaging().getDefiningOp<StagingOp>();
+  int64_t warps = staging.getWarps(), buffers = staging.getBuffers();
+  BufferType share = op.getShare();
+  // Where any store uses TMA, each commits a group, so that groups and buffers stay in step.
+  bool countsGroups = llvm::any_of(staging->getUsers(), [](Operation *user) {
+    return cast<StagedStoreOp>(user).getMap() != nullptr;
+  });
+
+  gpu.when(op.getWhen() ? Value(getInt(op.getWhen())) : nullptr, [&] {
+    Int team = gpu.integer(warp) / warps, warpInTeam = gpu.integer(warp) % warps;
+    Int turn = advance(staging, buffers).first;
+    Int address = getAddress(staging) + (team * buffers + turn) * int64_t(staging.getBytes());
+    if (countsGroups)
+      gpu.waitUntilStoresRead(buffers - 1);
+    syncTeam(warps);
+    writeTile(op.getValue(), share, address, warpInTeam);
+    if (op.getMap())
+      gpu.fenceAsyncProxy();
+    syncTeam(warps);
+
+    tile::Access access = op.getAccess();
+    access.shape.assign(share.getShape().begin(), share.getShape().end());
+    SmallVector<Int> starts = getIndices(access);
+    for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
+      if (tileDim >= 0)
+        start = start + getThreadPart(getLayout(op.getValue()).getDigits(tileDim), team * warps, gpu.integer(0));
+    if (!op.getMap()) {
+      int64_t width = getVectorWidth(access, share.getMinor());
+      int64_t bytes = width * tile::getElementBytes(share.getElementType());
+      forEachVector(access, starts, share, width, warpInTeam * kWarpThreads + lane, warps * kWarpThreads,
+                    [&](Int offset, const GlobalPlace &place, ArrayRef<Int>) {
+                      gpu.storeGlobal(place.address, gpu.loadShared(address + offset, bytes), place.inside);
+                    });
+    }
+    if (!countsGroups)
+      return;
+    gpu.when(warpInTeam.equals(0) & gpu.elect(), [&] {
+      if (op.getMap())
+        forEachBox(access, starts, share, op.getMap(), std::nullopt, [&](Int offset, ValueRange coordinates) {
+          gpu.tmaStore(plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>()), coordinates,
+                       address + offset, op.getEviction());
+        });
+      gpu.commitStores();
+    });
+  });
+}

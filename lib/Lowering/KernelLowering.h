@@ -1,0 +1,150 @@
+// Writes one pipe kernel as the code of a single thread.
+//
+// Lowering chooses nothing. It walks the verified kernel once and gives each value its Registers:
+// one for a scalar or a slot, one per element for a tile, and for a buffer its address and the
+// address field of its wgmma descriptor.
+#pragma once
+
+#include "Arithmetic.h"
+#include "LaunchPlan.h"
+
+#include "gemmc/Analysis/Footprint.h"
+
+namespace gemmc {
+
+/// A place in a ring or other cycle of buffers, which LLVM keeps in registers.
+struct Cursor {
+  Value index, parity;
+};
+
+/// An address in a view, and whether it lies inside.
+struct GlobalPlace {
+  Int address, inside;
+};
+
+class KernelLowering {
+public:
+  KernelLowering(func::FuncOp kernel, LLVM::LLVMFuncOp entry, LLVM::GlobalOp sharedMemory);
+  /// Returns the launch plan.
+  FailureOr<std::string> run();
+
+private:
+  // Kernel.cpp: the prologue, roles and control flow.
+  void initializeBarriers();
+  void lowerRoles();
+  void lowerRole(pipe::RoleOp op);
+  void lowerBlock(Block &block);
+  void lowerOperation(Operation *op);
+  void lower(scf::ForOp op);
+  void lower(scf::IfOp op);
+  Registers flatten(ValueRange values);
+  void defineAll(ValueRange values, ValueRange flat);
+  Registers get(Value value);
+  Int getInt(Value value) { return gpu.integer(get(value).front()); }
+  void define(Value value, Registers registers) { lowered[value] = std::move(registers); }
+  Int getClusterRank(int64_t axis);
+  /// The distance in rank between neighbours along an axis of the cluster.
+  int64_t getClusterStride(int64_t axis) const;
+  /// Returns the cursor's index and parity, and moves it on.
+  std::pair<Int, Int> advance(Operation *owner, int64_t length);
+
+  // Tiles.cpp: work within registers.
+  void lowerElementwise(Operation *op);
+  void lowerRearrangement(Operation *op);
+  void lower(tile::IotaOp op);
+  void lower(pipe::WarpReduceOp op);
+  /// The part of a coordinate along `dim` that a thread's number gives, over some of its digits.
+  Int getThreadPart(ArrayRef<pipe::Digit> digits, Int warpNumber, Int laneNumber);
+  Int getThreadPart(const pipe::Layout &layout, int64_t dim) {
+    return getThreadPart(layout.getDigits(dim), gpu.integer(warp), gpu.integer(lane));
+  }
+  /// Whether this thread is the first of those that hold the same elements, which alone writes them.
+  Int holdsFirstCopy(const pipe::Layout &layout);
+  /// Splits (start + coordinate) / block into a thread's part and the granule to which a register's
+  /// part can be rounded down, so that elements of one block share a load.
+  std::pair<Int, int64_t> getBlockedStart(const pipe::Layout &layout, int64_t dim, Int start,
+                                          int64_t divisor, int64_t block);
+
+  // GlobalMemory.cpp: loads and stores by threads.
+  Int getSize(Value view, int64_t dim);
+  /// Of the element at `starts` + `offsets`.
+  GlobalPlace locate(Value view, ArrayRef<Int> starts, ArrayRef<int64_t> offsets);
+  void forEachGlobalRun(const tile::Access &access, const pipe::Layout &layout,
+                        function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit);
+  void lower(tile::LoadOp op);
+  void lower(tile::StoreOp op);
+
+  // SharedMemory.cpp: between registers and buffers.
+  /// The buffer that starts `index` times `stride` bytes after `offset`.
+  Registers getBuffer(int64_t offset, Int index, int64_t stride);
+  Int getAddress(Operation *owner) { return gpu.integer(shared) + memory.at(owner).offset; }
+  Int getBarrier(Operation *owner, Int index);
+  void writeTile(Value tile, pipe::BufferType buffer, Int address, Int warpInTeam);
+  bool writeMatrices(Value tile, pipe::BufferType buffer, Int address, Int warpInTeam);
+  void lower(pipe::ReadOp op);
+  void lower(pipe::ShareOp op);
+  void syncTeam(int64_t warps);
+
+  // Copies.cpp: between buffers and views.
+  using VectorVisitor = function_ref<void(Int, const GlobalPlace &, ArrayRef<Int>)>;
+  void forEachVector(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer,
+                     int64_t width, Int number, int64_t threads, VectorVisitor visit);
+  void forEachBox(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer, Value map,
+                  std::optional<uint64_t> axis, function_ref<void(Int, ValueRange)> visit);
+  SmallVector<Int> getIndices(const tile::Access &access);
+  void copyByThreads(pipe::CopyOp op);
+  void lower(pipe::CopyOp op);
+  void lower(pipe::PrefetchOp op);
+  void lower(pipe::StagedStoreOp op);
+
+  // Rings.cpp: barriers.
+  void initialize(pipe::RingOp ring);
+  Int getFullBarrier(pipe::RingOp ring, Int slot) { return getBarrier(ring, slot); }
+  Int getEmptyBarrier(pipe::RingOp ring, Int slot) { return getBarrier(ring, slot + int64_t(*ring.getDepth())); }
+  void lower(pipe::AcquireOp op);
+  void lower(pipe::PublishOp op);
+  void lower(pipe::WaitOp op);
+  void lower(pipe::ReleaseOp op);
+  void lower(pipe::DrainOp op);
+  void lower(pipe::FieldOp op);
+
+  // ClusterSum.cpp
+  Int getSumOwner();
+  void lower(pipe::OwnsSumOp op);
+  void lower(pipe::ClusterSumOp op);
+
+  // Mmas.cpp
+  void lower(pipe::MmaStartOp op);
+  void lower(pipe::MmaAwaitOp op);
+  void lower(pipe::MmaRetireOp op);
+
+  func::FuncOp kernel;
+  LLVM::LLVMFuncOp entry;
+  LLVM::GlobalOp sharedMemory;
+  tile::Schedule schedule;
+  SharedMemoryMap memory;
+  LaunchPlan plan;
+  Gpu gpu;
+  Arithmetic arithmetic{gpu};
+
+  DenseMap<Value, Registers> lowered;
+  /// The current role, its cursors, and this thread's warp and lane within it.
+  pipe::RoleOp role;
+  DenseMap<Operation *, Cursor> cursors;
+  Value warp, lane;
+  /// The start of shared memory, as an address and as a descriptor's address field.
+  Value shared, sharedDescriptor;
+};
+
+/// The byte offset in `buffer` of the element at these coordinates.
+Int getBufferOffset(Gpu &gpu, pipe::BufferType buffer, ArrayRef<Int> coordinates);
+
+/// Groups a layout's registers into runs of `width` neighbours along `dim`.
+void forEachRun(const pipe::Layout &layout, int64_t dim, int64_t width,
+                function_ref<void(ArrayRef<int64_t> registers, const pipe::Coordinates &first)> visit);
+
+inline Registers pick(const Registers &registers, ArrayRef<int64_t> indices) {
+  return llvm::map_to_vector(indices, [&](int64_t index) { return registers[index]; });
+}
+
+} // namespace gemmc

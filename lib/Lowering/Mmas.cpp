@@ -1,0 +1,86 @@
+// Lowers MMAs to groups of wgmma, with their shared-memory descriptors.
+
+#include "KernelLowering.h"
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+namespace {
+/// One operand of an MMA: a matrix of rows by K in a swizzled buffer.
+struct Matrix {
+  BufferType buffer;
+  ArrayRef<int64_t> origin;
+
+  /// Of an element at the start of a swizzle pattern, in the descriptor's units of 16 bytes.
+  int64_t getOffset(int64_t row, int64_t k) const {
+    std::array<int64_t, 2> place{origin[0] + row, origin[1] + k};
+    int64_t panel = buffer.getSwizzle();
+    int64_t column = place[buffer.getMinor()] * tile::getElementBytes(buffer.getElementType());
+    return ((column / panel * buffer.getRows() + place[1 - buffer.getMinor()]) * panel + column % panel) / 16;
+  }
+
+  WgmmaOperand describe(Int start) const {
+    int64_t panel = buffer.getSwizzle();
+    bool transposed = buffer.getMinor() == 0;
+    // The leading offset is from panel to panel, which only a transposed operand crosses.
+    int64_t leading = transposed ? buffer.getRows() * panel / 16 : 1, eightRows = 8 * panel / 16;
+    uint32_t mode = panel == 128 ? 1 : panel == 64 ? 2 : 3;
+    return {buffer.getElementType(), transposed, start + (leading << 16), mode << 30 | uint32_t(eightRows)};
+  }
+};
+} // namespace
+
+/// For each register of the group's accumulators, in wgmma's order, the register of the tile.
+static SmallVector<int64_t> getFragmentOrder(const Layout &layout, const MmaTiling &tiling, bool swap) {
+  SmallVector<int64_t> order;
+  for (int64_t rowRepeat = 0; rowRepeat < tiling.rowRepeats; ++rowRepeat)
+    for (int64_t columnRepeat = 0; columnRepeat < tiling.columnRepeats; ++columnRepeat)
+      for (int64_t index = 0; index < tiling.width / 2; ++index) {
+        int64_t row = rowRepeat * tiling.rowGroups * kMmaRows + index / 2 % 2 * 8;
+        int64_t column = columnRepeat * tiling.columnGroups * tiling.width + index / 4 * 8 + index % 2;
+        order.push_back(swap ? layout.getRegister({column, row}) : layout.getRegister({row, column}));
+      }
+  return order;
+}
+
+void KernelLowering::lower(MmaStartOp op) {
+  bool swap = op.getSwap();
+  MmaTiling tiling = *MmaTiling::get(tile::getShape(op.getType()), swap, role.getWarps() / 4);
+  Value rowBuffer = op.getLhs(), columnBuffer = op.getRhs();
+  Matrix rows{cast<BufferType>(rowBuffer.getType()), op.getLhsOffsets()};
+  Matrix columns{cast<BufferType>(columnBuffer.getType()), op.getRhsOffsets()};
+  if (swap) {
+    std::swap(rows, columns);
+    std::swap(rowBuffer, columnBuffer);
+  }
+  Int group = gpu.integer(warp) / 4;
+  auto describe = [&](const Matrix &matrix, Value buffer, Int ownGroup, int64_t groupRows) {
+    return matrix.describe(ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) + get(buffer)[1]);
+  };
+  Int rowGroup = tiling.columnGroups == 1 && tiling.rowGroups > 1 ? group : group % tiling.rowGroups;
+  Int columnGroup = group / tiling.rowGroups % tiling.columnGroups;
+
+  SmallVector<Wgmma> mmas;
+  int64_t step = 32 / tile::getElementBytes(rows.buffer.getElementType());
+  int64_t accumulators = tiling.rowRepeats * tiling.columnRepeats;
+  for (int64_t accumulator = 0; accumulator < accumulators; ++accumulator)
+    for (int64_t k = 0; k < int64_t(op.getDepth()); k += step) {
+      int64_t row = accumulator / tiling.columnRepeats * tiling.rowGroups * kMmaRows;
+      int64_t column = accumulator % tiling.columnRepeats * tiling.columnGroups * tiling.width;
+      mmas.push_back({accumulator, rows.getOffset(row, k), columns.getOffset(column, k), k > 0 || op.getAcc()});
+    }
+
+  SmallVector<int64_t> order = getFragmentOrder(getLayout(op), tiling, swap);
+  Registers fragments =
+      gpu.mmaGroup(mmas, tiling.width, accumulators, describe(rows, rowBuffer, rowGroup, kMmaRows),
+                   describe(columns, columnBuffer, columnGroup, tiling.width),
+                   op.getAcc() ? pick(get(op.getAcc()), order) : Registers());
+  Registers results(order.size());
+  for (auto [index, fragment] : llvm::zip_equal(order, fragments))
+    results[index] = fragment;
+  define(op, results);
+}
+
+void KernelLowering::lower(MmaAwaitOp op) { define(op, gpu.waitMmas(*op.getPending(), get(op.getMma()))); }
+
+void KernelLowering::lower(MmaRetireOp) { gpu.waitMmas(1, {}); }

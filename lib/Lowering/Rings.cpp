@@ -1,0 +1,93 @@
+// Lowers rings to mbarriers. Each role counts its own way round each ring, and a slot is its index.
+
+#include "KernelLowering.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+using tile::Transfer;
+
+/// Whether `role` fills any field of `ring` by `transfer`.
+static bool fillsBy(RoleOp role, RingOp ring, Transfer transfer) {
+  bool found = false;
+  role.walk([&](CopyOp copy) {
+    found |= copy.getTransfer() == transfer && copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring;
+  });
+  return found;
+}
+
+/// TMA reports its own bytes, so a producer that uses nothing else can arrive as it announces them.
+static bool arrivesOnAcquire(RoleOp role, RingOp ring) {
+  return role.getThreads() == 1 && !fillsBy(role, ring, Transfer::CpAsync) &&
+         !fillsBy(role, ring, Transfer::Staged);
+}
+
+void KernelLowering::initialize(RingOp ring) {
+  Int slot = gpu.integer(lane);
+  gpu.when(slot < int64_t(*ring.getDepth()), [&] {
+    gpu.initBarrier(getFullBarrier(ring, slot), *ring.getFullArrivals());
+    gpu.initBarrier(getEmptyBarrier(ring, slot), *ring.getEmptyArrivals());
+  });
+}
+
+void KernelLowering::lower(AcquireOp op) {
+  RingOp ring = op.getRingOp();
+  auto [slot, parity] = advance(ring, *ring.getDepth());
+  // A new barrier counts as having finished the phase before its first, so the first round passes.
+  gpu.waitBarrier(getEmptyBarrier(ring, slot), parity ^ 1);
+  bool arrives = arrivesOnAcquire(role, ring);
+  if (arrives || *op.getBytes() > 0)
+    gpu.expectBytes(getFullBarrier(ring, slot), *op.getBytes(), arrives);
+  define(op, {slot});
+}
+
+void KernelLowering::lower(PublishOp op) {
+  RingOp ring = op.getRingOp();
+  if (arrivesOnAcquire(role, ring))
+    return;
+  Int barrier = getFullBarrier(ring, getInt(op.getSlot()));
+  bool isAsync = fillsBy(role, ring, Transfer::CpAsync);
+  bool onlyAsync = isAsync && !fillsBy(role, ring, Transfer::Staged);
+  if (isAsync)
+    gpu.arriveAfterCopies(barrier, /*counted=*/onlyAsync);
+  if (!onlyAsync)
+    gpu.arrive(barrier, gpu.integer(1, /*bits=*/1));
+}
+
+void KernelLowering::lower(WaitOp op) {
+  RingOp ring = op.getRingOp();
+  auto [slot, parity] = advance(ring, *ring.getDepth());
+  gpu.waitBarrier(getFullBarrier(ring, slot), parity);
+  if (op.getFence())
+    gpu.fenceAsyncProxy();
+  define(op, {slot});
+}
+
+void KernelLowering::lower(ReleaseOp op) {
+  RingOp ring = op.getRingOp();
+  Int barrier = getEmptyBarrier(ring, getInt(op.getSlot()));
+  // One lane speaks for the warp, once every lane has read what it needs.
+  gpu.syncWarp();
+  if (!ring.getMulticast() || schedule.getClusterSize() == 1)
+    return gpu.arrive(barrier, gpu.integer(lane).equals(0));
+  int64_t peers = computeProduct(schedule.cluster), split = schedule.splitK.value_or(1);
+  Int peer = gpu.integer(lane) % peers * split + getClusterRank(schedule.cluster.size());
+  gpu.arriveAtPeer(barrier, peer, gpu.integer(lane) < peers);
+}
+
+void KernelLowering::lower(DrainOp op) {
+  RingOp ring = op.getRingOp();
+  int64_t depth = *ring.getDepth();
+  gpu.loop(gpu.integer(0), gpu.integer(depth), gpu.integer(1), {}, [&](Value, ValueRange) {
+    auto [slot, parity] = advance(ring, depth);
+    gpu.waitBarrier(getEmptyBarrier(ring, slot), parity ^ 1);
+    return Registers();
+  });
+}
+
+void KernelLowering::lower(FieldOp op) {
+  RingOp ring = op.getRingOp();
+  define(op, getBuffer(memory.at(ring).offset + getFieldOffset(ring, op.getIndex()),
+                       getInt(op.getSlot()), op.getType().getAlignedBytes()));
+}

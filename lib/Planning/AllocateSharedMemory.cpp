@@ -1,0 +1,97 @@
+// Gives each ring as many slots as are useful and fit.
+// Needs: roles split. Leaves: a depth on every ring, and the kernel's total on its pipe.grid.
+// Refuses: `stages` below what the consumer holds at once. The budget verifier reports a misfit.
+
+#include "Rewriting.h"
+
+#include "gemmc/Analysis/Footprint.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_ALLOCATESHAREDMEMORY
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+/// More slots than this hide no more latency.
+static constexpr int64_t kMaxUsefulDepth = 8;
+
+static int64_t countSlotsHeld(RingOp ring) {
+  int64_t held = 0, most = 1;
+  tile::getKernel(ring).walk([&](Operation *op) {
+    if (isa<WaitOp, ReleaseOp>(op) && op->getOperand(0) == ring)
+      held += isa<WaitOp>(op) ? 1 : -1;
+    most = std::max(most, held);
+  });
+  return most;
+}
+
+/// How many loops lie around the ring's innermost wait.
+static int64_t getLoopDepth(RingOp ring) {
+  int64_t deepest = 0;
+  for (Operation *user : llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<WaitOp>)) {
+    int64_t depth = 0;
+    while ((user = user->getParentOfType<scf::ForOp>()))
+      ++depth;
+    deepest = std::max(deepest, depth);
+  }
+  return deepest;
+}
+
+namespace {
+struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateSharedMemory> {
+  /// Adds a slot to each ring in turn, up to `most`, while the kernel fits.
+  void deepen(ArrayRef<RingOp> rings, int64_t most) {
+    func::FuncOp kernel = getOperation();
+    for (int64_t depth = 2; depth <= most; ++depth)
+      for (RingOp ring : rings) {
+        if (int64_t(*ring.getDepth()) != depth - 1)
+          continue;
+        ring.setDepth(depth);
+        if (SharedMemoryMap(kernel).bytes > getSharedMemoryLimit(kernel))
+          ring.setDepth(depth - 1);
+      }
+  }
+
+  void runOnOperation() override {
+    func::FuncOp kernel = getOperation();
+    std::optional<int64_t> stages = tile::Schedule::of(kernel).stages;
+    SmallVector<RingOp> rings = llvm::filter_to_vector(
+        kernel.getOps<RingOp>(), [](RingOp ring) { return !ring.getDepth(); });
+    int64_t deepest = 1;
+    for (RingOp ring : rings)
+      deepest = std::max(deepest, getLoopDepth(ring));
+
+    SmallVector<RingOp> inner, outer;
+    for (RingOp ring : rings) {
+      int64_t held = countSlotsHeld(ring), loops = getLoopDepth(ring);
+      if (loops == deepest && stages && *stages < held) {
+        ring.emitError("`stages` is ") << *stages << ", but the MMAs in flight hold " << held
+                                       << " slots; raise it, or set `in_flight` to 1";
+        return signalPassFailure();
+      }
+      ring.setDepth(loops == deepest ? stages.value_or(held) : held);
+      if (loops > 0)
+        (loops == deepest ? inner : outer).push_back(ring);
+    }
+    deepen(inner, stages ? 0 : 3);
+    deepen(outer, 2);
+    deepen(inner, stages ? 0 : kMaxUsefulDepth);
+
+    int64_t bytes = SharedMemoryMap(kernel).bytes, limit = getSharedMemoryLimit(kernel);
+    for (RingOp ring : rings) {
+      StringRef reason = !llvm::is_contained(inner, ring)      ? "it serves an outer loop"
+                         : stages                              ? "as requested"
+                         : ring.getDepth() == kMaxUsefulDepth ? "more would not help"
+                                                               : "no more fit";
+      explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), getSlotBytes(ring),
+              reason);
+    }
+    explain(kernel, "shared memory: {0} of {1} bytes", bytes, limit);
+    if (bytes <= limit)
+      for (GridOp grid : kernel.getOps<GridOp>())
+        grid.setSharedMemory(bytes);
+  }
+};
+} // namespace

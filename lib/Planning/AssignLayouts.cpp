@@ -1,0 +1,288 @@
+// Gives each tile a layout.
+// Needs: rings formed. Leaves: a layout in every tile's type, and reductions as pipe.warp_reduce.
+//
+// Layouts spread outwards from the MMAs, or from the largest memory access where there is no MMA.
+// Where two meet, a tile that is cheap to make again is made again; any other is exchanged through
+// shared memory, once, and --explain says so.
+
+#include "Rewriting.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_ASSIGNLAYOUTS
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+static bool isTile(Value value) { return isa<TensorType, tile::InFlightType>(value.getType()); }
+
+static ArrayRef<int64_t> shapeOf(Value value) { return tile::getShape(value.getType()); }
+
+/// The value whose layout `use` must agree with; null if it takes any.
+static Value getPartner(OpOperand &use) {
+  Operation *op = use.getOwner();
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return loop.getTiedLoopResult(&use);
+  if (isa<scf::YieldOp>(op))
+    return op->getParentOp()->getResult(use.getOperandNumber());
+  if (auto store = dyn_cast<tile::StoreOp>(op))
+    return use.getOperandNumber() == 0 ? nullptr : store.getValue();
+  return op->getNumResults() == 1 && isTile(op->getResult(0)) ? op->getResult(0) : nullptr;
+}
+
+/// The layout of one side of a slice, concat or reshape, given that of the other.
+static std::optional<Layout> rearranged(Operation *op, const Layout &layout, ArrayRef<int64_t> shape) {
+  if (isa<tile::ReshapeOp>(op))
+    return layout.reshaped(shape);
+  auto slice = dyn_cast<tile::SliceOp>(op);
+  int64_t dim = slice ? slice.getDim() : cast<tile::ConcatOp>(op).getDim();
+  if (slice && slice.getOffset() % layout.getPeriod(dim) != 0)
+    return std::nullopt;
+  return layout.resized(dim, shape[dim]);
+}
+
+/// The partner's layout, given that of the operand; nothing if that does not decide it.
+static std::optional<Layout> forward(OpOperand &use, const Layout &layout) {
+  Operation *op = use.getOwner();
+  if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
+    return rearranged(op, layout, shapeOf(getPartner(use)));
+  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+    return layout.permuted(transpose.getOrder());
+  if (isa<tile::BroadcastOp, tile::LoadOp, tile::StoreOp, WarpReduceOp>(op))
+    return std::nullopt;
+  return layout.projected(shapeOf(getPartner(use)));
+}
+
+/// The operand's layout, given that of its partner; nothing if there is none or several.
+static std::optional<Layout> backward(OpOperand &use, const Layout &layout) {
+  Operation *op = use.getOwner();
+  if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
+    return rearranged(op, layout, shapeOf(use.get()));
+  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+    return layout.permuted(invertPermutationVector(transpose.getOrder()));
+  if (isa<tile::ReduceOp, WarpReduceOp>(op))
+    return std::nullopt;
+  return layout.projected(shapeOf(use.get()));
+}
+
+static void setLayout(Value value, const Layout &layout) {
+  value.setType(withLayout(value.getType(), layout));
+  if (auto constant = value.getDefiningOp<arith::ConstantOp>())
+    constant.setValueAttr(cast<DenseElementsAttr>(constant.getValue())
+                              .resizeSplat(cast<ShapedType>(value.getType())));
+  if (auto loop = value.getDefiningOp<scf::ForOp>())
+    loop.getTiedLoopRegionIterArg(loop.getTiedLoopInit(cast<OpResult>(value)))
+        .setType(value.getType());
+}
+
+static bool hasLayout(Value value) { return getLayoutAttr(value.getType()) != nullptr; }
+
+/// Whether `value` comes from memory and constants by steps that work in any layout.
+static bool isCheapToRemake(Value value, int64_t depth = 0) {
+  constexpr int64_t maxDepth = 8;
+  Operation *op = value.getDefiningOp();
+  if (!op || depth > maxDepth || !(isMovable(op) || isa<ReadOp>(op)) ||
+      isa<WarpReduceOp, tile::ReduceOp, tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
+    return false;
+  return llvm::all_of(op->getOperands(), [&](Value operand) {
+    return !isTile(operand) || isCheapToRemake(operand, depth + 1);
+  });
+}
+
+namespace {
+class Assigner {
+public:
+  explicit Assigner(func::FuncOp kernel)
+      : kernel(kernel), warpgroups(tile::Schedule::of(kernel).warpgroups.value_or(1)) {}
+
+  LogicalResult run() {
+    // A constant shared by unrelated tiles would tie their layouts together.
+    for (Operation *op : collect<Operation *>(kernel))
+      if (isa<arith::ConstantOp, tile::SplatOp, tile::IotaOp>(op) && isTile(op->getResult(0)))
+        for (OpOperand &use : llvm::make_early_inc_range(llvm::drop_begin(op->getUses())))
+          use.set(OpBuilder(op).clone(*op)->getResult(0));
+    for (Operation *op : collect<Operation *>(kernel)) {
+      for (OpOperand &use : op->getOpOperands())
+        if (isTile(use.get()) && getPartner(use))
+          uses.push_back(&use);
+      llvm::copy_if(op->getResults(), std::back_inserter(tiles), isTile);
+    }
+    if (llvm::all_of(tiles, hasLayout) && !contains<tile::ReduceOp>(kernel))
+      return success();
+
+    if (failed(anchorMmas()))
+      return failure();
+    do
+      while (spread(/*forwards=*/true) || spread(/*forwards=*/false)) {
+      }
+    while (seed());
+    for (Operation *op : collect<Operation *>(kernel))
+      if (failed(reconcile(op)))
+        return failure();
+    eraseDeadCode(kernel);
+    return success();
+  }
+
+private:
+  LogicalResult anchorMmas() {
+    for (MmaStartOp mma : collect<MmaStartOp>(kernel)) {
+      std::optional<MmaTiling> tiling = MmaTiling::get(shapeOf(mma), mma.getSwap(), warpgroups);
+      if (!tiling)
+        return mma.emitError("the schedule's warpgroups cannot cover this MMA");
+      setLayout(mma, Layout::accumulator(*tiling, mma.getSwap()));
+    }
+    return success();
+  }
+
+  static bool assign(Value value, const std::optional<Layout> &layout) {
+    auto argument = dyn_cast<BlockArgument>(value);
+    if (layout && argument)
+      value = cast<scf::ForOp>(argument.getOwner()->getParentOp()).getTiedLoopResult(argument);
+    if (layout)
+      setLayout(value, *layout);
+    return layout.has_value();
+  }
+
+  bool spread(bool forwards) {
+    bool changed = false;
+    for (size_t index = 0; index < uses.size(); ++index) {
+      OpOperand &use = *uses[forwards ? index : uses.size() - 1 - index];
+      Value operand = use.get(), partner = getPartner(use);
+      if (forwards && hasLayout(operand) && !hasLayout(partner))
+        changed |= assign(partner, forward(use, getLayout(operand)));
+      if (!forwards && hasLayout(partner) && !hasLayout(operand))
+        changed |= assign(operand, backward(use, getLayout(partner)));
+    }
+    return changed;
+  }
+
+  static std::optional<tile::Access> getAccess(Value value) {
+    if (auto load = value.getDefiningOp<tile::LoadOp>())
+      return load.getAccess();
+    for (Operation *user : value.getUsers())
+      if (auto store = dyn_cast<tile::StoreOp>(user); store && store.getValue() == value)
+        return store.getAccess();
+    return std::nullopt;
+  }
+
+  /// Lays out the largest tile that nothing has reached, for coalesced access.
+  bool seed() {
+    auto rank = [](Value value) {
+      return std::tuple(!hasLayout(value), computeProduct(shapeOf(value)),
+                        getAccess(value).has_value());
+    };
+    Value best = *llvm::max_element(tiles, [&](Value a, Value b) { return rank(a) < rank(b); });
+    if (hasLayout(best))
+      return false;
+    ArrayRef<int64_t> shape = shapeOf(best);
+    std::optional<tile::Access> access = getAccess(best);
+    std::optional<int64_t> minor = access ? access->getContiguousTileDim() : std::nullopt;
+    int64_t threads = warpgroups * kWarpgroupThreads;
+    int64_t share = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
+    int64_t elementBytes = isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
+    setLayout(best, Layout::coalesced(shape, minor.value_or(shape.size() - 1),
+                                      std::min(share, 16 / elementBytes), threads));
+    return true;
+  }
+
+  static Value exchange(ImplicitLocOpBuilder &builder, Value value, const Layout &layout) {
+    ArrayRef<int64_t> shape = shapeOf(value);
+    auto buffer = BufferType::swizzled(shape, getElementTypeOrSelf(value), shape.size() - 1);
+    auto share = ShareOp::create(builder, buffer, value);
+    explain(share, "a [{0}] tile changes hands through {1} bytes of shared memory",
+            llvm::iterator_range(shape), buffer.getBytes());
+    return ReadOp::create(builder, withLayout(value.getType(), layout), share,
+                          SmallVector<Value>(shape.size(), Int(builder, 0)),
+                          SmallVector<int64_t>(shape.size(), 1));
+  }
+
+  Value convert(Value value, const Layout &layout) {
+    Type type = withLayout(value.getType(), layout);
+    if (value.getType() == type)
+      return value;
+    if (Value known = converted.lookup({value, type}))
+      return known;
+    ImplicitLocOpBuilder builder(value.getLoc(), value.getContext());
+    builder.setInsertionPointAfterValue(value);
+    if (!isCheapToRemake(value))
+      return converted[{value, type}] = exchange(builder, value, layout);
+    Operation *remade = builder.clone(*value.getDefiningOp());
+    setLayout(remade->getResult(0), layout);
+    for (OpOperand &use : remade->getOpOperands())
+      if (isTile(use.get()))
+        use.set(convert(use.get(), *backward(use, layout)));
+    return converted[{value, type}] = remade->getResult(0);
+  }
+
+  /// Replaces `op`'s result with `value`, brought to the layout that its users were promised.
+  void replace(Operation *op, Value value) {
+    op->getResult(0).replaceAllUsesWith(convert(value, getLayout(op->getResult(0))));
+  }
+
+  void expand(tile::ReduceOp reduce) {
+    ImplicitLocOpBuilder builder(reduce.getLoc(), reduce);
+    int64_t dim = reduce.getDim();
+    auto inWarps = [&](Value value) -> Value {
+      Type type = withLayout(value.getType(), getLayout(value).warpReduced(dim));
+      return WarpReduceOp::create(builder, type, value, reduce.getCombiner(), dim);
+    };
+    Value partial = inWarps(reduce.getSource());
+    if (shapeOf(partial)[dim] > 1)
+      partial = inWarps(exchange(builder, partial, getLayout(partial).gathered(dim)));
+    replace(reduce, partial);
+  }
+
+  /// For a slice, concat or reshape that would cut across threads: puts the dimensions that it
+  /// changes into registers first.
+  void rearrangeInRegisters(Operation *op) {
+    OpOperand &first = op->getOpOperand(0);
+    Layout layout = getLayout(first.get());
+    ArrayRef<int64_t> from = shapeOf(first.get()), to = shapeOf(op->getResult(0));
+    int64_t dim = llvm::mismatch(from, to).first - from.begin();
+    while (!forward(first, layout) && dim < layout.getRank())
+      layout = layout.gathered(dim++);
+    Operation *copy = OpBuilder(op).clone(*op);
+    for (OpOperand &use : copy->getOpOperands())
+      use.set(convert(use.get(), layout));
+    setLayout(copy->getResult(0), *forward(first, layout));
+    replace(op, copy->getResult(0));
+  }
+
+  LogicalResult reconcile(Operation *op) {
+    if (auto reduce = dyn_cast<tile::ReduceOp>(op)) {
+      expand(reduce);
+      return success();
+    }
+    for (OpOperand &use : op->getOpOperands()) {
+      Value partner = isTile(use.get()) ? getPartner(use) : nullptr;
+      if (!partner || isa<WarpReduceOp>(op))
+        continue;
+      std::optional<Layout> needed = backward(use, getLayout(partner));
+      if (!needed) {
+        rearrangeInRegisters(op);
+        break;
+      }
+      if (isa<tile::InFlightType>(use.get().getType()) && *needed != getLayout(use.get()))
+        return op->emitError("an MMA in flight cannot change its layout");
+      use.set(convert(use.get(), *needed));
+    }
+    return success();
+  }
+
+  func::FuncOp kernel;
+  int64_t warpgroups;
+  SmallVector<Value> tiles;
+  SmallVector<OpOperand *> uses;
+  DenseMap<std::pair<Value, Type>, Value> converted;
+};
+
+struct AssignLayouts : gemmc::impl::AssignLayoutsBase<AssignLayouts> {
+  void runOnOperation() override {
+    if (failed(Assigner(getOperation()).run()))
+      signalPassFailure();
+  }
+};
+} // namespace

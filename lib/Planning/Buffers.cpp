@@ -1,0 +1,65 @@
+#include "Buffers.h"
+
+#include "gemmc/Analysis/Scalars.h"
+
+#include <numeric>
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+bool gemmc::isMmaOperand(OpOperand &use) {
+  return isa<MmaStartOp>(use.getOwner()) && use.getOperandNumber() < 2;
+}
+
+bool gemmc::feedsMma(Value tile) { return llvm::any_of(tile.getUses(), isMmaOperand); }
+
+/// A divisor of every row at which a wgmma starts to read `tile`.
+static int64_t getMmaRowStep(Value tile) {
+  int64_t step = tile::getShape(tile.getType())[0];
+  for (OpOperand &use : llvm::make_filter_range(tile.getUses(), isMmaOperand)) {
+    auto mma = cast<MmaStartOp>(use.getOwner());
+    bool isLhs = use.getOperandNumber() == 0;
+    std::optional<MmaTiling> tiling = MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
+                                                     tile::Schedule::of(mma).warpgroups.value_or(1));
+    step = std::gcd(step, (isLhs ? mma.getLhsOffsets() : mma.getRhsOffsets())[0]);
+    step = std::gcd(step, isLhs != mma.getSwap() || !tiling ? kMmaRows : tiling->width);
+  }
+  return step;
+}
+
+BufferType gemmc::getBufferType(tile::LoadOp load) {
+  tile::Access access = load.getAccess();
+  Type element = getElementTypeOrSelf(load.getType());
+  std::optional<int64_t> contiguous = access.getContiguousTileDim();
+  if (feedsMma(load)) {
+    // wgmma can transpose 16-bit operands itself, a whole panel at a time.
+    int64_t panelBytes = std::gcd<int64_t>(getMmaRowStep(load) * 2, 128);
+    if (contiguous == 0 && tile::getElementBytes(element) == 2 && panelBytes >= 32)
+      return BufferType::get(load.getContext(), access.shape, element, 0, panelBytes);
+    return BufferType::swizzled(access.shape, element, 1);
+  }
+  SmallVector<int64_t> shape = access.shape;
+  for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
+    if (tileDim < 0)
+      continue;
+    int64_t latestStart = block - std::gcd(getDivisor(index), block);
+    shape[tileDim] = llvm::divideCeil(latestStart + shape[tileDim], block);
+  }
+  return BufferType::swizzled(shape, element, contiguous.value_or(shape.size() - 1));
+}
+
+std::optional<int64_t> gemmc::findSharedAxis(tile::LoadOp load) {
+  SmallVector<int64_t> cluster = tile::Schedule::of(load).cluster;
+  auto differsAmongPeers = [&](Operation *op) {
+    auto rank = dyn_cast<ClusterRankOp>(op);
+    return rank && rank.getAxis() < cluster.size();
+  };
+  if (controlDependsOn(load, differsAmongPeers))
+    return std::nullopt;
+  for (int64_t axis = 0; axis < int64_t(cluster.size()); ++axis) {
+    auto isRank = [&](Operation *op) { return isClusterRank(op, axis); };
+    if (cluster[axis] > 1 && !dependsOn(load, isRank))
+      return axis;
+  }
+  return std::nullopt;
+}

@@ -1,0 +1,18 @@
+// The form that a loaded tile takes in shared memory.
+#pragma once
+
+#include "dialects/Pipe/Pipe.h"
+
+namespace gemmc {
+
+/// Whether `use` is one of the two matrices of a pipe.mma.start.
+bool isMmaOperand(OpOperand &use);
+bool feedsMma(Value tile);
+
+/// The buffer for a load. It holds each stored element once, however many the load's `block` makes.
+pipe::BufferType getBufferType(tile::LoadOp load);
+
+/// The first axis of the cluster along which all CTAs load the same tile at the same time.
+std::optional<int64_t> findSharedAxis(tile::LoadOp load);
+
+} // namespace gemmc

@@ -1,0 +1,86 @@
+// Turns tile.work into a persistent loop: each cluster takes every cluster_count-th block of items.
+// Needs: a resolved schedule. Leaves: a pipe.grid and an scf.for.
+//
+// A CTA whose item lies past the edge repeats the last one with its stores switched off, so that
+// every CTA of a cluster makes the same trips and its peers still get their multicast loads.
+
+#include "Rewriting.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_DISTRIBUTEWORK
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+
+/// Leaves room for the loop's counter to step past its bound.
+static constexpr int64_t kMaxItems = 1 << 30;
+
+/// Block `number`'s position along each axis. Blocks go down a band of rows before they move across,
+/// so that those in flight share their operands in L2.
+static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
+  if (counts.size() == 1)
+    return {number};
+  Int rows = counts[counts.size() - 2], columns = counts.back();
+  Int inPlane = counts.size() == 2 ? number : number % (rows * columns);
+  Int firstRow = inPlane / (columns * band) * band, inBand = inPlane % (columns * band);
+  Int height = (rows - firstRow).min(band);
+  SmallVector<Int> position{firstRow + inBand % height, inBand / height};
+  Int outer = number / (rows * columns);
+  for (Int count : llvm::reverse(counts.drop_back(2))) {
+    position.insert(position.begin(), outer % count);
+    outer = outer / count;
+  }
+  return position;
+}
+
+static void distribute(tile::WorkOp work) {
+  tile::Schedule schedule = tile::Schedule::of(work);
+  schedule.cluster.resize(work.getCounts().size(), 1);
+  ImplicitLocOpBuilder builder(work.getLoc(), work);
+  SmallVector<Int> blocks;
+  Int total(builder, 1);
+  for (auto [count, ctas] : llvm::zip_equal(work.getCounts(), schedule.cluster)) {
+    blocks.push_back(Int(builder, count).max(0).ceilDiv(ctas));
+    total = total * blocks.back();
+  }
+  Value limit = isKnownToHost(total) ? Value(total) : nullptr;
+  if (limit)
+    tile::RequireOp::create(builder, total < kMaxItems, "has 2^30 or more items of work", nullptr);
+  pipe::GridOp::create(builder, limit, nullptr, nullptr);
+  auto loop = scf::ForOp::create(builder, pipe::ClusterIdOp::create(builder), total,
+                                 pipe::ClusterCountOp::create(builder));
+
+  builder.setInsertionPointToStart(loop.getBody());
+  SmallVector<Int> position =
+      locate(Int(builder, loop.getInductionVar()), blocks, schedule.band.value_or(1));
+  Int live(builder, 1, /*bits=*/1);
+  for (auto [axis, ctas] : llvm::enumerate(schedule.cluster)) {
+    Int item = position[axis], count(builder, work.getCounts()[axis]);
+    if (ctas > 1) {
+      item = item * ctas + Value(pipe::ClusterRankOp::create(builder, axis));
+      if (getDivisor(count) % ctas != 0) {
+        live = live & (item < count);
+        item = item.unsignedMin(count - 1);
+      }
+    }
+    work.getBody()->getArgument(axis).replaceAllUsesWith(item);
+  }
+  loop.getBody()->getOperations().splice(builder.getInsertionPoint(),
+                                         work.getBody()->getOperations());
+  if (!live.getConstant())
+    for (tile::StoreOp store : collect<tile::StoreOp>(loop))
+      restrictStore(store, live);
+  pipe::explain(work, "cluster = [{0}], band = {1}: persistent CTAs take the items in turn",
+                llvm::iterator_range(schedule.cluster), schedule.band.value_or(1));
+  work.erase();
+}
+
+namespace {
+struct DistributeWork : gemmc::impl::DistributeWorkBase<DistributeWork> {
+  void runOnOperation() override {
+    for (tile::WorkOp work : collect<tile::WorkOp>(getOperation()))
+      distribute(work);
+  }
+};
+} // namespace

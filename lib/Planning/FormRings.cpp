@@ -1,0 +1,183 @@
+// Carries the loads of each block through one ring, still in one sequential program.
+// Needs: transfers planned. Leaves: rings and copies, and MMAs whose operands are all buffers.
+// Refuses: an MMA that is awaited outside the block that loads its operands.
+
+#include "Buffers.h"
+#include "Producers.h"
+#include "Rewriting.h"
+
+#include <map>
+
+namespace gemmc {
+#define GEN_PASS_DEF_FORMRINGS
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+static bool goesThroughRing(tile::LoadOp load) {
+  return load.getTransfer().value_or(tile::Transfer::Direct) != tile::Transfer::Direct;
+}
+
+/// The operation of `block` after which `mma` has certainly finished; null if it leaves the block.
+static Operation *findEnd(Value mma, Block *block) {
+  while (mma.hasOneUse()) {
+    OpOperand &use = *mma.use_begin();
+    Operation *user = use.getOwner();
+    if (isa<MmaAwaitOp>(user))
+      return block->findAncestorOpInBlock(*user);
+    if (auto loop = dyn_cast<scf::ForOp>(user))
+      mma = loop.getTiedLoopResult(&use);
+    else if (!isa<scf::YieldOp>(user))
+      mma = user->getResult(0);
+    else if (user->getBlock() != block)
+      mma = user->getParentOp()->getResult(use.getOperandNumber());
+    else
+      break;
+  }
+  return nullptr;
+}
+
+static Operation *findFirstUser(ArrayRef<Value> values, Block *block) {
+  Operation *first = block->getTerminator();
+  for (Value value : values)
+    for (Operation *user : value.getUsers())
+      if (Operation *op = block->findAncestorOpInBlock(*user); op->isBeforeInBlock(first))
+        first = op;
+  return first;
+}
+
+static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t field,
+                       tile::LoadOp load) {
+  builder.setLoc(load.getLoc());
+  tile::Access access = load.getAccess();
+  for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
+    index = Int(builder, index).floorDiv(block);
+  Value buffer = FieldOp::create(builder, ring.getField(field), ring, slot, field);
+  auto copy = CopyOp::create(builder, *load.getTransfer(), access.view, access.indices, access.along,
+                             nullptr, buffer, nullptr, nullptr);
+  if (load.getTransfer() == tile::Transfer::Multicast)
+    copy.setAxis(findSharedAxis(load));
+  copy.setEviction(tile::Schedule::of(load).getEviction(access.view));
+}
+
+/// Reads a load's tile from its buffer as late as possible, which is under the first MMA.
+static Operation *readIntoRegisters(tile::LoadOp load, Value buffer) {
+  ImplicitLocOpBuilder builder(load.getLoc(), findFirstUser({load}, load->getBlock()));
+  tile::Access access = load.getAccess();
+  SmallVector<Value> offsets(access.shape.size(), Int(builder, 0));
+  SmallVector<int64_t> blocks(access.shape.size(), 1);
+  for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
+    if (tileDim < 0)
+      continue;
+    blocks[tileDim] = block;
+    if (getDivisor(index) % block != 0)
+      offsets[tileDim] = Int(builder, index) - Int(builder, index).floorDiv(block) * block;
+  }
+  auto read = ReadOp::create(builder, load.getType(), buffer, offsets, blocks);
+  load.replaceAllUsesWith(read.getResult());
+  return read;
+}
+
+static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
+  Block *block = loads.front()->getBlock();
+  SmallVector<Value> tiles = llvm::map_to_vector(loads, [](tile::LoadOp load) -> Value { return load; });
+  ImplicitLocOpBuilder builder(ring.getLoc(), findFirstUser(tiles, block));
+  auto wait = WaitOp::create(builder, ring);
+  Operation *last = wait;
+  auto holdUntil = [&](Operation *op) { last = last->isBeforeInBlock(op) ? op : last; };
+
+  for (size_t field = 0; field < loads.size(); ++field) {
+    tile::LoadOp load = loads[field];
+    builder.setInsertionPointAfter(wait);
+    Value buffer = FieldOp::create(builder, ring.getField(field), ring, wait, field);
+    load.getResult().replaceUsesWithIf(buffer, isMmaOperand);
+    for (Operation *mma : buffer.getUsers()) {
+      Operation *end = findEnd(mma->getResult(0), block);
+      if (!end) {
+        InFlightDiagnostic error = mma->emitError("this MMA is still running when its loop trip or "
+                                                  "branch ends, where its operands are given up");
+        error.attachNote(load.getLoc()) << "await it in the block that makes this load";
+        return error;
+      }
+      holdUntil(end);
+    }
+    if (!load.use_empty())
+      holdUntil(readIntoRegisters(load, buffer));
+    load.erase();
+  }
+  builder.setInsertionPointAfter(last);
+  ReleaseOp::create(builder, ring, wait);
+  return success();
+}
+
+/// The loads' indices must all be known at the first of them.
+static LogicalResult formRing(ArrayRef<tile::LoadOp> loads) {
+  tile::LoadOp first = loads.front();
+  func::FuncOp kernel = tile::getKernel(first);
+  ImplicitLocOpBuilder builder(first.getLoc(), kernel.front().findAncestorOpInBlock(*first));
+  SmallVector<Type> fields;
+  std::map<int64_t, SmallVector<int64_t>> fieldsByProducer;
+  bool multicast = false;
+  for (tile::LoadOp load : loads) {
+    fieldsByProducer[chooseProducer(load)].push_back(fields.size());
+    fields.push_back(getBufferType(load));
+    multicast |= load.getTransfer() == tile::Transfer::Multicast;
+  }
+  auto ring = RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr,
+                             nullptr);
+
+  builder.setInsertionPoint(first);
+  for (auto &[producer, own] : fieldsByProducer) {
+    Value slot = AcquireOp::create(builder, ring, producer, nullptr);
+    for (int64_t field : own)
+      fill(builder, ring, slot, field, loads[field]);
+    PublishOp::create(builder, ring, slot);
+  }
+  return consume(ring, loads);
+}
+
+/// Groups a block's loads into as few rings as their indices allow.
+static SmallVector<SmallVector<tile::LoadOp>> groupLoads(Block *block) {
+  SmallVector<SmallVector<tile::LoadOp>> groups;
+  for (tile::LoadOp load : llvm::filter_to_vector(block->getOps<tile::LoadOp>(), goesThroughRing)) {
+    if (groups.empty() || failed(hoistAbove({load}, groups.back().front())))
+      groups.emplace_back();
+    else
+      load->moveAfter(groups.back().back());
+    groups.back().push_back(load);
+  }
+  return groups;
+}
+
+/// An operand that was computed, or loaded directly, reaches wgmma through a buffer of its own.
+static void shareComputedOperands(MmaStartOp mma) {
+  for (Value operand : {mma.getLhs(), mma.getRhs()}) {
+    auto type = dyn_cast<RankedTensorType>(operand.getType());
+    if (!type || !feedsMma(operand))
+      continue;
+    ImplicitLocOpBuilder builder(operand.getLoc(), mma.getContext());
+    builder.setInsertionPointAfterValue(operand);
+    auto buffer = BufferType::swizzled(type.getShape(), type.getElementType(), 1);
+    auto share = ShareOp::create(builder, buffer, operand);
+    operand.replaceUsesWithIf(share, isMmaOperand);
+    explain(mma, "an operand is computed in registers, and reaches wgmma through shared memory");
+  }
+}
+
+namespace {
+struct FormRings : gemmc::impl::FormRingsBase<FormRings> {
+  void runOnOperation() override {
+    SmallVector<Block *> blocks;
+    getOperation().walk([&](Block *block) { blocks.push_back(block); });
+    for (Block *block : blocks)
+      for (ArrayRef<tile::LoadOp> loads : groupLoads(block))
+        if (failed(formRing(loads)))
+          return signalPassFailure();
+    for (MmaStartOp mma : collect<MmaStartOp>(getOperation()))
+      shareComputedOperands(mma);
+    eraseDeadCode(getOperation());
+  }
+};
+} // namespace

@@ -1,0 +1,98 @@
+// Unrolls the innermost MMA loops, and starts each MMA before the previous one is awaited.
+// Needs: rings formed, one sequential program. Leaves: at most two MMAs in flight, and none across a
+// back edge, which is the form that ptxas pipelines.
+
+#include "Rewriting.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_PIPELINEMMAS
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+/// Marks a kernel that has been through this pass, so that its IR can go through the pipeline again.
+static constexpr StringLiteral kPipelinedAttr = "pipelined";
+
+/// Puts a loop of `factor` trips at a time before `loop`, which keeps the remainder.
+static void unroll(scf::ForOp loop, int64_t factor) {
+  ImplicitLocOpBuilder builder(loop.getLoc(), loop);
+  Int low(builder, loop.getLowerBound()), step(builder, loop.getStep());
+  Int trips = (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(step);
+  Int stride = step * factor, middle = low + trips / factor * stride;
+  auto unrolled = scf::ForOp::create(
+      builder, low, middle, stride, loop.getInitArgs(),
+      [&](OpBuilder &nested, Location loc, Value position, ValueRange initial) {
+        ImplicitLocOpBuilder body(loc, nested);
+        SmallVector<Value> carried(initial);
+        for (int64_t trip = 0; trip < factor; ++trip) {
+          IRMapping mapping;
+          carried = cloneTrip(body, loop, Int(body, position) + Int(body, step) * trip, carried,
+                              mapping);
+        }
+        scf::YieldOp::create(body, carried);
+      });
+  loop.setLowerBound(middle);
+  loop.getInitArgsMutable().assign(unrolled.getResults());
+}
+
+/// Moves `next`, and the ring operations that feed it, above `await`.
+static void startAhead(MmaStartOp next, MmaAwaitOp await) {
+  SmallVector<Operation *> moving;
+  for (Operation *op = await; op != next; op = op->getNextNode()) {
+    if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
+      return;
+    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op))
+      moving.push_back(op);
+  }
+  moving.push_back(next);
+  // An MMA that only adds to the previous one joins its chain, and needs no result in between.
+  bool chains = next.getAcc() == await.getResult() && await->hasOneUse();
+  if (chains)
+    next.getAccMutable().assign(await.getMma());
+  bool moved = succeeded(hoistAbove(moving, await));
+  if (chains && !moved)
+    next.getAccMutable().assign(await.getResult());
+  if (chains && moved) {
+    OpBuilder builder(await);
+    MmaRetireOp::create(builder, await.getLoc());
+    await.erase();
+  }
+}
+
+static void overlapMmas(Block *block) {
+  SmallVector<MmaStartOp> mmas(block->getOps<MmaStartOp>());
+  for (auto [previous, next] : llvm::zip(mmas, llvm::drop_begin(mmas))) {
+    auto await = dyn_cast<MmaAwaitOp>(*previous->user_begin());
+    if (await && await->getBlock() == block && await->isBeforeInBlock(next))
+      startAhead(next, await);
+  }
+}
+
+namespace {
+struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
+  void runOnOperation() override {
+    func::FuncOp kernel = getOperation();
+    tile::Schedule schedule = tile::Schedule::of(kernel);
+    scf::ForOp work = getWorkLoop(kernel);
+    if (!work || kernel->hasAttr(kPipelinedAttr))
+      return;
+    kernel->setAttr(kPipelinedAttr, UnitAttr::get(&getContext()));
+
+    for (scf::ForOp loop : collect<scf::ForOp>(work)) {
+      int64_t mmas = llvm::range_size(loop.getOps<MmaStartOp>());
+      if (loop == work || mmas == 0 || contains<scf::ForOp>(loop))
+        continue;
+      // Each copy of a pipe.share would take a buffer of its own.
+      int64_t factor = schedule.unroll.value_or(contains<ShareOp>(loop) ? 1 : llvm::divideCeil(4, mmas));
+      factor = std::min(factor, getTripCount(loop).value_or(factor));
+      explain(loop, "unroll = {0}: each pass of the loop starts {1} MMAs", factor, factor * mmas);
+      if (factor > 1)
+        unroll(loop, factor);
+    }
+    if (schedule.inFlight == 2)
+      work.walk(overlapMmas);
+  }
+};
+} // namespace

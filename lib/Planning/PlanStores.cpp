@@ -1,0 +1,263 @@
+// Chooses how each tile leaves for global memory.
+// Needs: layouts assigned, rings formed. Leaves: pipe.staged_store for tiles whose threads would
+// write short runs, cut into chunks that fit the staging memory, and tile.store for the rest.
+// Refuses: a requested transfer that cannot carry its tile.
+//
+// A *team* is one warp, or several, whose part of a chunk is a box: its *share*. A team of one warp
+// stores without meeting any other, so it is preferred wherever its rows are long enough.
+
+#include "Chunks.h"
+#include "Rewriting.h"
+#include "TensorMaps.h"
+
+#include "gemmc/Analysis/Footprint.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+#include <map>
+
+namespace gemmc {
+#define GEN_PASS_DEF_PLANSTORES
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+using tile::Transfer;
+
+namespace {
+struct StorePlan {
+  int64_t teamWarps;
+  Coordinates chunk;
+  BufferType share;
+
+  int64_t getBytesPerWarp() const { return llvm::divideCeil(share.getAlignedBytes(), teamWarps); }
+};
+} // namespace
+
+/// Every chunk shape whose sides are whole periods of the layout and divide the tile.
+static SmallVector<Coordinates> getChunkShapes(const Layout &layout) {
+  SmallVector<Coordinates> shapes(1);
+  for (auto [dim, size] : llvm::enumerate(layout.getShape())) {
+    SmallVector<Coordinates> longer;
+    for (int64_t side = size; side > 0; side -= layout.getPeriod(dim))
+      for (const Coordinates &shape : size % side == 0 ? ArrayRef(shapes) : ArrayRef<Coordinates>())
+        longer.emplace_back(shape).push_back(side);
+    shapes = std::move(longer);
+  }
+  return shapes;
+}
+
+static BufferType getShareType(ArrayRef<int64_t> shape, Type element, int64_t minor) {
+  auto share = BufferType::swizzled(shape, element, minor);
+  // Narrow panels would cost more TMA copies than their swizzle saves in bank conflicts.
+  if (share.getSwizzle() == 32 && share.getRowBytes() > 32 && shape[minor] <= 256)
+    return BufferType::get(element.getContext(), shape, element, minor, 0);
+  return share;
+}
+
+/// The best way to stage a store in at most `budget` bytes for each warp.
+static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget) {
+  tile::Access access = store.getAccess();
+  tile::Schedule schedule = tile::Schedule::of(store);
+  Layout layout = getLayout(store.getValue());
+  int64_t minor = *access.getContiguousTileDim(), warps = schedule.getConsumerWarps();
+  // Loads in the epilogue hold registers for a whole chunk.
+  bool loads = llvm::any_of(findPrivateWork(store), llvm::IsaPred<tile::LoadOp>);
+  constexpr int64_t maxRegistersWithLoads = 32;
+
+  std::optional<StorePlan> best;
+  auto rank = [&](const StorePlan &plan) {
+    int64_t registers = computeProduct(plan.chunk) / layout.getDistinctThreads();
+    // Under a split each warp's sum goes to its own CTA, unless warps must meet to store.
+    bool keepsSplit = schedule.splitK.value_or(1) == 1 || plan.teamWarps == 1;
+    return std::tuple(keepsSplit, std::min<int64_t>(plan.share.getPanelBytes(), 64),
+                      -plan.teamWarps, !loads || registers <= maxRegistersWithLoads,
+                      plan.share.getSwizzle() == 128, registers, plan.share.getRowBytes());
+  };
+  for (int64_t teamWarps : {int64_t(1), int64_t(4), warps})
+    for (const Coordinates &chunk : getChunkShapes(layout)) {
+      Layout cut = layout;
+      for (auto [dim, side] : llvm::enumerate(chunk))
+        cut = *cut.resized(dim, side);
+      std::optional<Coordinates> share = cut.getTeamBox(teamWarps);
+      if (!share)
+        continue;
+      StorePlan plan{teamWarps, chunk,
+                     getShareType(*share, getElementTypeOrSelf(store.getValue()), minor)};
+      if (plan.getBytesPerWarp() <= budget && plan.share.getRowBytes() >= 16 &&
+          (!best || rank(*best) < rank(plan)))
+        best = plan;
+    }
+  return best;
+}
+
+/// Why a store cannot pass through shared memory; empty if it can.
+static StringRef findStagingObstacle(tile::StoreOp store) {
+  tile::Access access = store.getAccess();
+  int64_t threads = tile::Schedule::of(store).getConsumerWarps() * kWarpThreads;
+  if (access.isGather())
+    return "it is indexed by a tile";
+  if (!access.getContiguousTileDim())
+    return "it is not contiguous along the tile";
+  if (getLayout(store.getValue()).getDistinctThreads() != threads)
+    return "the tile is too small to give each thread its own elements";
+  if (!planStaging(store, std::numeric_limits<int64_t>::max()))
+    return "the tile's rows are shorter than 16 bytes";
+  return "";
+}
+
+/// Whether each warp's own stores already fill whole sectors, or are too few to matter.
+static bool isGoodAsItIs(tile::StoreOp store) {
+  Layout layout = getLayout(store.getValue());
+  int64_t minor = *store.getAccess().getContiguousTileDim();
+  int64_t runBytes = layout.getRun(minor) * tile::getElementBytes(store.getValue().getType());
+  int64_t lanes = 1;
+  for (Digit digit : layout.getDigits(minor))
+    if (digit.isLane() && digit.step == layout.getRun(minor))
+      lanes = digit.size;
+  return layout.getRegisterCount() <= 8 || (runBytes >= 8 && runBytes * lanes >= 64);
+}
+
+namespace {
+class Planner {
+public:
+  explicit Planner(func::FuncOp kernel) : kernel(kernel), schedule(tile::Schedule::of(kernel)) {}
+
+  LogicalResult run() {
+    for (tile::StoreOp store : collect<tile::StoreOp>(kernel))
+      if (failed(classify(store)))
+        return failure();
+    if (staged.empty())
+      return success();
+    schedule.staging = schedule.staging ? *schedule.staging : chooseBudget();
+    schedule.attachTo(kernel);
+
+    SmallVector<std::pair<tile::StoreOp, StorePlan>> plans;
+    std::map<int64_t, int64_t> bytesByTeam, chunksByTeam;
+    for (tile::StoreOp store : staged) {
+      std::optional<StorePlan> plan = planStaging(store, *schedule.staging);
+      if (!plan && schedule.getTransfer(store.getView()))
+        return refuse(store, "no chunk of it fits in the staging memory");
+      if (!plan) {
+        explain(store, "`{0}` stores directly: there is no room to stage it", getName(store));
+        continue;
+      }
+      plans.emplace_back(store, *plan);
+      int64_t &bytes = bytesByTeam[plan->teamWarps];
+      bytes = std::max(bytes, plan->share.getAlignedBytes());
+      chunksByTeam[plan->teamWarps] +=
+          store.getValue().getType().getNumElements() / computeProduct(plan->chunk);
+      alignment = std::max(alignment, plan->share.getAlignment());
+    }
+    auto builder = ImplicitLocOpBuilder::atBlockBegin(kernel.getLoc(), &kernel.front());
+    std::map<int64_t, Value> stagingByTeam;
+    for (auto [teamWarps, bytes] : bytesByTeam) {
+      int64_t aligned = llvm::alignTo(bytes, alignment);
+      int64_t buffers = std::min(*schedule.staging * teamWarps / aligned, chunksByTeam[teamWarps]);
+      stagingByTeam[teamWarps] =
+          StagingOp::create(builder, teamWarps, std::clamp<int64_t>(buffers, 1, 8), aligned);
+    }
+    for (auto &[store, plan] : plans)
+      if (failed(stage(store, plan, stagingByTeam[plan.teamWarps])))
+        return failure();
+    return success();
+  }
+
+private:
+  static std::string getName(tile::StoreOp store) {
+    return tile::Argument(store.getView()).getName();
+  }
+
+  LogicalResult refuse(tile::StoreOp store, StringRef why) {
+    return store.emitError("`") << getName(store) << "` cannot be stored by "
+                                << stringifyEnum(*schedule.getTransfer(store.getView())) << ": " << why;
+  }
+
+  LogicalResult classify(tile::StoreOp store) {
+    std::optional<Transfer> requested = schedule.getTransfer(store.getView());
+    if (requested == Transfer::Multicast || requested == Transfer::CpAsync)
+      return refuse(store, "a store goes by tma, staged or direct");
+    StringRef reason = findStagingObstacle(store);
+    if (requested == Transfer::Direct)
+      reason = "the schedule says so";
+    else if (requested && !reason.empty())
+      return refuse(store, reason);
+    else if (!requested && reason.empty() && isGoodAsItIs(store))
+      reason = "its threads write long runs, or little";
+    if (reason.empty())
+      staged.push_back(store);
+    else
+      explain(store, "`{0}` stores directly: {1}", getName(store), reason);
+    return success();
+  }
+
+  /// Staging gets what the rings can spare, and gives way until they have the slots that they need.
+  int64_t chooseBudget() {
+    constexpr int64_t usual = 4096, least = 512, neededSlots = 3, usefulSlots = 6;
+    int64_t slotBytes = 0, whole = 0;
+    for (RingOp ring : kernel.getOps<RingOp>())
+      slotBytes += ring.getDepth() ? 0 : getSlotBytes(ring);
+    for (tile::StoreOp store : staged)
+      whole += store.getValue().getType().getNumElements() *
+               tile::getElementBytes(store.getValue().getType());
+    int64_t warps = schedule.getConsumerWarps();
+    whole = llvm::alignTo(whole / warps, 1024);
+    // The map counts one slot already.
+    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).bytes + slotBytes;
+    auto spare = [&](int64_t slots) { return (free - slots * slotBytes) / warps; };
+
+    int64_t budget = std::min(usual, whole);
+    while (budget >= least && budget > spare(schedule.stages.value_or(neededSlots)))
+      budget /= 2;
+    if (budget < least)
+      return least <= spare(schedule.stages.value_or(1)) ? least : 0;
+    int64_t slots = slotBytes ? std::min((free - budget * warps) / slotBytes, usefulSlots) : 0;
+    return std::max(budget, std::min(whole, spare(schedule.stages.value_or(slots)) / 1024 * 1024));
+  }
+
+  LogicalResult stage(tile::StoreOp whole, const StorePlan &plan, Value staging) {
+    tile::Access shareAccess = whole.getAccess();
+    shareAccess.shape.assign(plan.share.getShape().begin(), plan.share.getShape().end());
+    std::optional<Transfer> requested = schedule.getTransfer(whole.getView());
+    llvm::Expected<TensorMapPlan> tma = planTensorMap(shareAccess, plan.share, 1, /*isStore=*/true);
+    Value map;
+    std::string how = "by vector stores, as requested";
+    if (!tma) {
+      std::string obstacle = toString(tma.takeError());
+      if (requested == Transfer::Tma)
+        return refuse(whole, obstacle);
+      how = "by vector stores (tma cannot take it, as " + obstacle + ")";
+    } else if (requested != Transfer::Staged) {
+      map = getTensorMap(whole, whole.getView(), *tma, plan.share.getSwizzle());
+      how = "by tma";
+    }
+    explain(whole, "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
+                   "within staging = {5}",
+            getName(whole), how, llvm::iterator_range(plan.chunk), plan.teamWarps,
+            llvm::iterator_range(plan.share.getShape()), *schedule.staging);
+
+    for (tile::StoreOp store : cutIntoChunks(whole, plan.chunk)) {
+      ImplicitLocOpBuilder builder(store.getLoc(), store);
+      StagedStoreOp::create(builder, store.getValue(), store.getView(), store.getIndices(),
+                            store.getAccess().along, staging, TypeAttr::get(plan.share), map, store.getWhen(),
+                            nullptr)
+          .setEviction(schedule.getEviction(store.getView()));
+      store.erase();
+    }
+    return success();
+  }
+
+  func::FuncOp kernel;
+  tile::Schedule schedule;
+  SmallVector<tile::StoreOp> staged;
+  int64_t alignment = 128;
+};
+
+struct PlanStores : gemmc::impl::PlanStoresBase<PlanStores> {
+  void runOnOperation() override {
+    if (!contains<StagingOp>(getOperation()) && failed(Planner(getOperation()).run()))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,23 @@
+// The planner's producers. TMA copies and thread copies get a warp each, so that the thread that
+// feeds TMA does nothing else. Constant views get warps that never wait for the previous kernel.
+#pragma once
+
+#include "gemmc/Analysis/Scalars.h"
+
+namespace gemmc {
+
+inline int64_t getProducer(bool usesTma, bool early) { return (usesTma ? 0 : 1) + (early ? 2 : 0); }
+
+/// Whether the indices of `op`, and the loops around it, are known before the previous kernel ends.
+inline bool isAddressedEarly(Operation *op, ValueRange indices) {
+  return !controlDependsOn(op, needsPreviousKernel) &&
+         llvm::none_of(indices, [](Value index) { return dependsOn(index, needsPreviousKernel); });
+}
+
+inline int64_t chooseProducer(tile::LoadOp load) {
+  bool early = tile::Schedule::of(load).dependentLaunch.value_or(false) &&
+               !needsPreviousKernel(load) && isAddressedEarly(load, load.getIndices());
+  return getProducer(usesTma(*load.getTransfer()), early);
+}
+
+} // namespace gemmc

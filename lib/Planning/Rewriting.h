@@ -1,0 +1,64 @@
+// Ways of finding and moving code that several planning passes use.
+#pragma once
+
+#include "gemmc/Analysis/Int.h"
+#include "gemmc/Analysis/Scalars.h"
+#include "gemmc/Passes.h"
+
+#include "mlir/IR/IRMapping.h"
+
+namespace gemmc {
+
+/// Whether one of `Ops` is nested in `root`.
+template <typename... Ops> bool contains(Operation *root) {
+  auto stopAtMatch = [&](Operation *op) {
+    return op != root && isa<Ops...>(op) ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  return root->walk(stopAtMatch).wasInterrupted();
+}
+
+/// In program order.
+template <typename Op> SmallVector<Op> collect(Operation *root) {
+  SmallVector<Op> found;
+  root->walk<WalkOrder::PreOrder>([&](Op op) { found.push_back(op); });
+  return found;
+}
+
+/// The persistent loop that tile.work became; null if the kernel has none or is split into roles.
+scf::ForOp getWorkLoop(func::FuncOp kernel);
+
+/// Whether `op` gives the same results wherever its operands are available.
+bool isMovable(Operation *op);
+
+/// Moves `ops`, and what they need, from after `anchor` to just before it, keeping their order.
+/// Moves nothing if they need something that cannot move.
+LogicalResult hoistAbove(ArrayRef<Operation *> ops, Operation *anchor);
+
+/// Clones one trip of `loop` at the builder, and returns what it yields.
+SmallVector<Value> cloneTrip(OpBuilder &builder, scf::ForOp loop, Value position, ValueRange carried,
+                             IRMapping &mapping);
+
+/// Makes a store happen only if `condition` holds too.
+void restrictStore(Operation *store, Value condition);
+
+void eraseDeadCode(Operation *root);
+
+/// Some operations and all that they need, loops and branches included.
+class ProgramSlice {
+public:
+  explicit ProgramSlice(ArrayRef<Operation *> roots);
+
+  bool contains(Operation *op) const { return ops.contains(op); }
+  /// Clones `op` if it is in the slice, leaving out the nested operations and results that are not.
+  void clone(OpBuilder &builder, Operation *op, IRMapping &mapping) const;
+
+private:
+  void cloneBlock(OpBuilder &builder, Block &block, ArrayRef<unsigned> results,
+                  IRMapping &mapping) const;
+
+  DenseSet<Operation *> ops;
+  /// Loop-carried values count by their loop's result.
+  DenseSet<Value> values;
+};
+
+} // namespace gemmc

@@ -1,0 +1,94 @@
+// Gives each CTA along `split_k` a share of the trips of each loop that only accumulates dots.
+// Needs: work distributed. Leaves: a pipe.cluster_sum after each such loop, and stores that only the
+// sums' owners make. Refuses: a split where there is no such loop.
+
+#include "Rewriting.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_SPLITK
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+
+/// Whether `carried` does nothing but pass through the accumulators of dots to the next trip.
+static bool onlyAccumulates(scf::ForOp loop, BlockArgument carried) {
+  for (Value sum = carried; sum.hasOneUse();) {
+    OpOperand &use = *sum.use_begin();
+    Operation *user = use.getOwner();
+    if (&use == loop.getTiedLoopYieldedValue(carried))
+      return sum != carried;
+    if (!isa<tile::DotOp, tile::ScaledDotOp>(user) || &use != &user->getOpOperands().back())
+      return false;
+    sum = user->getResult(0);
+  }
+  return false;
+}
+
+static bool canSplit(scf::ForOp loop) {
+  // An earlier sum is known only to its owner, so the other CTAs could not do their share.
+  auto needsEarlierSum = [&](Operation *op) {
+    auto fromOutside = [&](Value operand) {
+      return loop.isDefinedOutsideOfLoop(operand) &&
+             dependsOn(operand, llvm::IsaPred<pipe::ClusterSumOp>);
+    };
+    return llvm::any_of(op->getOperands(), fromOutside) ? WalkResult::interrupt()
+                                                        : WalkResult::advance();
+  };
+  return loop.getNumResults() > 0 && !contains<tile::StoreOp>(loop) &&
+         llvm::all_of(loop.getRegionIterArgs(),
+                      [&](BlockArgument carried) { return onlyAccumulates(loop, carried); }) &&
+         !loop.getBody()->walk(needsEarlierSum).wasInterrupted();
+}
+
+static void split(scf::ForOp loop, scf::ForOp work, const tile::Schedule &schedule) {
+  int64_t ctas = *schedule.splitK;
+  ImplicitLocOpBuilder builder(loop.getLoc(), loop);
+  Int low(builder, loop.getLowerBound());
+  Int trips = (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(loop.getStep());
+  Int rank(builder, pipe::ClusterRankOp::create(builder, schedule.cluster.size()));
+  auto boundary = [&](Int part) {
+    return low + (trips / ctas * part + trips % ctas * part / ctas) * loop.getStep();
+  };
+  loop.setLowerBound(boundary(rank));
+  loop.setUpperBound(boundary(rank + 1));
+  Int again = Int(builder, work.getInductionVar()) + work.getStep() < work.getUpperBound();
+
+  for (auto [init, part] : llvm::zip_equal(loop.getInitArgsMutable(), loop.getResults())) {
+    Value start = init.get();
+    builder.setInsertionPoint(loop);
+    init.set(arith::ConstantOp::create(builder, builder.getZeroAttr(start.getType())));
+    builder.setInsertionPointAfter(loop);
+    auto sum = pipe::ClusterSumOp::create(builder, part, again);
+    Value total = sum;
+    if (!matchPattern(start, m_AnyZeroFloat()))
+      total = arith::AddFOp::create(builder, total, start);
+    part.replaceAllUsesExcept(total, sum);
+  }
+  pipe::explain(loop, "split_k = {0}: the CTAs sum their parts through distributed shared memory",
+                ctas);
+}
+
+namespace {
+struct SplitK : gemmc::impl::SplitKBase<SplitK> {
+  void runOnOperation() override {
+    func::FuncOp kernel = getOperation();
+    tile::Schedule schedule = tile::Schedule::of(kernel);
+    scf::ForOp work = getWorkLoop(kernel);
+    if (!work || schedule.splitK.value_or(1) == 1 || contains<pipe::ClusterSumOp>(kernel))
+      return;
+    for (scf::ForOp loop : llvm::to_vector(work.getOps<scf::ForOp>()))
+      if (canSplit(loop))
+        split(loop, work, schedule);
+    if (!contains<pipe::ClusterSumOp>(kernel)) {
+      work.emitError("`split_k` needs a loop directly inside the work loop that only adds dots to "
+                     "its accumulators");
+      return signalPassFailure();
+    }
+    ImplicitLocOpBuilder builder(work.getLoc(), work);
+    Value owns = pipe::OwnsSumOp::create(builder);
+    for (tile::StoreOp store : collect<tile::StoreOp>(work))
+      restrictStore(store, owns);
+  }
+};
+} // namespace

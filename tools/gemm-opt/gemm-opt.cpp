@@ -1,0 +1,152 @@
+// Runs single passes as mlir-opt does or, with --emit, the whole compiler.
+
+#include "gemmc/Driver/Driver.h"
+#include "gemmc/Lint/CudaTools.h"
+#include "gemmc/Lint/MachineReport.h"
+#include "gemmc/Target/Target.h"
+
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Support/FileUtilities.h"
+#include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Process.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/WithColor.h"
+
+using namespace gemmc;
+namespace cl = llvm::cl;
+
+namespace {
+enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle };
+
+cl::OptionCategory category("gemmc options");
+cl::opt<Output> emit(
+    "emit", cl::desc("Run the whole compiler and write:"), cl::cat(category), cl::init(Output::None),
+    cl::values(clEnumValN(Output::Pipe, "pipe", "the planned kernel, in the pipe dialect"),
+               clEnumValN(Output::Llvm, "llvm", "LLVM IR"), clEnumValN(Output::Ptx, "ptx", "PTX"),
+               clEnumValN(Output::Cubin, "cubin", "machine code"),
+               clEnumValN(Output::Plan, "plan", "the launch plan"),
+               clEnumValN(Output::Bundle, "bundle", "the last three and --explain's text, in folder -o")));
+cl::opt<bool> explain("explain", cl::desc("Print each choice made, and why"), cl::cat(category));
+cl::opt<bool> report("report", cl::desc("Print what ptxas made of each loop"), cl::cat(category));
+cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"), cl::init("h100"),
+                            cl::cat(category));
+cl::opt<unsigned> maxSharedMemory("max-shared-memory", cl::value_desc("bytes"),
+                                  cl::desc("The most shared memory a CTA may take"), cl::cat(category));
+cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"), cl::desc("The ptxas to run"), cl::cat(category));
+cl::opt<bool> noCubin("no-cubin", cl::desc("Do not run ptxas, nor check its report"), cl::cat(category));
+cl::opt<bool> skipVerifiers("unsafe-skip-verifiers", cl::desc("For tests only"), cl::Hidden);
+
+LogicalResult complain(const Twine &message) {
+  llvm::WithColor::error(llvm::errs(), "gemm-opt") << message << "\n";
+  return failure();
+}
+
+LogicalResult write(const Twine &path, StringRef contents) {
+  llvm::Error error = llvm::writeToOutput(path.str(), [&](raw_ostream &stream) {
+    stream << contents;
+    return llvm::Error::success();
+  });
+  return error ? complain("cannot write " + toString(std::move(error))) : success();
+}
+
+LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
+  if (folder == "-")
+    return complain("--emit=bundle needs -o FOLDER");
+  if (std::error_code error = llvm::sys::fs::create_directories(folder))
+    return complain("cannot make '" + folder + "': " + error.message());
+  return success(succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
+                 succeeded(write(folder + "/plan.json", compiled.plan)) &&
+                 succeeded(write(folder + "/explain.txt", compiled.explanation)) &&
+                 (noCubin || succeeded(write(folder + "/kernel.cubin", compiled.cubin))));
+}
+
+/// PTX and plans go through ptxas too where there is one, as its verdict can change the schedule.
+Stage getStage() {
+  std::string missing;
+  if (report || emit == Output::Cubin || (emit == Output::Bundle && !noCubin))
+    return Stage::Cubin;
+  if (emit == Output::Pipe || emit == Output::Llvm)
+    return emit == Output::Pipe ? Stage::Pipe : Stage::Llvm;
+  return !noCubin && lint::findCudaTool("ptxas", missing) ? Stage::Cubin : Stage::Ptx;
+}
+
+LogicalResult compileFile(StringRef input, StringRef output, const DialectRegistry &registry) {
+  if (emit == Output::Cubin && output == "-" && llvm::sys::Process::StandardOutIsDisplayed())
+    return complain("a cubin is binary; name a file with -o");
+  if (report && (emit == Output::Pipe || emit == Output::Llvm))
+    return complain("--report needs machine code, which --emit=pipe and --emit=llvm stop short of");
+  std::string error;
+  std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &error);
+  if (!file)
+    return complain(error);
+  StringRef text = file->getBuffer();
+  text.consume_front("\xEF\xBB\xBF");
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBuffer(text, file->getBufferIdentifier()), {});
+  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+  context.printOpOnDiagnostic(false);
+  SourceMgrDiagnosticHandler handler(sources, &context);
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  if (!module)
+    return failure();
+  FailureOr<Compiled> compiled = compile(*module, getStage());
+  if (failed(compiled))
+    return failure();
+
+  // With nothing else to write, the explanation and the report are the output.
+  raw_ostream &notes = emit == Output::None ? llvm::outs() : llvm::errs();
+  if (explain)
+    notes << compiled->explanation;
+  if (report) {
+    std::optional<std::string> loops = lint::reportMachineCode(compiled->cubin, error);
+    if (!loops)
+      return complain(error);
+    notes << *loops;
+  }
+  if (emit == Output::None || emit == Output::Bundle)
+    return emit == Output::None ? success() : writeBundle(output, *compiled);
+  return write(output, emit == Output::Cubin  ? compiled->cubin
+                       : emit == Output::Plan ? compiled->plan
+                                              : compiled->text);
+}
+
+LogicalResult run(int argc, char **argv) {
+  registerPasses();
+  DialectRegistry named;
+  registerDialects(named, {});
+  auto [input, output] = registerAndParseCLIOptions(argc, argv, "gemmc's compiler", named);
+  if (!Target::find(target)) {
+    auto names = llvm::map_range(Target::all(), [](const Target &each) { return each.name; });
+    return complain("unknown target '" + target + "'; the targets are " + llvm::join(names, ", "));
+  }
+  if (!ptxas.empty())
+    setenv("GEMMC_PTXAS", ptxas.c_str(), /*overwrite=*/1);
+
+  pipe::CompileOptions options{target, std::nullopt, skipVerifiers};
+  if (maxSharedMemory.getNumOccurrences() > 0)
+    options.maxSharedMemory = maxSharedMemory;
+  if (explain)
+    options.explain = [](Location loc, StringRef choice) { llvm::errs() << formatChoice(loc, choice); };
+  DialectRegistry registry;
+  registerDialects(registry, options);
+
+  MLIRContext scratch(MLIRContext::Threading::DISABLED);
+  PassManager requested(&scratch);
+  if (failed(MlirOptMainConfig::createFromCLOptions().setupPassPipeline(requested)))
+    return failure();
+  if (emit == Output::None && !report && (!explain || !requested.empty()))
+    return MlirOptMain(argc, argv, input, output, registry);
+  if (!requested.empty())
+    return complain("--emit and --report run every pass; they take no passes by name");
+  llvm::InitLLVM crashHandler(argc, argv);
+  return compileFile(input, output, registry);
+}
+} // namespace
+
+int main(int argc, char **argv) { return asMainReturnCode(run(argc, argv)); }
