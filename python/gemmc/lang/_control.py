@@ -174,7 +174,7 @@ class when:
             raise _trace.error(
                 "`break`, `continue` and `return` cannot stand under `when`, as Python would "
                 "always take them; put what they skip under the opposite condition",
-                at=(jump,),
+                at=(jump, *_trace.here()[1:]),
             )
         self._name = self._condition._ssa
         self._region = _Region("conditional", repeats=False)

@@ -1,0 +1,61 @@
+"""The examples, which check themselves against NumPy, and the code in the manual."""
+
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from dsl_support import on_emulator, on_gpu
+
+import gemmc
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
+# These use exp or erf, whose last bits the emulator does not model.
+APPROXIMATE = {"bias_gelu", "swiglu"}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(device, name):
+    assert importlib.import_module(name).main(run=device).astype(np.float32).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_emulator_agrees_with_the_gpu(name):
+    main = importlib.import_module(name).main
+    real, emulated = (main(run=run).astype(np.float32) for run in (on_gpu, on_emulator))
+    tolerances = {"rtol": 2**-7, "atol": 1e-4} if name in APPROXIMATE else {"rtol": 0}
+    np.testing.assert_allclose(emulated, real, **tolerances)
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_an_example_runs_as_a_program(where, monkeypatch, capsys):
+    monkeypatch.setattr(gemmc, "has_gpu", lambda: where == "gpu")
+    runpy.run_path(str(ROOT / "examples/bf16_gemm.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "agree with NumPy" in output
+    assert ("no Hopper GPU" in output) == (where == "emulator")
+
+
+def run_page(page, language):
+    """Runs a page's code blocks in order, each at its own lines of the page."""
+    path = ROOT / "docs" / page
+    text, names = path.read_text(), {}
+    blocks = list(re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    assert blocks
+    for block in blocks:
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(source, str(path), "exec"), names)
+
+
+@pytest.mark.parametrize("page", ["dsl.md", "ops.md"])
+def test_the_manual(page):
+    run_page(page, "python")
+
+
+@pytest.mark.gpu
+def test_the_manual_on_a_gpu():
+    run_page("ops.md", "python gpu")
