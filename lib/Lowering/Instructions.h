@@ -95,7 +95,7 @@ public:
   void waitUntilStoresRead(int64_t pending);
 
   // The tensor cores.
-  /// A fence, the MMAs and a commit. `initial` is empty if the first MMA on each accumulator zeroes it.
+  /// A fence, the MMAs and a commit. `initial` may be empty if the group starts from zero.
   Registers mmaGroup(ArrayRef<Wgmma> mmas, int64_t width, int64_t accumulators,
                      const WgmmaOperand &rows, const WgmmaOperand &columns, ValueRange initial);
   /// Returns `accumulators`, tied to the wait so that no use of them moves above it.

@@ -178,18 +178,19 @@ Int KernelLowering::getClusterRank(int64_t axis) {
   return gpu.ctaId() / getClusterStride(axis) % schedule.getClusterShape()[axis];
 }
 
+Value KernelLowering::makeVariable(Type type, bool zeroed) {
+  OpBuilder::InsertionGuard guard(gpu);
+  gpu.setInsertionPointToStart(&entry.front());
+  Value variable = LLVM::AllocaOp::create(gpu, gpu.getType<LLVM::LLVMPointerType>(), type, gpu.integer(1));
+  if (zeroed)
+    LLVM::StoreOp::create(gpu, LLVM::ZeroOp::create(gpu, type), variable);
+  return variable;
+}
+
 std::pair<Int, Int> KernelLowering::advance(Operation *owner, int64_t length) {
   Type i32 = gpu.getI32Type();
-  if (!cursors.contains(owner)) {
-    OpBuilder::InsertionGuard guard(gpu);
-    gpu.setInsertionPointToStart(&entry.front());
-    auto variable = [&] {
-      Value memory = LLVM::AllocaOp::create(gpu, gpu.getType<LLVM::LLVMPointerType>(), i32, gpu.integer(1));
-      LLVM::StoreOp::create(gpu, gpu.integer(0), memory);
-      return memory;
-    };
-    cursors[owner] = {variable(), variable()};
-  }
+  if (!cursors.contains(owner))
+    cursors[owner] = {makeVariable(i32, /*zeroed=*/true), makeVariable(i32, /*zeroed=*/true)};
   Cursor cursor = cursors[owner];
   Int index = length == 1 ? gpu.integer(0) : gpu.integer(LLVM::LoadOp::create(gpu, i32, cursor.index));
   Int parity = gpu.integer(LLVM::LoadOp::create(gpu, i32, cursor.parity));

@@ -17,6 +17,13 @@ struct Cursor {
   Value index, parity;
 };
 
+/// Variables that hold the registers of the last MMA that started from zero, for the next to reuse.
+struct SpareSum {
+  Registers variables;
+  /// The MMA that is using them, if any.
+  Operation *user = nullptr;
+};
+
 /// An address in a view, and whether it lies inside.
 struct GlobalPlace {
   Int address, inside;
@@ -45,6 +52,8 @@ private:
   Int getClusterRank(int64_t axis);
   /// The distance in rank between neighbours along an axis of the cluster.
   int64_t getClusterStride(int64_t axis) const;
+  /// A variable of the whole kernel, which LLVM keeps in a register. It starts at 0 if `zeroed`.
+  Value makeVariable(Type type, bool zeroed);
   /// Returns the cursor's index and parity, and moves it on.
   std::pair<Int, Int> advance(Operation *owner, int64_t length);
 
@@ -114,6 +123,7 @@ private:
   void lower(pipe::ClusterSumOp op);
 
   // Mmas.cpp
+  Registers takeSpareSum(pipe::MmaStartOp op, size_t count);
   void lower(pipe::MmaStartOp op);
   void lower(pipe::MmaAwaitOp op);
   void lower(pipe::MmaRetireOp op);
@@ -131,6 +141,7 @@ private:
   /// The current role, its cursors, and this thread's warp and lane within it.
   pipe::RoleOp role;
   DenseMap<Operation *, Cursor> cursors;
+  SmallVector<SpareSum> spareSums;
   Value warp, lane;
   /// The start of shared memory, as an address and as a descriptor's address field.
   Value shared, sharedDescriptor;

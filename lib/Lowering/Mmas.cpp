@@ -30,8 +30,16 @@ struct Matrix {
 };
 } // namespace
 
+static MmaTiling getTiling(MmaStartOp op) {
+  return *MmaTiling::get(tile::getShape(op.getType()), op.getSwap(),
+                         tile::Schedule::of(op).warpgroups.value_or(1));
+}
+
 /// For each register of the group's accumulators, in wgmma's order, the register of the tile.
-static SmallVector<int64_t> getFragmentOrder(const Layout &layout, const MmaTiling &tiling, bool swap) {
+static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
+  MmaTiling tiling = getTiling(op);
+  Layout layout = getLayout(op);
+  bool swap = op.getSwap();
   SmallVector<int64_t> order;
   for (int64_t rowRepeat = 0; rowRepeat < tiling.rowRepeats; ++rowRepeat)
     for (int64_t columnRepeat = 0; columnRepeat < tiling.columnRepeats; ++columnRepeat)
@@ -43,9 +51,27 @@ static SmallVector<int64_t> getFragmentOrder(const Layout &layout, const MmaTili
   return order;
 }
 
+/// An MMA that starts from zero ignores its accumulator. Yet given new registers each time, ptxas
+/// keeps several sets of them and spills, so it is handed those of an earlier, finished MMA.
+Registers KernelLowering::takeSpareSum(MmaStartOp op, size_t count) {
+  if (!op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()))
+    return {};
+  auto *spare = llvm::find_if(
+      spareSums, [&](const SpareSum &sum) { return !sum.user && sum.variables.size() == count; });
+  if (spare == spareSums.end()) {
+    spare = &spareSums.emplace_back();
+    for (size_t index = 0; index < count; ++index)
+      spare->variables.push_back(makeVariable(gpu.getF32Type(), /*zeroed=*/false));
+  }
+  spare->user = op;
+  return llvm::map_to_vector(spare->variables, [&](Value variable) -> Value {
+    return LLVM::LoadOp::create(gpu, gpu.getF32Type(), variable);
+  });
+}
+
 void KernelLowering::lower(MmaStartOp op) {
   bool swap = op.getSwap();
-  MmaTiling tiling = *MmaTiling::get(tile::getShape(op.getType()), swap, role.getWarps() / 4);
+  MmaTiling tiling = getTiling(op);
   Value rowBuffer = op.getLhs(), columnBuffer = op.getRhs();
   Matrix rows{cast<BufferType>(rowBuffer.getType()), op.getLhsOffsets()};
   Matrix columns{cast<BufferType>(columnBuffer.getType()), op.getRhsOffsets()};
@@ -70,17 +96,28 @@ void KernelLowering::lower(MmaStartOp op) {
       mmas.push_back({accumulator, rows.getOffset(row, k), columns.getOffset(column, k), k > 0 || op.getAcc()});
     }
 
-  SmallVector<int64_t> order = getFragmentOrder(getLayout(op), tiling, swap);
+  SmallVector<int64_t> order = getFragmentOrder(op);
   Registers fragments =
       gpu.mmaGroup(mmas, tiling.width, accumulators, describe(rows, rowBuffer, rowGroup, kMmaRows),
                    describe(columns, columnBuffer, columnGroup, tiling.width),
-                   op.getAcc() ? pick(get(op.getAcc()), order) : Registers());
+                   op.getAcc() ? pick(get(op.getAcc()), order) : takeSpareSum(op, order.size()));
   Registers results(order.size());
   for (auto [index, fragment] : llvm::zip_equal(order, fragments))
     results[index] = fragment;
   define(op, results);
 }
 
-void KernelLowering::lower(MmaAwaitOp op) { define(op, gpu.waitMmas(*op.getPending(), get(op.getMma()))); }
+void KernelLowering::lower(MmaAwaitOp op) {
+  Registers results = gpu.waitMmas(*op.getPending(), get(op.getMma()));
+  define(op, results);
+  auto start = op.getMma().getDefiningOp<MmaStartOp>();
+  for (SpareSum &spare : spareSums) {
+    if (!start || spare.user != start)
+      continue;
+    spare.user = nullptr;
+    for (auto [index, variable] : llvm::zip_equal(getFragmentOrder(start), spare.variables))
+      LLVM::StoreOp::create(gpu, results[index], variable);
+  }
+}
 
 void KernelLowering::lower(MmaRetireOp) { gpu.waitMmas(1, {}); }
