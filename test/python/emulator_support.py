@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gemmc import _native, _runtime
+from gemmc import _compiler, _native, _runtime
 from gemmc._emulate import emulate
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -181,3 +181,17 @@ def launch_prefill(ptx, tensors, *, sms, seed):
         sms=sms,
         seed=seed,
     )
+
+
+def compile_dense(n, k):
+    """The bundle of examples/dense.mlir, for another N and K."""
+    source = (ROOT / "examples/dense.mlir").read_text()
+    sizes = {"7168": n, "2048": k, "56x16xf32": f"{-(-n // 128)}x{k // 128}xf32"}
+    sizes["?x16xf32"] = f"?x{k // 128}xf32"
+    source = re.sub("|".join(map(re.escape, sizes)), lambda size: str(sizes[size[0]]), source)
+    return _compiler.compile_source(source, cubin=False)
+
+
+def launch_plan(plan, ptx, tensors, *, sms, seed):
+    with emulate(sms=sms, seed=seed):
+        _native.create_kernel(plan, ptx, None).launch(_runtime.bind(*tensors.values()))

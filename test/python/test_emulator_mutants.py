@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from emulator_support import ROOT, compile_cuda, launch_prefill, scaled_problem
+from emulator_support import (
+    ROOT,
+    compile_cuda,
+    compile_dense,
+    launch_plan,
+    launch_prefill,
+    scaled_problem,
+)
 
 from gemmc._errors import EmulationError
 
@@ -58,7 +65,7 @@ def mutate(site) -> Iterator[Mutant]:
         yield Mutant(site, "remove", "")
     if "wait_group" in opcode:
         yield Mutant(site, "weaken", with_operand(0, str(int(operands[0]) + 1)))
-    if opcode.startswith("mbarrier.arrive"):
+    if "mbarrier.arrive" in opcode:
         yield Mutant(site, "repeat", site[0] * 2)
     if "expect_tx" in opcode or opcode.startswith("mbarrier.init"):
         step = 16 if "expect_tx" in opcode else 1
@@ -77,8 +84,11 @@ def report(run, ptx, seed):
 def find_survivors(ptx, run):
     """The mutants that run to the right result with no report."""
     assert report(run, ptx, 0) is None
+    sites = list(SYNCHRONISATION.finditer(ptx))
+    for kind in ("try_wait", "expect_tx", "mbarrier.arrive", "fence.proxy", "wgmma.wait_group"):
+        assert any(kind in site["opcode"] for site in sites)
     survivors = []
-    for seed, site in enumerate(SYNCHRONISATION.finditer(ptx)):
+    for seed, site in enumerate(sites):
         for mutant in mutate(site):
             text = report(run, mutant.apply(), seed)
             if text is None:
@@ -88,6 +98,29 @@ def find_survivors(ptx, run):
             else:
                 assert not text.startswith(("invalid PTX", "unknown instruction")), text
     return survivors
+
+
+# Each of these may survive at one place only.
+HARMLESS_IN_DENSE = {
+    "remove bar.sync": "the cluster barrier that follows also publishes the mbarriers",
+    "remove griddepcontrol.wait": "consumers store only what came from producers that have waited",
+    "remove cp.async.wait_all": "the CTA lives until its consumers have waited for those copies",
+}
+
+
+def test_mutants_of_the_compiled_dense_kernel():
+    # Three tiles for one pair of CTAs, with enough blocks of K for every copy of the main loop.
+    bundle = compile_dense(768, 1280)
+    tensors, expected = scaled_problem(256, 768, 1280)
+
+    def run(text, seed):
+        tensors["out"][...] = 0
+        launch_plan(bundle.plan, text, tensors, sms=2, seed=seed)
+        np.testing.assert_array_equal(tensors["out"], expected)
+
+    names = [mutant.name for mutant in find_survivors(bundle.ptx, run)]
+    assert set(names) <= set(HARMLESS_IN_DENSE)
+    assert len(names) == len(set(names))
 
 
 def test_mutants_of_the_cuda_kernel():
