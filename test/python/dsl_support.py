@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import gemmc as g
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E8M0, BF16 = ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
+slow_loads = pytest.mark.filterwarnings("ignore:.*is loaded the slow way")
 
 
 def on_emulator(function, *arguments, **keywords):

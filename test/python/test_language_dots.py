@@ -11,6 +11,7 @@ from dsl_support import (
     assert_exact,
     dequantised,
     powers_of_two,
+    slow_loads,
     small_integers,
     unwritten,
 )
@@ -90,6 +91,7 @@ def test_a_shard_that_cuts_blocks(device, start, width):
     assert_exact(out, x[:, cut] @ w[cut, cut].T)
 
 
+@slow_loads
 def test_gathered_rows_a_chosen_expert_and_a_run_time_offset(device):
     @g.kernel
     def expert(

@@ -14,6 +14,7 @@ from dsl_support import (
     assert_only_writes,
     embedded,
     on_emulator,
+    slow_loads,
     unwritten,
 )
 
@@ -22,9 +23,10 @@ from gemmc import _compiler
 from gemmc.kernels.dense import dense
 from gemmc.ops import _dense, _selection, precompile, scaled_mm
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error:scaled_mm passes over")
 
 
+@slow_loads
 @pytest.mark.parametrize(
     ("m", "n", "k"),
     [
@@ -77,6 +79,7 @@ def test_scale_dtypes(device, m, scale_dtype):
     assert_exact(device(scaled_mm, *problem), problem.product())
 
 
+@slow_loads
 @pytest.mark.parametrize(
     ("m", "view"),
     [
@@ -167,6 +170,13 @@ def compiles(monkeypatch):
     for owner, cache in ((_dense, "_calls"), (_dense, "_refusals"), (dense, "_variants")):
         monkeypatch.setattr(owner, cache, {})
     return seen
+
+
+def test_a_layout_that_tma_cannot_take_gets_a_warning(compiles):
+    problem = Problem.draw(9, 136, 208)
+    problem.b = embedded(problem.b, after=1)
+    with pytest.warns(UserWarning, match="`b` is loaded the slow way"):
+        on_emulator(scaled_mm, *problem)
 
 
 @pytest.mark.parametrize("m", [3, 600])

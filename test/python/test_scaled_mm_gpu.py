@@ -8,7 +8,7 @@ import gemmc as g
 from gemmc.bench._dense import SUITES
 from gemmc.ops import scaled_mm
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::UserWarning:gemmc")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(passes over|slow way)")]
 
 WEIGHTS = list(dict.fromkeys((n, k) for _, n, k in SUITES["baseline"]))
 BATCHES = sorted({m for m, _, _ in SUITES["baseline"]})

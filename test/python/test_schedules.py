@@ -10,7 +10,16 @@ import re
 
 import numpy as np
 import pytest
-from dsl_support import BF16, E8M0, Problem, assert_exact, assert_only_writes, embedded, unwritten
+from dsl_support import (
+    BF16,
+    E8M0,
+    Problem,
+    assert_exact,
+    assert_only_writes,
+    embedded,
+    slow_loads,
+    unwritten,
+)
 
 import gemmc as g
 from gemmc import Schedule
@@ -118,6 +127,7 @@ def draw_view(rng, array):
     return embedded(array, before=rng.choice(pads), after=rng.choice(pads), step=step, order=order)
 
 
+@slow_loads
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_draw_is_exact_or_refused(device, seed):
     """Draws again after a refusal, so that each seed checks a result."""
@@ -144,7 +154,7 @@ def test_a_draw_is_exact_or_refused(device, seed):
             with assert_only_writes(out):
                 device(dense, *operands, bias, out, **options)
         except g.CompileError as error:
-            assert re.match(r".*dense\.py:\d+:\d+: error: ", str(error)), error
+            assert re.search(r"dense\.py:\d+:\d+: error: ", str(error)), error
             assert "internal" not in str(error) and " op " not in str(error), error
             continue
         return assert_exact(out, problem.product() + (0 if bias is None else bias))
