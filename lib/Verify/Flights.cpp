@@ -25,11 +25,13 @@ static std::optional<Flight> take(Flights &flights, Value value) {
 }
 
 static void waitUntil(int64_t pending, Flights &flights) {
-  for (Flight &flight : flights)
+  for (Flight &flight : flights) {
     if (pending <= flight.getPending()) {
       flight.finished = true;
       flight.loop = flight.overtaker = nullptr;
     }
+    flight.newer = std::min(flight.newer, pending);
+  }
 }
 
 LogicalResult FlightFlow::run(func::FuncOp kernel) {
@@ -46,14 +48,16 @@ LogicalResult FlightFlow::visit(Operation *op, Flights &flights) {
       flight.overtaker = flight.finished ? nullptr : op;
     }
     flights.push_back({.value = start, .start = op, .loop = chained ? chained->loop : nullptr});
-    started(start, flights);
-  } else if (auto await = dyn_cast<MmaAwaitOp>(op)) {
+    return started(start, flights);
+  }
+  if (auto await = dyn_cast<MmaAwaitOp>(op)) {
     Flight flight = take(flights, await.getMma()).value_or(Flight{.start = op});
     if (failed(awaiting(await, flight)))
       return failure();
     waitUntil(await.getPending().value_or(flight.getPending()), flights);
   } else if (isa<MmaRetireOp>(op)) {
     waitUntil(1, flights);
+    return retired(op, flights);
   }
   return success();
 }
@@ -81,10 +85,9 @@ LogicalResult FlightFlow::rename(Operation *edge, ValueRange from, ValueRange to
 LogicalResult FlightFlow::join(Operation *, Flights &flights, const Flights &others) {
   for (const Flight &other : others) {
     Flight *flight = find(flights, other.value);
-    if (!flight || (other.finished && !flight->finished))
+    if (!flight)
       continue;
-    if (flight->finished && !other.finished)
-      *flight = other;
+    flight->finished &= other.finished;
     flight->newer = std::min(flight->newer, other.newer);
     flight->overtaker = flight->overtaker ? flight->overtaker : other.overtaker;
     flight->loop = flight->loop ? flight->loop : other.loop;

@@ -10,7 +10,7 @@ struct Flight {
   Value value;
   /// Its latest group, on one of the paths.
   Operation *start = nullptr;
-  /// The fewest groups that have started since.
+  /// The fewest groups that have started since and may still be running.
   int64_t newer = 0;
   /// One that may have.
   Operation *overtaker = nullptr;
@@ -32,12 +32,14 @@ public:
 
 protected:
   /// Each hook may be called several times for one operation. The last call covers every path.
-  virtual void started(pipe::MmaStartOp start, const Flights &flights) {}
+  virtual LogicalResult started(pipe::MmaStartOp start, const Flights &flights) {
+    return success();
+  }
+  virtual LogicalResult retired(Operation *retire, const Flights &flights) { return success(); }
   virtual LogicalResult awaiting(pipe::MmaAwaitOp await, const Flight &flight) { return success(); }
 
-  LogicalResult rename(Operation *edge, ValueRange from, ValueRange to, Flights &flights) override;
-
 private:
+  LogicalResult rename(Operation *edge, ValueRange from, ValueRange to, Flights &flights) override;
   LogicalResult visit(Operation *op, Flights &flights) override;
   LogicalResult join(Operation *op, Flights &flights, const Flights &others) override;
 };

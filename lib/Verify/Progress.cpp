@@ -65,7 +65,8 @@ private:
 
   bool compare(BlockArgument a, BlockArgument b) {
     Operation *x = a.getOwner()->getParentOp(), *y = b.getOwner()->getParentOp();
-    if ((x != y && !loops.contains({x, y})) || (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
+    if (!isa<scf::ForOp>(x) || (x != y && !loops.contains({x, y})) ||
+        (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
       return false;
     if (a.getArgNumber() > 0)
       addYields(x, a.getArgNumber() - 1, y, b.getArgNumber() - 1);

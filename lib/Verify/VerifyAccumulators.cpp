@@ -7,6 +7,7 @@
 
 #include "gemmc/Passes.h"
 
+#include "llvm/ADT/EquivalenceClasses.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace gemmc {
@@ -92,11 +93,112 @@ static LogicalResult verifyUses(Value mma) {
   return verifyUsedOnce(mma, mma.getParentBlock(), users);
 }
 
+/// A use of `tile`, or of a view of its registers, that may run after `op`.
+static Operation *findLaterUse(Value tile, Operation *op) {
+  Block *home = tile.getParentBlock();
+  Operation *anchor = home->findAncestorOpInBlock(*op);
+  Operation *source = tile.getDefiningOp();
+  if (!anchor || (source && !source->isBeforeInBlock(anchor)))
+    return nullptr;
+  for (Operation *user : tile.getUsers()) {
+    for (Operation *inner = op; inner != home->getParentOp(); inner = inner->getParentOp()) {
+      Operation *sibling = inner->getBlock()->findAncestorOpInBlock(*user);
+      if ((sibling && inner->isBeforeInBlock(sibling)) ||
+          (isa<scf::ForOp>(inner) && inner->isProperAncestor(user)))
+        return user;
+    }
+    if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp, tile::TransposeOp>(user))
+      if (Operation *later = findLaterUse(user->getResult(0), op))
+        return later;
+  }
+  return nullptr;
+}
+
+/// An MMA adds to its tile in place, and ptxas undoes any copy that would keep the old value.
+static LogicalResult verifyAddend(MmaStartOp start) {
+  Value tile = start.getAcc();
+  if (!tile || isInFlight(tile))
+    return success();
+  constexpr StringLiteral fix = "start the MMA from zero, and add the tile to its result";
+  bool isRemade =
+      isa_and_nonnull<arith::ConstantOp, tile::SplatOp, tile::BroadcastOp>(tile.getDefiningOp());
+  if (Operation *use = isRemade ? nullptr : findLaterUse(tile, start))
+    return advise(use->emitError("this needs a tile that an MMA has already added to in place"),
+                  start.getLoc(), serializes("C7514", fix));
+  for (Value mma = start; mma.hasOneUse();) {
+    OpOperand &use = *mma.use_begin();
+    Operation *user = use.getOwner();
+    if (isa<scf::YieldOp>(user) && isa<scf::IfOp>(user->getParentOp()))
+      return advise(user->getParentOp()->emitError("an MMA that adds to a tile must be awaited "
+                                                   "before it leaves this branch"),
+                    start.getLoc(), serializes("C7515", "await it inside, or " + fix));
+    if (auto loop = dyn_cast<scf::ForOp>(user))
+      mma = loop.getTiedLoopResult(&use);
+    else if (isa<MmaStartOp>(user))
+      mma = user->getResult(0);
+    else
+      break;
+  }
+  return success();
+}
+
+static LogicalResult refuseIdleWait(Operation *wait) {
+  InFlightDiagnostic error =
+      wait->emitError("this wait leaves running more MMAs than are in flight");
+  error.attachNote() << "ptxas would add a wait of its own (C7517); lower its count, or remove it";
+  return error;
+}
+
 namespace {
 class Checker : public FlightFlow {
+public:
+  explicit Checker(ArrayRef<Value> mmas) {
+    for (Value mma : mmas) {
+      sharing.insert(mma);
+      for (OpOperand &use : mma.getUses()) {
+        Operation *user = use.getOwner();
+        if (auto loop = dyn_cast<scf::ForOp>(user)) {
+          sharing.unionSets(mma, loop.getTiedLoopRegionIterArg(&use));
+          sharing.unionSets(mma, loop.getTiedLoopResult(&use));
+        } else if (isa<scf::YieldOp>(user)) {
+          sharing.unionSets(mma, user->getParentOp()->getResult(use.getOperandNumber()));
+        } else {
+          sharing.unionSets(mma, user->getResult(0));
+        }
+      }
+    }
+  }
+
+private:
+  /// ptxas resolves a clash of registers by a copy where paths meet, which is in flight.
+  LogicalResult started(MmaStartOp start, const Flights &flights) override {
+    for (const Flight &other : ArrayRef(flights).drop_back())
+      if (sharing.isEquivalent(other.value, start))
+        return advise(start.emitError("a loop or branch puts this MMA in the place of another that "
+                                      "has not been awaited, so one would be copied in flight"),
+                      other.start->getLoc(),
+                      serializes("C7514", "await that one first, and carry each MMA in one place"));
+    for (Value tile : sharing.members(start)) {
+      Operation *use = isInFlight(tile) ? nullptr : findLaterUse(tile, start);
+      if (!use)
+        continue;
+      InFlightDiagnostic error = use->emitError("this reads an MMA's result after the next MMA has "
+                                                "started in the same registers");
+      error.attachNote(tile.getLoc()) << "the result is awaited here";
+      return advise(std::move(error), start.getLoc(),
+                    serializes("C7515", "use the result before that start, or alternate between "
+                                        "two MMAs in each trip"));
+    }
+    return verifyAddend(start);
+  }
+
+  LogicalResult retired(Operation *retire, const Flights &flights) override {
+    return flights.empty() ? refuseIdleWait(retire) : success();
+  }
+
   LogicalResult awaiting(MmaAwaitOp await, const Flight &flight) override {
     std::optional<int64_t> pending = await.getPending();
-    if (flight.finished || pending == 0)
+    if (pending == 0)
       return success();
     if (flight.loop && (pending || flight.overtaker)) {
       InFlightDiagnostic error =
@@ -109,6 +211,8 @@ class Checker : public FlightFlow {
                     serializes("C7514", "await it before the next MMA starts, or await every MMA "
                                         "in the trip that starts it"));
     }
+    if (pending > flight.newer && flight.finished)
+      return refuseIdleWait(await);
     if (pending > flight.newer)
       return advise(await.emitError("`pending ")
                         << *pending << "` may leave this MMA running, as only " << flight.newer
@@ -117,6 +221,9 @@ class Checker : public FlightFlow {
                     serializes("C7514", "lower the count, or leave it out"));
     return success();
   }
+
+  /// MMAs that chain or that meet in a loop or branch, and their results, have the same registers.
+  llvm::EquivalenceClasses<Value> sharing;
 };
 
 struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulators> {
@@ -132,7 +239,7 @@ struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulato
       llvm::copy_if(op->getResults(), std::back_inserter(mmas), isInFlight);
     });
     if (llvm::any_of(mmas, [](Value mma) { return failed(verifyUses(mma)); }) ||
-        failed(Checker().run(kernel)))
+        failed(Checker(mmas).run(kernel)))
       signalPassFailure();
   }
 };

@@ -51,6 +51,8 @@ static LogicalResult verifySharedMemory(func::FuncOp kernel) {
     error << " on " << getTarget(kernel).name
           << (ctas > 1 ? " with `ctas_per_sm` = " + std::to_string(ctas) : "");
   int64_t rest = map.bytes;
+  llvm::stable_sort(map.allocations,
+                    [](const Allocation &a, const Allocation &b) { return a.bytes > b.bytes; });
   for (const Allocation &allocation : map.allocations) {
     error.attachNote(allocation.owner->getLoc())
         << allocation.bytes << " bytes: " << allocation.description;
@@ -64,7 +66,7 @@ static LogicalResult verifySharedMemory(func::FuncOp kernel) {
 namespace {
 /// Finds the MMAs in flight where they take the most registers.
 struct PeakFinder : FlightFlow {
-  void started(MmaStartOp start, const Flights &flights) override {
+  LogicalResult started(MmaStartOp start, const Flights &flights) override {
     int64_t total = 0;
     for (const Flight &flight : flights)
       total += getRegisterCount(flight.value.getType());
@@ -72,6 +74,7 @@ struct PeakFinder : FlightFlow {
       registers = total;
       peak = flights;
     }
+    return success();
   }
 
   int64_t registers = 0;
@@ -98,26 +101,42 @@ static LogicalResult verifyAccumulatorsFit(func::FuncOp kernel, RoleOp consumer)
   if (!consumer.getRegisters())
     error << " with " << warps * ctas << " warps on an SM";
   error << ", so the kernel spills or serializes";
-  int64_t largest = 0;
-  for (const Flight &flight : finder.peak) {
-    int64_t registers = getRegisterCount(flight.value.getType());
-    largest = std::max(largest, registers);
-    error.attachNote(flight.start->getLoc()) << registers << " registers: an MMA in flight";
-  }
+  for (const Flight &flight : finder.peak)
+    error.attachNote(flight.start->getLoc())
+        << getRegisterCount(flight.value.getType()) << " registers: an MMA in flight";
   if (sums > 0)
     error.attachNote() << sums << " registers: sums that are kept meanwhile";
   error.attachNote() << kSpareRegisters << " registers: the least that ptxas needs beside them";
   StringRef outcome = "spill the sums to memory";
-  if (largest + kSpareRegisters > limit)
-    outcome =
-        consumer.getRegisters() ? "ignore the roles' register counts (C7507)" : "give up (C7602)";
-  else if (finder.registers >= limit)
+  if (finder.registers >= limit)
     outcome = "run every wgmma of this kernel one at a time (C7511)";
   else if (finder.registers + kSpareRegisters > limit)
     outcome = "run every wgmma of this kernel one at a time (C7512)";
   error.attachNote() << "ptxas would " << outcome
                      << "; use smaller tiles, more `warpgroups` or fewer MMAs in flight";
   return error;
+}
+
+/// ptxas holds each wgmma to the registers that a thread starts with, before any setmaxnreg.
+static LogicalResult verifyInstructionsFit(func::FuncOp kernel) {
+  int64_t warps = countWarps(kernel) * getCtasPerSm(kernel);
+  int64_t limit = getTarget(kernel).getRegisterLimit(warps);
+  auto verify = [&](MmaStartOp mma) -> WalkResult {
+    std::optional<MmaTiling> tiling =
+        MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
+                       tile::Schedule::of(mma).warpgroups.value_or(1));
+    int64_t own = tiling ? tiling->width * kMmaRows / kWarpgroupThreads : 0;
+    if (own + kSpareRegisters <= limit)
+      return success();
+    InFlightDiagnostic error = mma.emitError("one wgmma of this MMA needs ")
+                               << own << " + " << kSpareRegisters << " registers, but with "
+                               << warps << " warps on an SM a thread starts with " << limit
+                               << ", so the kernel spills";
+    error.attachNote() << "ptxas would give up (C7602); use a narrower tile or `piece`, or fewer "
+                          "`warpgroups` or `ctas_per_sm`";
+    return LogicalResult(error);
+  };
+  return failure(kernel.walk(verify).wasInterrupted());
 }
 
 static LogicalResult verifyTilesFit(func::FuncOp kernel) {
@@ -141,7 +160,8 @@ struct VerifyBudget : gemmc::impl::VerifyBudgetBase<VerifyBudget> {
       return;
     FailureOr<RoleOp> consumer = verifyRoles(kernel);
     if (failed(consumer) || failed(verifyThreads(kernel)) || failed(verifySharedMemory(kernel)) ||
-        failed(verifyAccumulatorsFit(kernel, *consumer)) || failed(verifyTilesFit(kernel)))
+        failed(verifyInstructionsFit(kernel)) || failed(verifyAccumulatorsFit(kernel, *consumer)) ||
+        failed(verifyTilesFit(kernel)))
       signalPassFailure();
   }
 };

@@ -222,11 +222,6 @@ static LogicalResult verifyOperation(Operation *op, int64_t threads) {
       .Case<CopyOp>(verifyCopy)
       .Case<StagedStoreOp>(verifyStagedStore)
       .Case<ClusterSumOp>(verifyClusterSum)
-      .Case([](PrefetchOp prefetch) {
-        return prefetch.getMap() ? verifyTma(prefetch, prefetch.getAccess(), prefetch.getBuffer(),
-                                             prefetch.getMap(), prefetch.getAxis())
-                                 : success();
-      })
       .Case([](RingOp ring) -> LogicalResult {
         if (!ring.getDepth() || !ring.getFullArrivals() || !ring.getEmptyArrivals())
           return ring.emitOpError("needs a `depth`, `full_arrivals` and `empty_arrivals`");
