@@ -133,7 +133,8 @@ int64_t gemmc::getAccumulatorRegisters(func::FuncOp kernel) {
         peak = std::max({peak, held, getRegisterCount(start.getType())});
       } else if (auto await = dyn_cast<MmaAwaitOp>(op)) {
         auto start = await.getMma().getDefiningOp<MmaStartOp>();
-        held -= start && !start.getAcc() ? getRegisterCount(await.getType()) : 0;
+        bool counted = start ? !start.getAcc() : isa<BlockArgument>(await.getMma());
+        held -= counted ? getRegisterCount(await.getType()) : 0;
       }
     }
   });

@@ -107,11 +107,9 @@ static LogicalResult verifyAccumulatorsFit(func::FuncOp kernel, RoleOp consumer)
   if (sums > 0)
     error.attachNote() << sums << " registers: sums that are kept meanwhile";
   error.attachNote() << kSpareRegisters << " registers: the least that ptxas needs beside them";
-  StringRef outcome = "spill the sums to memory";
-  if (finder.registers >= limit)
-    outcome = "run every wgmma of this kernel one at a time (C7511)";
-  else if (finder.registers + kSpareRegisters > limit)
-    outcome = "run every wgmma of this kernel one at a time (C7512)";
+  StringRef outcome = finder.registers + kSpareRegisters > limit
+                          ? "run every wgmma of this kernel one at a time (C7511 or C7512)"
+                          : "spill the sums to memory";
   error.attachNote() << "ptxas would " << outcome
                      << "; use smaller tiles, more `warpgroups` or fewer MMAs in flight";
   return error;
