@@ -1,0 +1,65 @@
+"""Takes the best of an op's tilings that the GPU, or the cap on its shared memory, has room for."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import _compiler, _runtime
+from .._errors import CompileError
+from .._runtime import Device
+from ..lang import _target
+from ..lang._kernel import Kernel, remember
+from ..lang._schedule import Schedule, count_in
+from ..lang._signature import Form
+
+_refusals: dict[Hashable, CompileError] = {}
+
+
+class Tiling(NamedTuple):
+    sizes: Mapping[str, int]
+    """The kernel's constants that say how large its tiles are."""
+    schedule: Schedule
+
+
+def usable_sms(device: Device, num_sms: Any) -> int:
+    sms = _target.restricted(device).sms
+    return sms if num_sms is None else min(sms, count_in("num_sms", num_sms, 1, sys.maxsize))
+
+
+def first_that_fits(
+    op: str,
+    kernel: Kernel,
+    forms: Sequence[Form],
+    constants: Mapping[str, Any],
+    tilings: Iterable[Tiling],
+    device: Device,
+    is_capped: bool,
+) -> _runtime.Kernel:
+    """`device` is as the active targets describe it. Only a cap excuses a misfit without a word."""
+    refusal = CompileError(f"`{op}` has no tiles for this call")
+    for sizes, schedule in tilings:
+        chosen = {**sizes, **constants}
+        key = (kernel, tuple(forms), tuple(chosen.items()), schedule, device)
+        if known := _refusals.get(key):
+            refusal = known
+            continue
+        try:
+            return kernel._load(forms, chosen, schedule, device)
+        except CompileError as error:
+            cause = str(error).partition("error: ")[2].partition("\n")[0]
+            lacks_registers = error._spills or "registers" in cause
+            if not lacks_registers and "shared memory" not in cause:
+                raise
+            refusal = remember(_refusals, key, error)
+            if lacks_registers or not is_capped:
+                tiles = " x ".join(str(size) for name, size in sizes.items() if name[0] == "B")
+                _compiler._warn(f"{op} passes over tiles of {tiles}: {cause}")
+    raise CompileError(str(refusal))
+
+
+def restricted(device: Device) -> tuple[Device, bool]:
+    """The device as the active targets describe it, and whether they cap its shared memory."""
+    described = _target.restricted(device)
+    return described, described.shared_memory < device.shared_memory

@@ -1,0 +1,99 @@
+"""The weight-gradient product, dense and grouped along K."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from .. import _runtime
+from .._errors import ArgumentError
+from .._runtime import Call, bind, empty
+from ..kernels import training
+from ..lang import _target
+from ..lang._kernel import remember
+from ..lang._schedule import Schedule
+from ..lang._sizes import cdiv
+from ._fitting import Tiling, first_that_fits, restricted, usable_sms
+from ._options import switch
+
+_targets = _target.active.get
+_calls: dict[Hashable, _runtime.Kernel] = {}
+
+
+def weight_gradient(
+    a: Any,
+    a_scale: Any,
+    b: Any,
+    b_scale: Any,
+    *,
+    block_offsets: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+    num_sms: int | None = None,
+) -> Any:
+    """`a @ b.T` in FP32 for FP8 `a[M, K]` and `b[N, K]`, where K counts tokens.
+
+    Args:
+        a_scale: `[M, ceil(K / 128)]`, in any layout.
+        b_scale: `[N, ceil(K / 128)]`, in any layout.
+        block_offsets: `[G + 1]` int32, read on the device. Group `i` sums the blocks of 128 along K
+            from `block_offsets[i]` up to `block_offsets[i + 1]`.
+        out: `[M, N]`, or `[G, M, N]` with `block_offsets`. It is allocated if left out.
+        accumulate: Adds to `out`.
+        num_sms: The most SMs to use.
+    """
+    if out is None:
+        if switch(accumulate, "accumulate"):
+            raise ArgumentError("`accumulate` needs an `out` to add to")
+        try:
+            groups = () if block_offsets is None else (max(block_offsets.shape[0] - 1, 0),)
+            out = empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
+        except (AttributeError, IndexError, TypeError):
+            _explain_bad_input(bind(a, a_scale, b, b_scale, None, block_offsets))
+            raise
+    call = bind(a, a_scale, b, b_scale, out, block_offsets)
+    key = (call.key, accumulate, num_sms, _targets())
+    try:
+        kernel = _calls[key]
+    except (KeyError, TypeError):
+        kernel = None
+    if kernel is None:
+        kernel = _prepare(call, switch(accumulate, "accumulate"), num_sms)
+        if kernel is None:
+            return out
+        remember(_calls, key, kernel)
+    kernel.launch(call, num_sms)
+    return out
+
+
+def _explain_bad_input(call: Call) -> None:
+    offsets = call.arguments[5]
+    if offsets.kind != "none" and len(offsets.shape) != 1:
+        raise ArgumentError("`block_offsets` must be a tensor of shape [G + 1]")
+    training.weight_gradient._signature.specialise(call.arguments[:5], {})
+
+
+def _tilings(groups: int | None, m: int, n: int, sms: int) -> Iterator[Tiling]:
+    lead = () if groups is None else (1,)
+    pair = (*lead, 2, 1) if sms > 1 and m > 128 else None
+    if (groups or 1) * cdiv(m, 128) * cdiv(n, 192) >= sms:
+        yield Tiling({"BM": 128, "BN": 192}, Schedule(cluster=pair, piece=96, in_flight=1))
+    yield Tiling({"BM": 128, "BN": 128}, Schedule(cluster=pair, in_flight=1))
+    yield Tiling({"BM": 64, "BN": 64}, Schedule())
+
+
+def _prepare(call: Call, accumulate: bool, num_sms: Any) -> _runtime.Kernel | None:
+    """The kernel for a call not seen before, or None if the result is empty."""
+    is_grouped = call.arguments[5].kind != "none"
+    kernel = training.grouped_weight_gradient if is_grouped else training.weight_gradient
+    forms = kernel._signature.specialise(call.arguments[: 5 + is_grouped], {})
+    device = _runtime.device_of(call, training.grouped_weight_gradient._signature.names)
+    sms = usable_sms(device, num_sms)
+    shape = call.arguments[4].shape
+    if 0 in shape:
+        return None
+    tilings = _tilings(shape[0] if is_grouped else None, shape[-2], shape[-1], sms)
+    constants = {"ACCUMULATE": accumulate}
+    return first_that_fits(
+        "weight_gradient", kernel, forms, constants, tilings, *restricted(device)
+    )
