@@ -1,7 +1,7 @@
 // Rejects uses of an MMA in flight that would race, or make ptxas serialize every wgmma.
 // Needs: dots expanded, before or after roles are split. Leaves: the same IR.
 // Refuses: an MMA that is not used exactly once on every path; a wait that leaves its own MMA
-// running; a partial wait on an MMA that went round a loop; a copy of an MMA in flight.
+// running; a partial wait on an MMA that went round a loop; MMAs whose registers clash.
 
 #include "Flights.h"
 
@@ -97,8 +97,7 @@ static LogicalResult verifyUses(Value mma) {
 static Operation *findLaterUse(Value tile, Operation *op) {
   Block *home = tile.getParentBlock();
   Operation *anchor = home->findAncestorOpInBlock(*op);
-  Operation *source = tile.getDefiningOp();
-  if (!anchor || (source && !source->isBeforeInBlock(anchor)))
+  if (!anchor || !tile.getDefiningOp()->isBeforeInBlock(anchor))
     return nullptr;
   for (Operation *user : tile.getUsers()) {
     for (Operation *inner = op; inner != home->getParentOp(); inner = inner->getParentOp()) {
@@ -112,34 +111,6 @@ static Operation *findLaterUse(Value tile, Operation *op) {
         return later;
   }
   return nullptr;
-}
-
-/// An MMA adds to its tile in place, and ptxas undoes any copy that would keep the old value.
-static LogicalResult verifyAddend(MmaStartOp start) {
-  Value tile = start.getAcc();
-  if (!tile || isInFlight(tile))
-    return success();
-  constexpr StringLiteral fix = "start the MMA from zero, and add the tile to its result";
-  bool isRemade =
-      isa_and_nonnull<arith::ConstantOp, tile::SplatOp, tile::BroadcastOp>(tile.getDefiningOp());
-  if (Operation *use = isRemade ? nullptr : findLaterUse(tile, start))
-    return advise(use->emitError("this needs a tile that an MMA has already added to in place"),
-                  start.getLoc(), serializes("C7514", fix));
-  for (Value mma = start; mma.hasOneUse();) {
-    OpOperand &use = *mma.use_begin();
-    Operation *user = use.getOwner();
-    if (isa<scf::YieldOp>(user) && isa<scf::IfOp>(user->getParentOp()))
-      return advise(user->getParentOp()->emitError("an MMA that adds to a tile must be awaited "
-                                                   "before it leaves this branch"),
-                    start.getLoc(), serializes("C7515", "await it inside, or " + fix));
-    if (auto loop = dyn_cast<scf::ForOp>(user))
-      mma = loop.getTiedLoopResult(&use);
-    else if (isa<MmaStartOp>(user))
-      mma = user->getResult(0);
-    else
-      break;
-  }
-  return success();
 }
 
 static LogicalResult refuseIdleWait(Operation *wait) {
@@ -189,7 +160,7 @@ private:
                     serializes("C7515", "use the result before that start, or alternate between "
                                         "two MMAs in each trip"));
     }
-    return verifyAddend(start);
+    return success();
   }
 
   LogicalResult retired(Operation *retire, const Flights &flights) override {

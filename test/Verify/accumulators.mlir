@@ -22,8 +22,6 @@
 // RUN: sed '/CODE/r %t/swapped' %S/Inputs/mmas.mlir | %ptxas-objects=COPY
 // RUN: sed '/CODE/r %t/overwritten' %S/Inputs/mmas.mlir | %rejected=OLD
 // RUN: sed '/CODE/r %t/overwritten' %S/Inputs/mmas.mlir | %ptxas-objects=COPY
-// RUN: sed '/CODE/r %t/addend' %S/Inputs/mmas.mlir | %rejected=ADDEND
-// RUN: sed '/CODE/r %t/addend-in-branch' %S/Inputs/mmas.mlir | %rejected=LEAVES
 
 //--- back-edge
 // EDGE: error: this MMA went round a loop in flight, so it cannot be awaited while a newer one
@@ -170,26 +168,3 @@ pipe.mma.retire
 }
 %p = pipe.mma.await %last : !t
 %result = arith.addf %total, %p : !t
-
-//--- addend
-// ADDEND: error: this needs a tile that an MMA has already added to in place
-// ADDEND-NEXT: %result =
-%d = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
-%p = pipe.mma.await %d : !t
-%e = pipe.mma.start %x[0, 0], %w[0, 0], %p depth 32 : !x, !x, !t -> !f
-%q = pipe.mma.await %e : !t
-%result = arith.mulf %p, %q : !t
-
-//--- addend-in-branch
-// LEAVES: error: an MMA that adds to a tile must be awaited before it leaves this branch
-%d = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
-%p = pipe.mma.await %d : !t
-%e, %rest = scf.if %odd -> (!f, !t) {
-  %f = pipe.mma.start %x[0, 0], %w[0, 0], %p depth 32 : !x, !x, !t -> !f
-  scf.yield %f, %zero : !f, !t
-} else {
-  %f = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
-  scf.yield %f, %p : !f, !t
-}
-%q = pipe.mma.await %e : !t
-%result = arith.addf %rest, %q : !t

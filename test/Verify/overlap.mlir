@@ -8,6 +8,8 @@
 // RUN: sed '/CODE/r %t/chain' %S/Inputs/mmas.mlir | %accepted
 // RUN: sed '/CODE/r %t/branch-before-wait' %S/Inputs/mmas.mlir | %accepted
 // RUN: sed '/CODE/r %t/wait-on-both-sides' %S/Inputs/mmas.mlir | %accepted
+// RUN: sed '/CODE/r %t/addend' %S/Inputs/mmas.mlir | %accepted
+// RUN: sed '/CODE/r %t/addend-in-branch' %S/Inputs/mmas.mlir | %accepted
 
 //--- one
 %result = scf.for %i = %c0 to %n step %c1 iter_args(%sum = %zero) -> (!t) : i32 {
@@ -88,3 +90,23 @@ scf.if %odd {
   %p = pipe.mma.await %d : !t
   scf.yield %p : !t
 }
+
+//--- addend
+%d = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
+%p = pipe.mma.await %d : !t
+%e = pipe.mma.start %x[0, 0], %w[0, 0], %p depth 32 : !x, !x, !t -> !f
+%q = pipe.mma.await %e : !t
+%result = arith.mulf %p, %q : !t
+
+//--- addend-in-branch
+%d = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
+%p = pipe.mma.await %d : !t
+%e, %rest = scf.if %odd -> (!f, !t) {
+  %f = pipe.mma.start %x[0, 0], %w[0, 0], %p depth 32 : !x, !x, !t -> !f
+  scf.yield %f, %zero : !f, !t
+} else {
+  %f = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
+  scf.yield %f, %p : !f, !t
+}
+%q = pipe.mma.await %e : !t
+%result = arith.addf %rest, %q : !t

@@ -139,7 +139,7 @@ class Program:
             (acc, loans), kind = held.mmas.pop(rng.randrange(len(held.mmas))), "!f"
         elif rng.random() < 0.3:
             acc = rng.choice([held.total, *held.tiles])
-            if rng.random() < 0.9:
+            if rng.random() < 0.6:
                 held.total = "%zero" if acc == held.total else held.total
                 held.tiles = [tile for tile in held.tiles if tile != acc]
         self.emit(f"pipe.field %ring{ring}[{slot}] 0 : !x", f"{mma}x")
