@@ -21,7 +21,7 @@ from dsl_support import (
 import gemmc as g
 from gemmc import _compiler
 from gemmc.kernels.dense import dense
-from gemmc.ops import _dense, _selection, precompile, scaled_mm
+from gemmc.ops import _dense, _fitting, _selection, precompile, scaled_mm
 
 pytestmark = pytest.mark.filterwarnings("error:scaled_mm passes over")
 
@@ -167,7 +167,7 @@ def compiles(monkeypatch):
         return real(source, device)
 
     monkeypatch.setattr(_compiler, "compile_for", compile_for)
-    for owner, cache in ((_dense, "_calls"), (_dense, "_refusals"), (dense, "_variants")):
+    for owner, cache in ((_dense, "_calls"), (_fitting, "_refusals"), (dense, "_variants")):
         monkeypatch.setattr(owner, cache, {})
     return seen
 
@@ -246,7 +246,7 @@ def test_pytorch_tensors_on_the_emulator():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"a": np.zeros((4, 256), np.float32)}, "`a` must have dtype e4m3 or e5m2, not f32"),
+        ({"a": np.zeros((4, 256), np.float32)}, "`a` must have dtype e4m3 or e5m2 or bf16 or f16"),
         ({"a": [[1.0]]}, "`a` must be a tensor, but is a <class 'list'>"),
         ({"a": np.zeros((), E4M3)}, "`a` must have shape [M, K], not []"),
         ({"a": np.zeros((1, 4, 256), E4M3)}, "`a` must have shape [M, K], not [1, 4, 256]"),
@@ -266,7 +266,10 @@ def test_pytorch_tensors_on_the_emulator():
         ({"out": np.zeros((0, 64), BF16)}, "`out` must have shape [M, N] = [4, 64], not [0, 64]"),
         ({"out": np.zeros((4, 64))}, "`out` must have dtype bf16 or f16 or f32, not float64"),
         ({"out": np.zeros((4, 64), BF16), "out_dtype": np.float32}, "but `out_dtype` is f32"),
-        ({"out_dtype": np.int32}, "`out_dtype` must be bf16 or f16 or f32, not i32"),
+        (
+            {"out_dtype": np.int32},
+            "`out_dtype` must be bf16 or f16 or f32 or e4m3 or e5m2, not i32",
+        ),
         ({"out_dtype": []}, "`out_dtype` must be"),
         ({"num_sms": 0}, "`num_sms` must be"),
         ({"num_sms": [2]}, "`num_sms` must be"),
