@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -14,7 +15,7 @@ from .._runtime import HOST, Device
 from . import _target, _trace
 from ._dtypes import Annotation
 from ._function import trace_function
-from ._schedule import Schedule
+from ._schedule import Schedule, count_in
 from ._signature import Form, Signature, stand_in
 
 _CACHE_ENTRIES = 8192
@@ -92,8 +93,7 @@ class Kernel:
             raise _trace.error("a kernel cannot launch another; share code in a plain function")
         names = self._signature.names
         if len(arguments) != len(names) or not keywords.keys().isdisjoint(names):
-            values, keywords = self._signature.bind(arguments, keywords)
-            arguments = tuple(values)
+            arguments, keywords = self._split(arguments, keywords)
         if schedule is not None:
             self._checked(schedule)
         call = _runtime.bind(*arguments)
@@ -101,14 +101,12 @@ class Kernel:
             call.key,
             (keywords and _constants_key(keywords)) or (),
             schedule,
+            num_sms if num_sms is None else count_in("num_sms", num_sms, 1, sys.maxsize),
             _target.active.get(),
         )
         kernel = self._calls.get(key)
         if kernel is None:
-            constants = self._signature.bind(arguments, keywords)[1]
-            forms = self._signature.specialise(call.arguments, constants)
-            device = _target.restricted(_runtime.device_of(call, names))
-            kernel = self._load(forms, constants, self._checked(schedule), device)
+            kernel = self._prepare(call, arguments, keywords, self._checked(schedule), num_sms)
             remember(self._calls, key, kernel)
         kernel.launch(call, num_sms)
 
@@ -123,6 +121,28 @@ class Kernel:
         source, device = self._describe(arguments, schedule, keywords)
         bundle = _compiler.compile_for(source, _target.restricted(device))
         return Compiled(source, bundle.ptx, bundle.cubin, json.loads(bundle.plan), bundle.explain)
+
+    def _split(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The run-time arguments in order, and the constants that the caller set."""
+        constants = self._signature.constants
+        values = self._signature.bind(arguments, {**dict.fromkeys(constants), **keywords})[0]
+        return tuple(values), {name: keywords[name] for name in constants if name in keywords}
+
+    def _prepare(
+        self,
+        call: _runtime.Call,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        schedule: Schedule,
+        num_sms: int | None,
+    ) -> _runtime.Kernel:
+        """The kernel for a call not seen before. `keywords` holds only constants."""
+        constants = self._signature.bind(arguments, keywords)[1]
+        forms = self._signature.specialise(call.arguments, constants)
+        device = _target.restricted(_runtime.device_of(call, self._signature.names))
+        return self._load(forms, constants, schedule, device)
 
     def _checked(self, schedule: Any) -> Schedule:
         if schedule is not None and not isinstance(schedule, Schedule):

@@ -1,0 +1,105 @@
+"""Measures how far the tiles that `scaled_mm` chooses are from the best that it could."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from .. import _compiler, _runtime
+from .._errors import CompileError
+from ..kernels.dense import dense
+from ..lang._dtypes import bf16, e4m3, f32
+from ..lang._signature import stand_in
+from ..lang._sizes import cdiv
+from ..ops import _dense, _selection
+from ._rig import Expected, Rig
+from ._search import Builder, Progress, Search, Trial
+from ._space import Candidate
+
+Shape = tuple[int, ...]
+_Jobs = dict[Candidate, "Future[_compiler.Bundle]"]
+
+
+class Outcome(NamedTuple):
+    shape: Shape
+    default: Trial
+    trials: list[Trial]
+    """From the best."""
+
+    @property
+    def gap(self) -> float | None:
+        """How much longer the default takes than the best, as a fraction."""
+        ours, best = self.default.microseconds, self.trials[0].microseconds
+        return ours / best - 1 if ours and best else None
+
+
+class _DenseRig(Rig):
+    """The benchmark's operands, checked against their FP64 product."""
+
+    def __init__(self, pool: Any, shape: Shape, emulated: bool) -> None:
+        from ..bench import _data
+
+        m, n, k = shape
+        sets, rotation = (
+            (_data.dense_operands(pool, m, n, k, 1), None)
+            if emulated
+            else _data.dense_sets(pool, m, n, k)
+        )
+        super().__init__([(*x[:4], None, x.out) for x in sets], rotation, None)
+        self._out = sets[0].out
+        self._expected = Expected(_data.dense_reference(sets[0]), "bf16")
+
+    def check(self, kernel: _runtime.Kernel, access: Mapping[str, str]) -> str | None:
+        self._out.fill_(float("nan"))
+        self.launch(kernel)
+        count = self._expected.difference(self._out)
+        return count and f"it differs from the FP64 product in {count}"
+
+
+def _submit(
+    builder: Builder, shape: Shape, device: _runtime.Device, constant: bool
+) -> tuple[_Jobs, list[Candidate]]:
+    """The compiles for a shape, and the candidates in the order that the op tries them."""
+    m, n, k = shape
+    depth = cdiv(k, 128)
+    tensors = e4m3[m, k], f32[depth, m].T, e4m3[n, k], f32[cdiv(n, 128), depth], bf16[m, n]
+    arguments = [stand_in(tensor, "") for tensor in tensors]
+    arguments[1] = arguments[1]._replace(strides=(1, cdiv(m, 4) * 4))
+    arguments.insert(4, _runtime.bind(None).arguments[0])
+    forms = _dense._forms(arguments)
+    options = _dense._Problem(arguments, device, constant, None, False).options
+
+    def candidate(choice: _selection.Choice) -> Candidate:
+        return Candidate({"BM": choice.bm, "BN": choice.bn, "BK": choice.bk}, choice.schedule)
+
+    ranked = list(map(candidate, _selection.rank(m, n, k, **options)))
+    offered = map(candidate, getattr(_selection, "candidates", _selection.rank)(m, n, k, **options))
+    jobs = {
+        c: builder.submit(forms, c.constants | {"CONSTANT_WEIGHTS": constant}, c.schedule)
+        for c in (*ranked[:1], *offered)
+    }
+    return jobs, ranked
+
+
+def tune_dense(
+    shapes: Sequence[Shape], device: _runtime.Device, *, constant_weights: bool, progress: bool
+) -> Iterator[Outcome]:
+    from ..bench._data import Pool
+
+    pool = Pool("cpu" if device.emulated else "cuda")
+    with Builder(dense, device) as builder:
+        # Later shapes compile while earlier ones are timed.
+        submitted = [_submit(builder, shape, device, constant_weights) for shape in shapes]
+        for shape, (jobs, ranked) in zip(shapes, submitted, strict=True):
+            title = " x ".join(map(str, shape))
+            search = Search(_DenseRig(pool, shape, device.emulated), Progress(title, progress))
+            search.heat(jobs)
+            default = next((c for c in ranked if c in jobs and not jobs[c].exception()), None)
+            if default is None:
+                raise CompileError(f"`scaled_mm` has no tiles for {title}")
+            search.final([default])
+            time, failure = search.time_of(default), search.failures.get(default)
+            yield Outcome(
+                shape, Trial(default.constants, default.schedule, time, failure), search.trials()
+            )
