@@ -252,6 +252,26 @@ def test_bounds_read_from_memory(device):
     assert_exact(copy, expected)
 
 
+@pytest.mark.parametrize("cut", ["rows", "columns", "both"])
+def test_a_store_stops_where_its_blocks_do(device, cut):
+    @g.kernel
+    def corner(a: g.bf16[64, 64], ends: i32[2], out: g.bf16[64, 64]):
+        for _ in g.work(1):
+            m = g.span(0, 64, stop=None if cut == "columns" else ends[0])
+            n = g.span(0, 64, stop=None if cut == "rows" else ends[1])
+            out[m, n] = a[m, :] @ a[n, :].T
+
+    a = RNG(0).integers(-2, 3, (64, 64)).astype(BF16)
+    for rows, columns in ((37, 21), (48, 64), (0, 0), (99, 99)):
+        out, expected = unwritten((64, 64), BF16), unwritten((64, 64))
+        device(corner, a, np.array([rows, columns], np.int32), out)
+        kept = slice(64 if cut == "columns" else rows), slice(64 if cut == "rows" else columns)
+        expected[kept] = (a.astype(np.float32) @ a.astype(np.float32).T)[kept]
+        assert_exact(out, expected)
+    explanation = corner.compile(g.bf16[64, 64], i32[2], g.bf16[64, 64]).explanation
+    assert ("`out` stores by tma" in explanation) == (cut != "both")
+
+
 def test_variables_in_nested_loops_and_conditionals(device):
     @g.kernel
     def count(limits: i32[M], out: i32[M, 4], marks: i32[M]):

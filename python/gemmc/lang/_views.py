@@ -143,11 +143,15 @@ class _Access:
             kept = converted.shape[-rank:] if rank else converted.shape[-1:]
             converted = _shapes.reshape(converted, kept)
         tile = _shapes.broadcast(converted, view.dtype, self.shape or (1,), self.axes or (None,))
-        indices, along = [], list(self.along)
-        # Padding inside the tensor is sent to the coordinate -1, where stores are dropped.
+        indices, along, until = [], list(self.along), ""
+        # A store can end one dimension early. Other padding inside the tensor is sent to the
+        # coordinate -1, where stores are dropped.
         for dim, part in enumerate(self.parts):
             if isinstance(part, Block) and part._is_clipped_by(view.shape[dim]):
                 indices.append(part.start)
+            elif isinstance(part, Block) and not until:
+                indices.append(part.start)
+                until = f" until {_arithmetic.operand(part.stop)._ssa} dim {dim}"
             elif isinstance(part, Block):
                 inside = _arithmetic.where(part.indices < part.stop, part.indices, -1)
                 indices.append(_shapes.place(inside, [along[dim]], rank))
@@ -156,7 +160,7 @@ class _Access:
                 indices.append(_shapes.fill_padding(part, part._edges, -1))
             else:
                 indices.append(part)
-        address = view._address(indices, along, len(tile.shape))
+        address = view._address(indices, along, len(tile.shape)) + until
         _trace.current().write(f"tile.store {tile._ssa}, {address} : {tile._type}, {view._memref}")
 
 
