@@ -1,0 +1,218 @@
+"""`grouped_scaled_mm`: exact in every layout, whatever the groups and whatever lies beside them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from dsl_support import (
+    BF16,
+    E4M3,
+    E5M2,
+    E8M0,
+    assert_exact,
+    assert_only_writes,
+    dequantised,
+    embedded,
+    on_emulator,
+    powers_of_two,
+    small_integers,
+)
+
+import gemmc as g
+from gemmc.ops import grouped_scaled_mm
+
+pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
+LAYOUTS = ["offsets", "group_ids", "counts"]
+UNTOUCHED = -12288.0
+
+
+@dataclass
+class Groups:
+    """An exact problem. Rows whose `owner` is no group hold garbage."""
+
+    operands: tuple
+    layout: dict
+    owner: np.ndarray
+
+    @classmethod
+    def of(cls, layout, sizes, n, k, *, seed=0):
+        sizes = np.array(sizes)
+        if layout == "offsets":
+            offsets = np.cumsum([3, *sizes]).astype(np.int32)
+            owner = np.r_[[-1] * 3, np.arange(len(sizes)).repeat(sizes), [-1] * 6]
+            return cls.draw(owner, {"offsets": offsets}, len(sizes), n, k, seed)
+        if layout == "group_ids":
+            runs = [[group] * size + [-1] * (-size % 128) for group, size in enumerate(sizes)]
+            owner = np.array([*(group for run in runs for group in run), -1], np.int32)
+            return cls.draw(owner, {"group_ids": owner}, len(sizes), n, k, seed)
+        used = np.arange(sizes.max() // 4 * 4 + 4) < sizes[:, None]
+        owner = np.where(used, np.arange(len(sizes))[:, None], -1)
+        return cls.draw(owner, {"counts": sizes.astype(np.int32)}, len(sizes), n, k, seed)
+
+    @classmethod
+    def draw(cls, owner, layout, groups, n, k, seed=0):
+        rng, depth = np.random.default_rng(seed), g.cdiv(k, 128)
+        a = small_integers(rng, (*owner.shape, k), E4M3)
+        a_scale = powers_of_two(rng, (*owner.shape[:-1], depth, owner.shape[-1])).swapaxes(-1, -2)
+        b = small_integers(rng, (groups, n, k), E4M3)
+        b_scale = powers_of_two(rng, (groups, g.cdiv(n, 128), depth))
+        padding, idle = (owner < 0) | (owner >= groups), ~np.isin(np.arange(groups), owner)
+        a[padding] = b[idle] = b_scale[idle] = np.nan
+        a_scale[padding] = rng.choice([np.nan, np.inf, 3e38], (padding.sum(), depth))
+        return cls((a, a_scale, b, b_scale), layout, owner)
+
+    def expected(self, bias=None):
+        a, a_scale, b, b_scale = self.operands
+        result = np.full((*self.owner.shape, b.shape[1]), UNTOUCHED)
+        for group in np.intersect1d(self.owner, np.arange(len(b))):
+            rows = self.owner == group
+            weights = dequantised(b[group], b_scale[group], (128, 128))
+            result[rows] = dequantised(a[rows], a_scale[rows], (1, 128)) @ weights.T
+            result[rows] += 0 if bias is None else bias[group].astype(np.float64)
+        return result
+
+    def check(self, device, dtype=BF16, **options):
+        expected = self.expected(options.get("bias"))
+        out = np.full(expected.shape, UNTOUCHED).astype(dtype)
+        device(grouped_scaled_mm, *self.operands, **self.layout, out=out, **options)
+        assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("expected_rows", [4, 300])
+@pytest.mark.parametrize(
+    "sizes", [(0, 1, 128, 0, 133, 192), (0,) * 6, (0, 0, 0, 0, 0, 1)], ids=["mixed", "none", "one"]
+)
+def test_groups_of_awkward_sizes(device, layout, expected_rows, sizes):
+    # Three tiles along N leave the second CTA of a cluster without one.
+    Groups.of(layout, sizes, 576, 256).check(device, expected_rows=expected_rows)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_384_groups(device, layout):
+    rng = np.random.default_rng(1)
+    sizes = rng.integers(1, 20, 384) * (rng.random(384) < 0.1)
+    Groups.of(layout, sizes, 64, 128).check(device, expected_rows=2)
+
+
+@pytest.mark.parametrize("expected_rows", [12, 20, 40, 64, 100, 192, 256])
+def test_every_height_of_tile(device, expected_rows):
+    rng = np.random.default_rng(expected_rows)
+    for seed in range(2):
+        sizes = rng.integers(0, 2 * expected_rows, 3)
+        Groups.of("offsets", sizes, 328, 208, seed=seed).check(device, expected_rows=expected_rows)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_in_any_order(device, seed):
+    rng = np.random.default_rng(seed)
+    runs = rng.choice([-7, -1, 0, 1, 2, 3, 4, 5, 6, 2**32], 24)
+    owner = runs.repeat(rng.choice([1, 2, 9, 50], 24))
+    Groups.draw(owner, {"group_ids": owner}, 6, 64, 128, seed).check(device, expected_rows=4)
+
+
+def test_bounds_are_kept_inside_the_tensor(device):
+    owner = np.repeat([0, 1], [5, 15])
+    Groups.draw(owner, {"offsets": np.array([-9, 5, 2**32, 2**33])}, 3, 64, 128).check(device)
+    owner = np.array([[-1] * 8, [1] * 8, [2] * 3 + [-1] * 5])
+    Groups.draw(owner, {"counts": np.array([-1, 2**32 + 1, 3])}, 3, 64, 128).check(device)
+
+
+def test_offsets_that_do_not_ascend_stay_inside_the_tensors(device):
+    problem = Groups.of("offsets", [40] * 40, 64, 128)
+    offsets = np.resize([0, 1609], 41).astype(np.int32)
+    out = embedded(np.zeros((1609, 64), BF16), after=8)
+    with assert_only_writes(out):
+        device(grouped_scaled_mm, *problem.operands, offsets, out=out, expected_rows=300)
+
+
+@pytest.mark.parametrize("layout", ["offsets", "counts"])
+def test_bias_and_other_dtypes(device, layout):
+    problem = Groups.of(layout, (70, 0, 9), 200, 256)
+    a, a_scale, b, b_scale = problem.operands
+    a_scale[problem.owner < 0] = np.nan
+    problem.operands = a.astype(E5M2), a_scale.astype(BF16, order="C"), b, b_scale.astype(E8M0)
+    bias = small_integers(np.random.default_rng(0), (3, 200), np.float16)
+    problem.check(device, np.float32, bias=bias)
+
+
+def test_the_result_is_allocated(device):
+    problem = Groups.of("offsets", (5, 9), 64, 128)
+    out = device(grouped_scaled_mm, *problem.operands, **problem.layout, out_dtype=np.float16)
+    assert out.dtype == np.float16
+    assert_exact(out[3:17], problem.expected()[3:17])
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "n", "k"), [(0, 2, 64, 128), (4, 0, 64, 128), (4, 2, 0, 128), (4, 2, 64, 0)]
+)
+def test_a_size_of_zero(device, rows, groups, n, k):
+    owner = np.zeros(rows, np.int32)
+    Groups.draw(owner, {"group_ids": owner}, groups, n, k).check(device)
+
+
+def test_limits_on_sms_and_shared_memory(device):
+    problem = Groups.of("offsets", (150, 140), 320, 128)
+    with g.Target(max_shared_memory=48 * 1024):
+        problem.check(device, num_sms=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"offsets": None}, "exactly one of"),
+        ({"counts": np.zeros(2, np.int32)}, "exactly one of"),
+        ({"offsets": np.zeros(2, np.int32)}, "`offsets` must have shape"),
+        ({"offsets": [0, 1, 2]}, "`offsets` must be a tensor"),
+        ({"offsets": np.zeros(3, np.float32)}, "`offsets` must have dtype i32 or i64"),
+        ({"offsets": None, "group_ids": np.zeros(3, np.int32)}, "`group_ids` must have shape"),
+        ({"offsets": None, "counts": np.zeros(2, np.int32)}, r"`a` must have shape \[G, R, K\]"),
+        ({"bias": np.zeros(64, np.float32)}, "`bias` must have shape"),
+        ({"out": np.zeros((23, 64), BF16), "out_dtype": np.float32}, "`out` has dtype bf16"),
+        ({"out_dtype": np.int32}, "`out_dtype` must be"),
+        ({"expected_rows": -1}, "`expected_rows`"),
+        ({"expected_rows": [4]}, "`expected_rows`"),
+        ({"num_sms": 0}, "`num_sms`"),
+    ],
+)
+def test_a_bad_call_is_refused_by_name(change, message):
+    problem = Groups.of("offsets", (5, 9), 64, 128)
+    with pytest.raises(g.ArgumentError, match=message):
+        on_emulator(grouped_scaled_mm, *problem.operands, **problem.layout | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rows", [20, 64, 192, 700])
+def test_many_tiles(layout, rows):
+    from dsl_support import on_gpu
+
+    sizes = np.random.default_rng(rows).integers(0, 2 * rows, 12)
+    Groups.of(layout, sizes, 3072, 256).check(on_gpu, expected_rows=rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_graph_replays_with_new_groups(layout):
+    import torch
+
+    def upload(array):
+        bits = torch.from_numpy(np.ascontiguousarray(array).view(np.uint8)).cuda()
+        return bits.view(getattr(torch, array.dtype.name))
+
+    problems = [
+        Groups.of(layout, sizes, 576, 256, seed=seed)
+        for seed, sizes in enumerate([(300, 0, 5, 128), (0, 128, 300, 5), (5, 300, 128, 0)])
+    ]
+    inputs = [[*map(upload, (*each.operands, each.layout[layout]))] for each in problems]
+    *operands, groups = static = [tensor.clone() for tensor in inputs[0]]
+    out = grouped_scaled_mm(*operands, **{layout: groups}, out_dtype=torch.float32)
+    grouped_scaled_mm(*operands, **{layout: groups}, out=out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        grouped_scaled_mm(*operands, **{layout: groups}, out=out)
+    for problem, tensors in zip(problems, inputs, strict=True):
+        for old, new in zip(static, tensors, strict=True):
+            old.copy_(new)
+        out.fill_(UNTOUCHED)
+        graph.replay()
+        assert_exact(out.cpu().numpy(), problem.expected())
