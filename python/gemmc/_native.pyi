@@ -15,8 +15,8 @@ class Call:
 
 @final
 class Kernel:
-    def launch(self, call: Call, num_sms: int | None = None, /) -> None:
-        """Checks the guards and launches with the arguments that are not None."""
+    def launch(self, call: Call, num_sms: int | None = None, more: Call = ..., /) -> None:
+        """Checks the guards and launches with the arguments that are not None, then `more`'s."""
 
     def load(self, device: int, /) -> None:
         """Loads the code onto a GPU now, instead of at the first launch."""

@@ -71,10 +71,18 @@ int32_t readSmLimit(PyObject *object) {
 
 PyObject *launch(PyObject *self, PyObject *const *objects, Py_ssize_t count) {
   return entryPoint([&] {
-    if (count < 1 || count > 2 || Py_TYPE(objects[0]) != Box<Call>::type)
-      raise(PyExc_TypeError, "launch takes a Call and, optionally, num_sms");
+    if (count < 1 || count > 3 || Py_TYPE(objects[0]) != Box<Call>::type ||
+        (count == 3 && Py_TYPE(objects[2]) != Box<Call>::type))
+      raise(PyExc_TypeError, "launch takes a Call and, optionally, num_sms and another Call");
     const Call &call = Box<Call>::open(objects[0]);
     std::span<const gemmc_argument> arguments = call.launchArguments();
+    std::vector<gemmc_argument> joined;
+    if (count == 3) {
+      std::span<const gemmc_argument> more = Box<Call>::open(objects[2]).launchArguments();
+      joined.assign(arguments.begin(), arguments.end());
+      joined.insert(joined.end(), more.begin(), more.end());
+      arguments = joined;
+    }
     gemmc_launch_options options{sizeof(options)};
     options.sm_limit = count > 1 ? readSmLimit(objects[1]) : 0;
     if (call.device() != GEMMC_HOST) {

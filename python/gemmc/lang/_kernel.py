@@ -7,9 +7,9 @@ import json
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
-from .. import _compiler, _runtime
+from .. import _compiler, _runtime, _timeline
 from .._errors import ArgumentError
 from .._runtime import HOST, Device
 from . import _target, _trace
@@ -177,11 +177,20 @@ class Kernel:
         device: Device,
     ) -> _runtime.Kernel:
         """The compiled kernel, which is traced only the first time."""
-        key = (tuple(forms), _constants_key(constants), schedule, device)
-        if (kernel := self._variants.get(key)) is None:
-            bundle = _compiler.compile_for(self._trace(forms, constants, schedule), device)
-            kernel = remember(self._variants, key, _runtime.load(bundle))
-        return kernel
+        recorded = _timeline.current.get() is not None
+        key = (tuple(forms), _constants_key(constants), schedule, device, recorded)
+        if (kernel := self._variants.get(key)) is not None:
+            return kernel
+        if recorded:
+            source = _timeline.trace_recorded(
+                self._function, self._signature, forms, constants, schedule
+            )
+            bundle = _compiler.compile_for(source, device)
+            kernel = cast(_runtime.Kernel, _timeline.RecordedKernel(bundle))
+        else:
+            source = self._trace(forms, constants, schedule)
+            kernel = _runtime.load(_compiler.compile_for(source, device))
+        return remember(self._variants, key, kernel)
 
 
 @overload
