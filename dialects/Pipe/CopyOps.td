@@ -33,13 +33,13 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
         : memref<7168x7168xf8E4M3FN>, !pipe.buffer<256x128xf8E4M3FN, minor 1, swizzle 128>
     ```
   }];
-  let arguments = (ins Tile_Transfer:$transfer, Tile_View:$view, Variadic<I32>:$indices,
+  let arguments = (ins Tile_Transfer:$transfer, Tile_View:$view, Variadic<Tile_Index>:$indices,
                        DenseI64ArrayAttr:$along, Optional<Pipe_TensorMapType>:$map,
                        Pipe_BufferType:$buffer, OptionalAttr<I64Attr>:$axis,
                        OptionalAttr<Tile_Eviction>:$eviction);
   let assemblyFormat = [{
-    $transfer $view `[` $indices `]` `along` $along (`map` $map^)? `to` $buffer (`evict` $eviction^)?
-    attr-dict `:` type($view) `,` qualified(type($buffer))
+    $transfer $view custom<Indices>($indices, type($indices)) `along` $along (`map` $map^)? `to` $buffer
+    (`evict` $eviction^)? attr-dict `:` type($view) `,` qualified(type($buffer))
   }];
   let extraClassDeclaration = [{
     tile::Access getAccess();
@@ -48,17 +48,16 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
   let hasVerifier = 1;
 }
 
-def Pipe_PrefetchOp : Pipe_Op<"prefetch", [AttrSizedOperandSegments]> {
+def Pipe_PrefetchOp : Pipe_Op<"prefetch"> {
   let summary = "A producer asks L2 for what a `pipe.copy` into a buffer of this type would read";
   let description = [{
     L2 is where every SM's writes meet, so this is safe even while the previous kernel writes the view.
+    Threads ask, a line each: a prefetch by TMA would keep that engine as busy as the copy itself.
   }];
   let arguments = (ins Tile_View:$view, Variadic<I32>:$indices, DenseI64ArrayAttr:$along,
-                       Optional<Pipe_TensorMapType>:$map, Pipe_BufferTypeAttr:$buffer,
-                       OptionalAttr<I64Attr>:$axis, Pipe_Within<0, 7>:$producer);
+                       Pipe_BufferTypeAttr:$buffer, Pipe_Within<0, 7>:$producer);
   let assemblyFormat = [{
-    $view `[` $indices `]` `along` $along (`map` $map^)? `as` $buffer `producer` $producer attr-dict `:`
-    type($view)
+    $view `[` $indices `]` `along` $along `as` $buffer `producer` $producer attr-dict `:` type($view)
   }];
   let extraClassDeclaration = "tile::Access getAccess();";
   let hasVerifier = 1;
@@ -82,15 +81,18 @@ def Pipe_StagedStoreOp : Pipe_Op<"staged_store", [AttrSizedOperandSegments]> {
   let summary = "A `tile.store` that passes through shared memory";
   let description = [{
     Each team writes its share of the tile, which is a box, to a buffer of type `share`. It then stores the
-    box by TMA if there is a `map`, and otherwise by the widest stores that the view allows.
+    box by TMA if there is a `map`, and otherwise by the widest stores that the view allows. TMA clips only
+    at the view's own edge, so a box that reaches `until` goes by those stores too.
   }];
   let arguments = (ins Tile_Tile:$value, Tile_View:$view, Variadic<I32>:$indices, DenseI64ArrayAttr:$along,
                        Pipe_StagingType:$staging, Pipe_BufferTypeAttr:$share,
                        Optional<Pipe_TensorMapType>:$map, Optional<I1>:$when,
-                       OptionalAttr<Tile_Eviction>:$eviction);
+                       OptionalAttr<Tile_Eviction>:$eviction, Optional<I32>:$until,
+                       OptionalAttr<I64Attr>:$until_dim);
   let assemblyFormat = [{
     $value `,` $view `[` $indices `]` `along` $along `through` $staging `as` $share (`map` $map^)?
-    (`when` $when^)? (`evict` $eviction^)? attr-dict `:` type($value) `,` type($view)
+    (`until` $until^ `dim` $until_dim)? (`when` $when^)? (`evict` $eviction^)? attr-dict `:`
+    type($value) `,` type($view)
   }];
   let extraClassDeclaration = "tile::Access getAccess();";
   let hasVerifier = 1;
@@ -117,7 +119,7 @@ def Pipe_ShareOp : Pipe_Op<"share"> {
   let summary = "Puts a tile in shared memory, where every consumer thread and wgmma can read it";
   let description = [{
     All consumer threads meet before and after the write. The buffer is this operation's own, and holds
-    the tile until the operation runs again.
+    the tile until the operation runs again. A row-major buffer with no swizzle may reshape the tile.
 
     ```mlir
     %p = pipe.share %probabilities : tensor<64x64xbf16> -> !pipe.buffer<64x64xbf16, minor 1, swizzle 128>

@@ -8,6 +8,8 @@
 
 using namespace gemmc;
 using namespace gemmc::pipe;
+using tile::parseIndices;
+using tile::printIndices;
 
 #include "dialects/Pipe/Dialect.cpp.inc"
 #define GET_ATTRDEF_CLASSES

@@ -94,17 +94,14 @@ tile::Access PrefetchOp::getAccess() {
                            getBuffer().getShape());
 }
 
-LogicalResult PrefetchOp::verify() {
-  if (failed(getAccess().verify(*this)))
-    return failure();
-  if (getAxis() && *getAxis() >= tile::Schedule::of(*this).cluster.size())
-    return emitOpError("names an axis that the schedule's cluster does not have");
-  return getMap() ? verifyBoxes(*this, getMap(), getAccess(), getBuffer()) : success();
-}
+LogicalResult PrefetchOp::verify() { return getAccess().verify(*this); }
 
 tile::Access StagedStoreOp::getAccess() {
-  return tile::Access::get(getView(), getIndices(), getAlong(), std::nullopt,
-                           getValue().getType().getShape());
+  tile::Access access = tile::Access::get(getView(), getIndices(), getAlong(), std::nullopt,
+                                          getValue().getType().getShape());
+  access.until = getUntil();
+  access.untilDim = getUntilDim();
+  return access;
 }
 
 LogicalResult StagedStoreOp::verify() {
@@ -139,8 +136,11 @@ LogicalResult ReadOp::verify() {
 }
 
 LogicalResult ShareOp::verify() {
-  if (getType().getShape() != getValue().getType().getShape() ||
-      getType().getElementType() != getValue().getType().getElementType())
+  BufferType buffer = getType();
+  RankedTensorType tile = getValue().getType();
+  bool reshapes = buffer.getSwizzle() == 0 && buffer.getMinor() == buffer.getRank() - 1 &&
+                  computeProduct(buffer.getShape()) == tile.getNumElements();
+  if ((buffer.getShape() != tile.getShape() && !reshapes) || buffer.getElementType() != tile.getElementType())
     return emitOpError("needs a buffer of the tile's shape and elements");
   return success();
 }

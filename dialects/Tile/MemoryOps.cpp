@@ -50,6 +50,8 @@ LogicalResult Access::verify(Operation *op) const {
   if (indices.size() != rank || along.size() != rank || block.size() != rank)
     return op->emitOpError("needs one index, `along` entry and `block` size for each of the ")
            << rank << " dimensions of `" << Argument(view).getName() << "`";
+  if (bool(until) != untilDim.has_value() || untilDim.value_or(0) >= std::max<size_t>(rank, 1))
+    return op->emitOpError("needs one of the view's dimensions for `until`");
   for (int64_t tileDim : along)
     if (tileDim < -1 || tileDim >= int64_t(shape.size()) ||
         (tileDim >= 0 && llvm::count(along, tileDim) > 1))
@@ -108,8 +110,11 @@ LogicalResult LoadOp::verify() {
 }
 
 Access StoreOp::getAccess() {
-  return Access::get(getView(), getIndices(), getAlong(), std::nullopt,
-                     getShape(getValue().getType()));
+  Access access = Access::get(getView(), getIndices(), getAlong(), std::nullopt,
+                              getShape(getValue().getType()));
+  access.until = getUntil();
+  access.untilDim = getUntilDim();
+  return access;
 }
 
 LogicalResult StoreOp::verify() {

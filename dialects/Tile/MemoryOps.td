@@ -83,17 +83,20 @@ def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>, AttrSizedOperand
   let summary = "Writes a tile to a view";
   let description = [{
     Addresses elements as `tile.load` does, so an index tile scatters. Elements outside the view are
-    dropped, and so is the whole tile if `when` is false. Stores to one element have no order.
+    dropped, and so is the whole tile if `when` is false. `until` ends the view early along one of its
+    dimensions. Stores to one element have no order.
 
     ```mlir
     tile.store %d, %out[%m, %n] : tensor<128x256xbf16>, memref<?x7168xbf16>
+    tile.store %d, %out[%m, %n] until %end dim 0 : tensor<128x256xbf16>, memref<?x7168xbf16>
     ```
   }];
   let arguments = (ins Tile_Tile:$value, Tile_View:$view, Variadic<Tile_Index>:$indices,
-                       Optional<I1>:$when, OptionalAttr<DenseI64ArrayAttr>:$along);
+                       Optional<I1>:$when, OptionalAttr<DenseI64ArrayAttr>:$along, Optional<I32>:$until,
+                       OptionalAttr<I64Attr>:$until_dim);
   let assemblyFormat = [{
-    $value `,` $view custom<Indices>($indices, type($indices)) (`along` $along^)? (`when` $when^)?
-    attr-dict `:` type($value) `,` type($view)
+    $value `,` $view custom<Indices>($indices, type($indices)) (`along` $along^)?
+    (`until` $until^ `dim` $until_dim)? (`when` $when^)? attr-dict `:` type($value) `,` type($view)
   }];
   let extraClassDeclaration = "Access getAccess();";
   let hasVerifier = 1;

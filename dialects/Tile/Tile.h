@@ -61,6 +61,9 @@ struct Access {
   SmallVector<int64_t> block;
   /// The tile's shape; empty for a scalar.
   SmallVector<int64_t> shape;
+  /// Where the view ends along `untilDim`, if that is not just its size.
+  Value until;
+  std::optional<uint64_t> untilDim;
 
   static Access get(Value view, ValueRange indices, std::optional<ArrayRef<int64_t>> along,
                     std::optional<ArrayRef<int64_t>> block, ArrayRef<int64_t> shape);

@@ -1,5 +1,7 @@
 #include "gemmc/Analysis/Footprint.h"
 
+#include "gemmc/Analysis/Transfers.h"
+
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/SmallSet.h"
 #include "llvm/ADT/StringExtras.h"
@@ -37,9 +39,12 @@ int64_t gemmc::getFieldOffset(RingOp ring, int64_t field) {
 }
 
 int64_t gemmc::getSumOwners(func::FuncOp kernel) {
-  auto meets = [](Operation *op) {
+  int64_t threads = tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
+  auto meets = [&](Operation *op) {
     auto staging = dyn_cast<StagingOp>(op);
     bool crossesWarps = isa<ShareOp>(op) || (staging && staging.getWarps() > 1);
+    if (isa<tile::StoreOp, StagedStoreOp>(op) && getLayoutAttr(op->getOperand(0).getType()))
+      crossesWarps = isReadByOtherThreads(op->getOperand(1), getLayout(op->getOperand(0)), threads);
     return crossesWarps ? WalkResult::interrupt() : WalkResult::advance();
   };
   return kernel.walk(meets).wasInterrupted() ? 1 : tile::Schedule::of(kernel).splitK.value_or(1);

@@ -120,6 +120,8 @@ int64_t gemmc::getVectorWidth(const tile::Access &access, int64_t tileDim, bool 
       return 1;
   int64_t width = std::gcd<int64_t>(16, view.getRowAlignment(*dim)) / view.getElementBytes();
   width = std::gcd(width, std::gcd(getStartDivisor(access, *dim), access.shape[tileDim]));
+  if (access.untilDim == *dim)
+    width = std::gcd(width, getDivisor(access.until));
   if (mayStraddle)
     return width;
   return view.getType().isDynamicDim(*dim) ? 1 : std::gcd(width, view.getType().getDimSize(*dim));
@@ -129,4 +131,26 @@ int64_t gemmc::getCopyVectorWidth(const tile::Access &access, BufferType buffer,
                                   tile::Transfer transfer) {
   // cp.async fills the rest of a vector with zeros by itself.
   return getVectorWidth(access, buffer.getMinor(), transfer == tile::Transfer::CpAsync);
+}
+
+int64_t gemmc::getPrefetchWidth(const tile::Access &access, BufferType buffer) {
+  constexpr int64_t lineBytes = 128;
+  if (access.getContiguousTileDim() != buffer.getMinor())
+    return 1;
+  return std::gcd(lineBytes, buffer.getRowBytes()) / tile::getElementBytes(buffer.getElementType());
+}
+
+bool gemmc::isReadByOtherThreads(Value view, const Layout &stored, int64_t threads) {
+  return llvm::any_of(view.getUsers(), [&](Operation *user) {
+    if (!isa<tile::LoadOp>(user))
+      return false;
+    LayoutAttr attr = getLayoutAttr(user->getResult(0).getType());
+    if (!attr || attr.getLayout().getRank() != stored.getRank())
+      return true;
+    // Either side may have been cut into chunks.
+    std::optional<Layout> loaded = attr.getLayout();
+    for (auto [dim, size] : llvm::enumerate(stored.getShape()))
+      loaded = loaded ? loaded->resized(dim, size) : std::nullopt;
+    return loaded != stored || stored.getDistinctThreads() != threads;
+  });
 }

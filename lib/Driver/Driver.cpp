@@ -85,7 +85,7 @@ static LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager 
 }
 
 /// Compiles `module` in place, short of running ptxas.
-static FailureOr<Compiled> translate(ModuleOp module, Stage stage) {
+static FailureOr<Compiled> translate(ModuleOp module, Stage stage, tile::Schedule &planned) {
   Compiled result;
   auto &options = module.getContext()->getOrLoadDialect<pipe::PipeDialect>()->options;
   llvm::SaveAndRestore<decltype(options.explain)> collect(options.explain, [&](Location loc, StringRef choice) {
@@ -93,6 +93,7 @@ static FailureOr<Compiled> translate(ModuleOp module, Stage stage) {
   });
   if (failed(runPasses(module, [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); })))
     return failure();
+  planned = tile::Schedule::of(*module.getOps<func::FuncOp>().begin());
   if (stage == Stage::Pipe) {
     llvm::raw_string_ostream stream(result.text);
     module->print(stream);
@@ -114,20 +115,21 @@ static FailureOr<Compiled> translate(ModuleOp module, Stage stage) {
   return result;
 }
 
-/// Settles the next open choice in the way that takes fewer registers, and says which.
-static std::optional<StringRef> retreat(func::FuncOp kernel) {
+/// Makes the next choice that the author left open, and that `planned` made greedily, in the way that
+/// takes fewer registers. Returns which.
+static std::optional<StringRef> retreat(func::FuncOp kernel, const tile::Schedule &planned) {
   tile::Schedule schedule = tile::Schedule::of(kernel);
   std::optional<StringRef> step;
-  auto settle = [&](auto &field, auto value, StringRef name) {
-    if (step || field)
+  auto settle = [&](auto field, auto modest, StringRef name) {
+    if (step || schedule.*field || (planned.*field).value_or(modest) == modest)
       return;
-    field = value;
+    schedule.*field = modest;
     step = name;
   };
-  settle(schedule.overlapEpilogue, false, "overlap_epilogue = false");
-  settle(schedule.inFlight, 1, "in_flight = 1");
-  settle(schedule.unroll, 1, "unroll = 1");
-  settle(schedule.ctasPerSm, 1, "ctas_per_sm = 1");
+  settle(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");
+  settle(&tile::Schedule::inFlight, 1, "in_flight = 1");
+  settle(&tile::Schedule::unroll, 1, "unroll = 1");
+  settle(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
   schedule.attachTo(kernel);
   return step;
 }
@@ -142,7 +144,8 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
       return success(isRetry && diagnostic.getSeverity() == DiagnosticSeverity::Warning);
     });
     OwningOpRef<ModuleOp> copy = module.clone();
-    FailureOr<Compiled> result = translate(*copy, stage);
+    tile::Schedule planned;
+    FailureOr<Compiled> result = translate(*copy, stage, planned);
     if (failed(result) || stage != Stage::Cubin)
       return result;
     Assembled assembled = assemble(result->text);
@@ -152,7 +155,7 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
       return result;
     }
     bool isPlanned = !kernel.getOps<pipe::GridOp>().empty();
-    std::optional<StringRef> step = assembled.lacksRegisters && !isPlanned ? retreat(kernel) : std::nullopt;
+    std::optional<StringRef> step = assembled.mayRetreat && !isPlanned ? retreat(kernel, planned) : std::nullopt;
     if (!step)
       return kernel.emitError(assembled.fault);
     retreats += formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());

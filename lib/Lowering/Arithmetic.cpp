@@ -147,7 +147,15 @@ Value Arithmetic::apply(Operation *op, ValueRange operands) {
     return (gpu.integer(operands[0]) + (divisor - 1)) / divisor;
 
   OperationState state(gpu.getLoc(), op->getName(), operands, getRegisterType(result), op->getAttrs());
-  return gpu.OpBuilder::create(state)->getResult(0);
+  bool divides = isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
+                     arith::CeilDivSIOp, arith::CeilDivUIOp, arith::FloorDivSIOp>(op);
+  Value value = gpu.OpBuilder::create(state)->getResult(0);
+  // A division by zero, a long shift or a conversion out of range may give any value, but poison
+  // would also undo the bounds check of an access that it reaches.
+  if ((divides && divisor <= 0) ||
+      isa<arith::ShLIOp, arith::ShRSIOp, arith::ShRUIOp, arith::FPToSIOp, arith::FPToUIOp>(op))
+    return LLVM::FreezeOp::create(gpu, value);
+  return value;
 }
 
 Value Arithmetic::combine(tile::Combiner combiner, Value a, Value b) {

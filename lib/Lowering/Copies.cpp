@@ -49,7 +49,7 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> sta
     for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
       coordinates.push_back(tileDim < 0 ? start : start + place[tileDim]);
     visit(getBufferOffset(gpu, buffer, place),
-          locate(access.view, coordinates, SmallVector<int64_t>(starts.size(), 0)), coordinates);
+          locate(access, coordinates, SmallVector<int64_t>(starts.size(), 0)), coordinates);
   };
 
   // Few enough at a time for a producer's registers.
@@ -113,13 +113,7 @@ void KernelLowering::lower(CopyOp op) {
 
 void KernelLowering::lower(PrefetchOp op) {
   tile::Access access = op.getAccess();
-  if (op.getMap()) {
-    Value map = plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>());
-    return forEachBox(access, getIndices(access), op.getBuffer(), op.getMap(), op.getAxis(),
-                      [&](Int, ValueRange coordinates) { gpu.tmaPrefetch(map, coordinates); });
-  }
-  forEachVector(access, getIndices(access), op.getBuffer(),
-                getCopyVectorWidth(access, op.getBuffer(), Transfer::CpAsync),
+  forEachVector(access, getIndices(access), op.getBuffer(), getPrefetchWidth(access, op.getBuffer()),
                 gpu.integer(warp) * kWarpThreads + lane, role.getThreads(),
                 [&](Int, const GlobalPlace &place, ArrayRef<Int>) {
                   gpu.prefetchGlobal(place.address, place.inside);
@@ -135,6 +129,7 @@ void KernelLowering::lower(StagedStoreOp op) {
     return cast<StagedStoreOp>(user).getMap() != nullptr;
   });
 
+  waitForReaders(op.getView(), op.getValue());
   gpu.when(op.getWhen() ? Value(getInt(op.getWhen())) : nullptr, [&] {
     Int team = gpu.integer(warp) / warps, warpInTeam = gpu.integer(warp) % warps;
     Int turn = advance(staging, buffers).first;
@@ -153,22 +148,28 @@ void KernelLowering::lower(StagedStoreOp op) {
     for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
       if (tileDim >= 0)
         start = start + getThreadPart(getLayout(op.getValue()).getDigits(tileDim), team * warps, gpu.integer(0));
-    if (!op.getMap()) {
+    Int usesTma = gpu.integer(op.getMap() ? 1 : 0, /*bits=*/1);
+    if (std::optional<uint64_t> dim = access.untilDim) {
+      int64_t side = access.along[*dim] < 0 ? 1 : access.shape[access.along[*dim]];
+      usesTma = usesTma & (starts[*dim] + (side - 1) < getInt(access.until));
+    }
+    gpu.when(usesTma ^ 1, [&] {
       int64_t width = getVectorWidth(access, share.getMinor());
       int64_t bytes = width * tile::getElementBytes(share.getElementType());
       forEachVector(access, starts, share, width, warpInTeam * kWarpThreads + lane, warps * kWarpThreads,
                     [&](Int offset, const GlobalPlace &place, ArrayRef<Int>) {
                       gpu.storeGlobal(place.address, gpu.loadShared(address + offset, bytes), place.inside);
                     });
-    }
+    });
     if (!countsGroups)
       return;
     gpu.when(warpInTeam.equals(0) & gpu.elect(), [&] {
-      if (op.getMap())
+      gpu.when(usesTma, [&] {
         forEachBox(access, starts, share, op.getMap(), std::nullopt, [&](Int offset, ValueRange coordinates) {
           gpu.tmaStore(plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>()), coordinates,
                        address + offset, op.getEviction());
         });
+      });
       gpu.commitStores();
     });
   });

@@ -15,12 +15,17 @@ Int KernelLowering::getSize(Value view, int64_t dim) {
   return ShapedType::isStatic(size) ? gpu.integer(size) : gpu.integer(plan.getSize(view, dim));
 }
 
-GlobalPlace KernelLowering::locate(Value view, ArrayRef<Int> starts, ArrayRef<int64_t> offsets) {
+GlobalPlace KernelLowering::locate(const tile::Access &access, ArrayRef<Int> starts,
+                                   ArrayRef<int64_t> offsets) {
+  Value view = access.view;
   tile::Argument argument(view);
   GlobalPlace place{gpu.integer(plan.getAddress(view)), gpu.integer(1, /*bits=*/1)};
   int64_t fixedBytes = 0;
   for (auto [dim, stride] : llvm::enumerate(argument.getStrides())) {
-    place.inside = place.inside & (starts[dim] + offsets[dim]).within(getSize(view, dim));
+    Int end = getSize(view, dim);
+    if (access.untilDim == dim)
+      end = end.min(getInt(access.until).max(0));
+    place.inside = place.inside & (starts[dim] + offsets[dim]).within(end);
     Int start = starts[dim].widened();
     // Constant offsets are added last, where ptxas can fold them into the instruction.
     if (ShapedType::isStatic(stride)) {
@@ -70,7 +75,7 @@ void KernelLowering::forEachGlobalRun(const tile::Access &access, const Layout &
         if (block != 1)
           starts.back() = (starts.back() + std::exchange(offset, 0)).floorDiv(block);
       }
-      place = locate(access.view, starts, offsets);
+      place = locate(access, starts, offsets);
     }
     visit(registers, *place);
   });
@@ -86,7 +91,7 @@ void KernelLowering::lower(tile::LoadOp op) {
     SmallVector<Int> starts;
     for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
       starts.push_back(getInt(index).floorDiv(block));
-    return define(op, load(locate(access.view, starts, SmallVector<int64_t>(starts.size(), 0)), 1));
+    return define(op, load(locate(access, starts, SmallVector<int64_t>(starts.size(), 0)), 1));
   }
 
   Registers results(getRegisterCount(op.getType()));
@@ -101,7 +106,13 @@ void KernelLowering::lower(tile::LoadOp op) {
   define(op, results);
 }
 
+void KernelLowering::waitForReaders(Value view, Value stored) {
+  if (isReadByOtherThreads(view, getLayout(stored), role.getThreads()))
+    syncTeam(role.getWarps());
+}
+
 void KernelLowering::lower(tile::StoreOp op) {
+  waitForReaders(op.getView(), op.getValue());
   Layout layout = getLayout(op.getValue());
   Registers values = get(op.getValue());
   Int stores = holdsFirstCopy(layout);

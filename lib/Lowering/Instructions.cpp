@@ -16,6 +16,8 @@ Value Gpu::real(float constant) { return arith::ConstantOp::create(*this, getF32
 void Gpu::when(Value condition, function_ref<void()> body) {
   if (!condition || getConstantIntValue(condition).value_or(0) != 0)
     return body();
+  if (isZeroInteger(condition))
+    return;
   InsertionGuard guard(*this);
   setInsertionPointToStart(scf::IfOp::create(*this, condition, /*withElseRegion=*/false).thenBlock());
   body();
@@ -122,6 +124,10 @@ Int Gpu::threadId() { return integer(NVVM::ThreadIdXOp::create(*this, getI32Type
 Int Gpu::ctaId() { return integer(NVVM::BlockIdXOp::create(*this, getI32Type())); }
 Int Gpu::ctaCount() { return integer(NVVM::GridDimXOp::create(*this, getI32Type())); }
 Value Gpu::elect() { return NVVM::ElectSyncOp::create(*this, getI1Type(), Value()); }
+
+Int Gpu::readTime(StringRef counter) {
+  return integer(assemble("mov.u64 $0, %" + counter + ";", getI64Type(), {}).front());
+}
 
 void Gpu::setRegisters(int64_t count, bool increase) {
   NVVM::SetMaxRegisterOp::create(*this, uint32_t(count),
@@ -296,11 +302,6 @@ void Gpu::tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier
       nullptr, Value());
 }
 
-void Gpu::tmaPrefetch(Value map, ValueRange coordinates) {
-  NVVM::CpAsyncBulkTensorPrefetchOp::create(*this, map, coordinates, ValueRange(),
-                                            NVVM::TMALoadMode::TILE, Value());
-}
-
 void Gpu::tmaStore(Value map, ValueRange coordinates, Value shared,
                    std::optional<tile::Eviction> eviction) {
   NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(*this, map, sharedPointer(shared), coordinates,
@@ -351,3 +352,10 @@ Registers Gpu::waitMmas(int64_t pending, ValueRange accumulators) {
 }
 
 Registers Gpu::pin(ValueRange values) { return assemble("", values.getTypes(), values, values.size()); }
+
+Registers Gpu::copy(ValueRange values) {
+  std::string text;
+  for (size_t index = 0; index < values.size(); ++index)
+    text += formatv("{0}mov.b32 ${1}, ${2};", index ? "\n\t" : "", index, values.size() + index);
+  return assemble(text, values.getTypes(), values);
+}

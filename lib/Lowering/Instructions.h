@@ -50,6 +50,8 @@ public:
   Int ctaId();
   Int ctaCount();
   Value elect();
+  /// "clock64" or "globaltimer".
+  Int readTime(StringRef counter);
   void setRegisters(int64_t count, bool increase);
   void launchDependents();
   void waitForPreviousGrid();
@@ -89,7 +91,6 @@ public:
   void prefetchTensorMap(Value map);
   void tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier, Value ctaMask,
                std::optional<tile::Eviction> eviction);
-  void tmaPrefetch(Value map, ValueRange coordinates);
   void tmaStore(Value map, ValueRange coordinates, Value shared, std::optional<tile::Eviction> eviction);
   void commitStores();
   void waitUntilStoresRead(int64_t pending);
@@ -102,6 +103,8 @@ public:
   Registers waitMmas(int64_t pending, ValueRange accumulators);
   /// Returns `values`, computed before any later MMA or barrier.
   Registers pin(ValueRange values);
+  /// Returns `values` in registers of their own, which an MMA may then take over.
+  Registers copy(ValueRange values);
 
   /// An instruction with no side effects, such as "ex2.approx.ftz.f32".
   Value compute(StringRef instruction, Type result, ValueRange operands);

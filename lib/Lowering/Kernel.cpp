@@ -14,6 +14,8 @@ KernelLowering::KernelLowering(func::FuncOp kernel, LLVM::LLVMFuncOp entry, LLVM
       memory(kernel), plan(kernel, entry), gpu(kernel.getLoc(), kernel.getContext()) {}
 
 FailureOr<std::string> KernelLowering::run() {
+  if (failed(checkTimeline()))
+    return failure();
   gpu.setInsertionPointToStart(entry.addEntryBlock(gpu));
   shared = LLVM::PtrToIntOp::create(gpu, gpu.getI32Type(), LLVM::AddressOfOp::create(gpu, sharedMemory));
   constexpr int64_t descriptorAddressMask = 0x3FFFF;
@@ -101,7 +103,9 @@ void KernelLowering::lowerRole(RoleOp op) {
   cursors.clear();
   gpu.setLoc(op.getLoc());
   auto runBody = [&] {
+    startTimeline();
     lowerBlock(*op.getBody());
+    endTimeline();
     // Shared memory must outlive the copies that use it.
     bool stores = false, copies = false;
     op.walk([&](StagedStoreOp store) { stores |= bool(store.getMap()); });
@@ -203,7 +207,7 @@ std::pair<Int, Int> KernelLowering::advance(Operation *owner, int64_t length) {
 void KernelLowering::lowerBlock(Block &block) {
   for (Operation &op : block) {
     gpu.setLoc(op.getLoc());
-    lowerOperation(&op);
+    recordAround(&op, [&] { lowerOperation(&op); });
   }
 }
 

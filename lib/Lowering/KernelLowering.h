@@ -77,9 +77,11 @@ private:
   // GlobalMemory.cpp: loads and stores by threads.
   Int getSize(Value view, int64_t dim);
   /// Of the element at `starts` + `offsets`.
-  GlobalPlace locate(Value view, ArrayRef<Int> starts, ArrayRef<int64_t> offsets);
+  GlobalPlace locate(const tile::Access &access, ArrayRef<Int> starts, ArrayRef<int64_t> offsets);
   void forEachGlobalRun(const tile::Access &access, const pipe::Layout &layout,
                         function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit);
+  /// Before an update in place, lets every thread load the elements that another will overwrite.
+  void waitForReaders(Value view, Value stored);
   void lower(tile::LoadOp op);
   void lower(tile::StoreOp op);
 
@@ -122,6 +124,14 @@ private:
   void lower(pipe::OwnsSumOp op);
   void lower(pipe::ClusterSumOp op);
 
+  // Timeline.cpp: the log of each role's events, under the schedule's `timeline`.
+  LogicalResult checkTimeline();
+  void startTimeline();
+  void endTimeline();
+  /// Runs `lowerIt` between the records of `op`'s start and end, if it is an event.
+  void recordAround(Operation *op, function_ref<void()> lowerIt);
+  void writeRecord(Int position, Value record, Value when);
+
   // Mmas.cpp
   Registers takeSpareSum(pipe::MmaStartOp op, size_t count);
   void lower(pipe::MmaStartOp op);
@@ -143,6 +153,9 @@ private:
   DenseMap<Operation *, Cursor> cursors;
   SmallVector<SpareSum> spareSums;
   Value warp, lane;
+  /// The current role's first lane of the timeline, and a variable with its next record.
+  int64_t firstLogLane = 0;
+  Value logPosition;
   /// The start of shared memory, as an address and as a descriptor's address field.
   Value shared, sharedDescriptor;
 };

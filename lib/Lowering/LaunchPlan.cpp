@@ -7,6 +7,7 @@
 #include "gemmc/Analysis/Scalars.h"
 
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/Path.h"
 
 using namespace gemmc;
 using llvm::formatv;
@@ -160,6 +161,27 @@ Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
                       Gpu::getTensorMapAttributes(view.getContext()));
 }
 
+int64_t LaunchPlan::addTimelineLane(StringRef name) {
+  lanes.push_back(name.str());
+  return lanes.size() - 1;
+}
+
+int64_t LaunchPlan::addTimelineEvent(StringRef name, Location loc) {
+  std::string place;
+  if (auto line = loc->findInstanceOf<FileLineColLoc>())
+    place = formatv("{0}:{1}", llvm::sys::path::filename(line.getFilename()), line.getLine());
+  Json event = Object{{"name", name.str()}, {"location", llvm::json::fixUTF8(place)}};
+  size_t index = llvm::find(events, event) - events.begin();
+  if (index == events.size())
+    events.push_back(event);
+  return index;
+}
+
+static bool isTimelineLog(Value argument) {
+  func::FuncOp kernel = tile::getKernel(argument.getParentBlock()->getParentOp());
+  return tile::Schedule::of(kernel).timeline == true && argument == kernel.getArguments().back();
+}
+
 void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
   tile::Argument argument(view);
   MemRefType type = argument.getType();
@@ -176,7 +198,8 @@ void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
     guard(apply("or", apply("<", 0, actual), hasNoWork),
           formatv("may be empty along dimension {0} only if the kernel is compiled for that", dim));
   }
-  if (llvm::is_contained(type.getShape(), 0) || llvm::all_of(view.getUsers(), llvm::IsaPred<tile::DimOp>))
+  if (llvm::is_contained(type.getShape(), 0) ||
+      (llvm::all_of(view.getUsers(), llvm::IsaPred<tile::DimOp>) && !isTimelineLog(view)))
     return;
 
   // Nothing is assumed of an empty tensor, nor of the stride of a single row.
@@ -214,7 +237,8 @@ static Json describeArgument(Value argument) {
     bool read = llvm::any_of(argument.getUsers(), llvm::IsaPred<tile::LoadOp, pipe::CopyOp>);
     description["kind"] = "tensor";
     description["rank"] = view.getRank();
-    description["access"] = isWritten(argument) ? (read ? "readwrite" : "write") : (read ? "read" : "none");
+    bool written = isWritten(argument) || isTimelineLog(argument);
+    description["access"] = written ? (read ? "readwrite" : "write") : (read ? "read" : "none");
     description["constant"] = tile::Argument(argument).isConstant();
   }
   return description;
@@ -262,5 +286,7 @@ FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory)
                      {"guards", std::move(guards)},
                      {"workspaces", Array()},
                      {"launches", Array{std::move(launch)}}};
+  if (!lanes.empty())
+    (*plan.getAsObject())["timeline"] = Object{{"lanes", std::move(lanes)}, {"events", std::move(events)}};
   return formatv("{0}\n", plan).str();
 }

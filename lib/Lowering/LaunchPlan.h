@@ -19,6 +19,10 @@ public:
   Value getStride(Value view, int64_t dim);
   Value getTensorMap(pipe::TensorMapOp map);
 
+  /// Each returns its number in the timeline.
+  int64_t addTimelineLane(StringRef name);
+  int64_t addTimelineEvent(StringRef name, Location loc);
+
   /// Gives the entry its signature, and returns the plan's text.
   FailureOr<std::string> finish(int64_t threads, int64_t sharedMemory);
 
@@ -28,7 +32,7 @@ private:
 
   func::FuncOp kernel;
   LLVM::LLVMFuncOp entry;
-  llvm::json::Array parameters, guards;
+  llvm::json::Array parameters, guards, lanes, events;
   SmallVector<DictionaryAttr> parameterAttributes;
 };
 

@@ -25,6 +25,17 @@ static std::string getEntryName(StringRef name) {
   return entry;
 }
 
+/// PTX has no escape for a quote in the name of a source file.
+static void unquoteFileNames(ModuleOp module) {
+  AttrTypeReplacer replacer;
+  replacer.addReplacement([](FileLineColRange loc) -> Attribute {
+    std::string name = loc.getFilename().str();
+    llvm::replace(name, '"', '\'');
+    return FileLineColLoc::get(loc.getContext(), name, loc.getStartLine(), loc.getStartColumn());
+  });
+  replacer.recursivelyReplaceElementsIn(module, /*replaceAttrs=*/false, /*replaceLocs=*/true);
+}
+
 namespace {
 struct LowerToNvvm : gemmc::impl::LowerToNvvmBase<LowerToNvvm> {
   void getDependentDialects(DialectRegistry &registry) const override {
@@ -34,6 +45,7 @@ struct LowerToNvvm : gemmc::impl::LowerToNvvmBase<LowerToNvvm> {
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    unquoteFileNames(module);
     SymbolTable symbols(module);
     ImplicitLocOpBuilder builder(module.getLoc(), &getContext());
     auto sharedMemory = LLVM::GlobalOp::create(
@@ -41,6 +53,14 @@ struct LowerToNvvm : gemmc::impl::LowerToNvvmBase<LowerToNvvm> {
         LLVM::Linkage::External, "shared_memory", Attribute(), /*alignment=*/1024, /*addrSpace=*/3);
     symbols.insert(sharedMemory);
     for (func::FuncOp kernel : llvm::to_vector(module.getOps<func::FuncOp>())) {
+      OpPassManager check(func::FuncOp::getOperationName());
+      check.addPass(createVerifyLowerable());
+      if (kernel.isExternal() || kernel.getOps<pipe::RoleOp>().empty()) {
+        kernel.emitError("this kernel has no roles; run --tile-to-pipe first");
+        return signalPassFailure();
+      }
+      if (failed(runPipeline(check, kernel)))
+        return signalPassFailure();
       auto entry = LLVM::LLVMFuncOp::create(
           builder, kernel.getLoc(), getEntryName(kernel.getName()),
           LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), {}));

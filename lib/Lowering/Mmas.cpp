@@ -97,10 +97,14 @@ void KernelLowering::lower(MmaStartOp op) {
     }
 
   SmallVector<int64_t> order = getFragmentOrder(op);
+  Registers initial = op.getAcc() ? pick(get(op.getAcc()), order) : takeSpareSum(op, order.size());
+  // Left to LLVM, the copy of a tile that is still needed can land where ptxas then waits (C7517).
+  // ptxas drops this one wherever it is not needed.
+  if (op.getAcc() && isa<TensorType>(op.getAcc().getType()))
+    initial = gpu.copy(initial);
   Registers fragments =
       gpu.mmaGroup(mmas, tiling.width, accumulators, describe(rows, rowBuffer, rowGroup, kMmaRows),
-                   describe(columns, columnBuffer, columnGroup, tiling.width),
-                   op.getAcc() ? pick(get(op.getAcc()), order) : takeSpareSum(op, order.size()));
+                   describe(columns, columnBuffer, columnGroup, tiling.width), initial);
   Registers results(order.size());
   for (auto [index, fragment] : llvm::zip_equal(order, fragments))
     results[index] = fragment;

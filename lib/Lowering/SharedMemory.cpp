@@ -204,7 +204,10 @@ void KernelLowering::syncTeam(int64_t warps) {
 void KernelLowering::lower(ShareOp op) {
   // The first meeting lets every thread finish with the buffer's previous tile.
   syncTeam(role.getWarps());
-  writeTile(op.getValue(), op.getType(), getAddress(op), gpu.integer(warp));
+  BufferType buffer = op.getType();
+  if (ArrayRef<int64_t> shape = op.getValue().getType().getShape(); shape != buffer.getShape())
+    buffer = BufferType::get(gpu.getContext(), shape, buffer.getElementType(), shape.size() - 1, 0);
+  writeTile(op.getValue(), buffer, getAddress(op), gpu.integer(warp));
   if (llvm::any_of(op->getUsers(), llvm::IsaPred<MmaStartOp>))
     gpu.fenceAsyncProxy();
   syncTeam(role.getWarps());

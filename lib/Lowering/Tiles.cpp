@@ -71,7 +71,7 @@ void KernelLowering::lowerElementwise(Operation *op) {
   }
   // Left free, a promotion sinks below later MMAs, and its partial sum then spills.
   auto isPartialSum = [](Value operand) { return operand.getDefiningOp<MmaAwaitOp>() != nullptr; };
-  if (isa<math::FmaOp>(op) && llvm::any_of(op->getOperands(), isPartialSum))
+  if (results[0].getType().isF32() && llvm::any_of(op->getOperands(), isPartialSum))
     results = gpu.pin(results);
   define(op->getResult(0), results);
 }

@@ -15,7 +15,7 @@ using namespace gemmc;
 using namespace gemmc::pipe;
 
 /// More slots than this hide no more latency.
-static constexpr int64_t kMaxUsefulDepth = 8;
+static constexpr int64_t kMaxUsefulDepth = 16;
 
 static int64_t countSlotsHeld(RingOp ring) {
   int64_t held = 0, most = 1;

@@ -129,6 +129,8 @@ public:
 private:
   LogicalResult anchorMmas() {
     for (MmaStartOp mma : collect<MmaStartOp>(kernel)) {
+      if (isTile(mma.getLhs()) || isTile(mma.getRhs()))
+        return mma.emitError("this MMA's operands are not in shared memory; run --pipe-form-rings first");
       std::optional<MmaTiling> tiling = MmaTiling::get(shapeOf(mma), mma.getSwap(), warpgroups);
       if (!tiling)
         return mma.emitError("the schedule's warpgroups cannot cover this MMA");
@@ -185,18 +187,30 @@ private:
     int64_t elementBytes = isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
     setLayout(best, Layout::coalesced(shape, minor.value_or(shape.size() - 1),
                                       std::min(share, 16 / elementBytes), threads));
+    Layout layout = getLayout(best);
+    if (layout.getRegisterCount() > 32 && layout.getDistinctThreads() * 8 <= threads)
+      emitWarning(best.getLoc(), "only ") << layout.getDistinctThreads() << " of " << threads
+          << " threads can share this tile, which is slow; make its sizes multiples of 32";
     return true;
   }
 
-  static Value exchange(ImplicitLocOpBuilder &builder, Value value, const Layout &layout) {
-    ArrayRef<int64_t> shape = shapeOf(value);
-    auto buffer = BufferType::swizzled(shape, getElementTypeOrSelf(value), shape.size() - 1);
+  /// Writes `value` to a buffer, and reads it back from `offset` along `dim`.
+  static Value passThrough(ImplicitLocOpBuilder &builder, Value value, BufferType buffer,
+                           const Layout &layout, int64_t dim, int64_t offset) {
     auto share = ShareOp::create(builder, buffer, value);
     explain(share, "a [{0}] tile changes hands through {1} bytes of shared memory",
-            llvm::iterator_range(shape), buffer.getBytes());
-    return ReadOp::create(builder, withLayout(value.getType(), layout), share,
-                          SmallVector<Value>(shape.size(), Int(builder, 0)),
-                          SmallVector<int64_t>(shape.size(), 1));
+            llvm::iterator_range(shapeOf(value)), buffer.getBytes());
+    SmallVector<Value> offsets(buffer.getRank(), Int(builder, 0));
+    offsets[dim] = Int(builder, offset);
+    return ReadOp::create(builder, withLayout(value.getType(), layout), share, offsets,
+                          SmallVector<int64_t>(buffer.getRank(), 1));
+  }
+
+  static Value exchange(ImplicitLocOpBuilder &builder, Value value, const Layout &layout,
+                        int64_t dim = 0, int64_t offset = 0) {
+    ArrayRef<int64_t> shape = shapeOf(value);
+    auto buffer = BufferType::swizzled(shape, getElementTypeOrSelf(value), shape.size() - 1);
+    return passThrough(builder, value, buffer, layout, dim, offset);
   }
 
   Value convert(Value value, const Layout &layout) {
@@ -235,20 +249,25 @@ private:
     replace(reduce, partial);
   }
 
-  /// For a slice, concat or reshape that would cut across threads: puts the dimensions that it
-  /// changes into registers first.
-  void rearrangeInRegisters(Operation *op) {
-    OpOperand &first = op->getOpOperand(0);
-    Layout layout = getLayout(first.get());
-    ArrayRef<int64_t> from = shapeOf(first.get()), to = shapeOf(op->getResult(0));
-    int64_t dim = llvm::mismatch(from, to).first - from.begin();
-    while (!forward(first, layout) && dim < layout.getRank())
-      layout = layout.gathered(dim++);
-    Operation *copy = OpBuilder(op).clone(*op);
-    for (OpOperand &use : copy->getOpOperands())
-      use.set(convert(use.get(), layout));
-    setLayout(copy->getResult(0), *forward(first, layout));
-    replace(op, copy->getResult(0));
+  /// For a slice, concat or reshape that would move elements between threads.
+  void rearrangeInSharedMemory(Operation *op) {
+    ImplicitLocOpBuilder builder(op->getLoc(), op);
+    Value source = op->getOperand(0), result = op->getResult(0);
+    Layout layout = getLayout(result);
+    if (auto slice = dyn_cast<tile::SliceOp>(op))
+      return replace(op, exchange(builder, source, layout, slice.getDim(), slice.getOffset()));
+    Operation *copy = builder.clone(*op);
+    std::optional<Layout> joined = forward(op->getOpOperand(0), getLayout(source));
+    if (joined) {
+      for (OpOperand &use : copy->getOpOperands())
+        use.set(convert(use.get(), getLayout(source)));
+      setLayout(copy->getResult(0), *joined);
+      return replace(op, copy->getResult(0));
+    }
+    copy->erase();
+    auto rowMajor = BufferType::get(op->getContext(), shapeOf(result), getElementTypeOrSelf(result),
+                                    layout.getRank() - 1, /*swizzle=*/0);
+    replace(op, passThrough(builder, source, rowMajor, layout, 0, 0));
   }
 
   LogicalResult reconcile(Operation *op) {
@@ -262,7 +281,7 @@ private:
         continue;
       std::optional<Layout> needed = backward(use, getLayout(partner));
       if (!needed) {
-        rearrangeInRegisters(op);
+        rearrangeInSharedMemory(op);
         break;
       }
       if (isa<tile::InFlightType>(use.get().getType()) && *needed != getLayout(use.get()))
@@ -281,6 +300,8 @@ private:
 
 struct AssignLayouts : gemmc::impl::AssignLayoutsBase<AssignLayouts> {
   void runOnOperation() override {
+    if (failed(expectDone<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp>(getOperation(), "tile-expand-dots")))
+      return signalPassFailure();
     if (failed(Assigner(getOperation()).run()))
       signalPassFailure();
   }

@@ -27,6 +27,18 @@ static int64_t getMmaRowStep(Value tile) {
   return step;
 }
 
+int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
+  tile::Access access = load.getAccess();
+  tile::Argument view(access.view);
+  std::optional<int64_t> dim = view.getContiguousDim();
+  if (feedsMma(load) || !dim || access.along[*dim] < 0 || access.isBlocked() || access.isGather())
+    return 1;
+  int64_t alignment = 16 / view.getElementBytes(), side = access.shape[access.along[*dim]];
+  bool helps = getDivisor(access.indices[*dim]) % alignment != 0 && side % alignment == 0 &&
+               side + alignment <= 256 && view.getRowAlignment(*dim) % 16 == 0;
+  return helps ? alignment : 1;
+}
+
 BufferType gemmc::getBufferType(tile::LoadOp load) {
   tile::Access access = load.getAccess();
   Type element = getElementTypeOrSelf(load.getType());
@@ -45,6 +57,8 @@ BufferType gemmc::getBufferType(tile::LoadOp load) {
     int64_t latestStart = block - std::gcd(getDivisor(index), block);
     shape[tileDim] = llvm::divideCeil(latestStart + shape[tileDim], block);
   }
+  if (int64_t alignment = getFetchAlignment(load); alignment > 1)
+    shape[*contiguous] += alignment;
   return BufferType::swizzled(shape, element, contiguous.value_or(shape.size() - 1));
 }
 

@@ -5,6 +5,7 @@
 #include "Rewriting.h"
 
 #include "llvm/ADT/StringSet.h"
+#include "llvm/Support/JSON.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_CHECKKERNEL
@@ -72,6 +73,8 @@ static LogicalResult checkSignature(func::FuncOp kernel) {
     if (failed(checkArgument(kernel, argument)))
       return failure();
     std::string name = tile::Argument(argument).getName();
+    if (!llvm::json::isUTF8(name))
+      return kernel.emitError("the name of argument ") << argument.getArgNumber() << " is not UTF-8";
     if (!names.insert(name).second)
       return kernel.emitError("two arguments are named `") << name << "`";
     if (isa<MemRefType>(argument.getType()))
@@ -85,7 +88,7 @@ static LogicalResult checkSignature(func::FuncOp kernel) {
                << choice.getName().getValue() << "`, which is not a tensor of this kernel";
   if (llvm::range_size(kernel.getOps<tile::WorkOp>()) +
           llvm::range_size(kernel.getOps<pipe::GridOp>()) != 1)
-    return kernel.emitError("a kernel needs exactly one work loop (tile.work, or a pipe.grid)");
+    return kernel.emitError("a kernel needs exactly one work loop that stores something (tile.work, or a pipe.grid)");
   return success();
 }
 
@@ -120,18 +123,51 @@ static LogicalResult checkMath(Operation *op) {
   return success();
 }
 
+/// How far `index` moves when the loop's position moves by 1; 0 if that is not known.
+static int64_t getRate(Value index, scf::ForOp loop) {
+  if (index == loop.getInductionVar())
+    return 1;
+  Operation *op = index.getDefiningOp();
+  if (!isa_and_nonnull<arith::AddIOp, arith::MulIOp>(op))
+    return 0;
+  auto isLoop = [&](Operation *other) { return other == loop; };
+  Value moving = op->getOperand(0), fixed = op->getOperand(1);
+  if (dependsOn(fixed, isLoop))
+    std::swap(moving, fixed);
+  if (dependsOn(fixed, isLoop))
+    return 0;
+  int64_t factor = isa<arith::AddIOp>(op) ? 1 : getConstantIntValue(fixed).value_or(0);
+  return std::clamp<int64_t>(getRate(moving, loop) * factor, 0, kMaxSize);
+}
+
+/// Whether each trip of every loop around `load` reads other elements than the rest.
+static bool tripsAreDisjoint(tile::LoadOp load) {
+  tile::Access access = load.getAccess();
+  for (auto loop = load->getParentOfType<scf::ForOp>(); loop; loop = loop->getParentOfType<scf::ForOp>()) {
+    int64_t step = getConstantIntValue(loop.getStep()).value_or(0);
+    auto movesPastTile = [&](auto indexAndDim) {
+      auto [index, tileDim] = indexAndDim;
+      return getRate(index, loop) * step >= (tileDim < 0 ? 1 : access.shape[tileDim]);
+    };
+    if (!loop.getStep().getDefiningOp<pipe::ClusterCountOp>() &&
+        llvm::none_of(llvm::zip_equal(access.indices, access.along), movesPastTile))
+      return false;
+  }
+  return true;
+}
+
 /// Threads and engines touch memory at different times, so only an update in place has an order.
 static LogicalResult checkAgainstStores(tile::LoadOp load) {
+  // Planning cuts and moves updates that this has already accepted.
+  if (load.getTransfer())
+    return success();
   for (Operation *user : load.getView().getUsers()) {
     auto store = dyn_cast<tile::StoreOp>(user);
     if (!store)
       continue;
     tile::Access read = load.getAccess(), written = store.getAccess();
     auto feedsStore = [&](Operation *op) { return op == load; };
-    auto loop = load->getParentOfType<scf::ForOp>();
-    auto isOwnLoop = [&](Value index) { return loop && index == loop.getInductionVar(); };
-    bool repeats = loop && loop != getWorkLoop(tile::getKernel(load)) &&
-                   llvm::none_of(read.indices, isOwnLoop);
+    bool repeats = !tripsAreDisjoint(load);
     if (read.indices == written.indices && read.along == written.along &&
         read.shape == written.shape && !read.isBlocked() && !repeats &&
         load->getBlock() == store->getBlock() && dependsOn(store.getValue(), feedsStore))
@@ -143,6 +179,15 @@ static LogicalResult checkAgainstStores(tile::LoadOp load) {
                                         "to update each tile once, in place";
     return error;
   }
+  return success();
+}
+
+static LogicalResult checkRequirement(tile::RequireOp require) {
+  if (!isKnownToHost(require.getCondition()))
+    return require.emitError("the host cannot check this; use only sizes and scalar arguments");
+  auto isNamed = [&](Value argument) { return tile::Argument(argument).getName() == require.getArgument(); };
+  if (require.getArgument() && llvm::none_of(tile::getKernel(require).getArguments(), isNamed))
+    return require.emitError("`") << *require.getArgument() << "` is not an argument of this kernel";
   return success();
 }
 
@@ -162,8 +207,8 @@ static LogicalResult checkOperation(Operation *op) {
       return op->emitError("a loop counts in signed i32, by a positive constant step");
     return success();
   }
-  if (auto require = dyn_cast<tile::RequireOp>(op); require && !isKnownToHost(require.getCondition()))
-    return op->emitError("the host cannot check this; use only sizes and scalar arguments");
+  if (auto require = dyn_cast<tile::RequireOp>(op))
+    return checkRequirement(require);
   if (auto load = dyn_cast<tile::LoadOp>(op))
     return checkAgainstStores(load);
   if (isa<tile::StoreOp>(op) && !op->getParentOfType<tile::WorkOp>() &&

@@ -23,7 +23,7 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
     return {number};
   Int rows = counts[counts.size() - 2], columns = counts.back();
   Int inPlane = counts.size() == 2 ? number : number % (rows * columns);
-  Int firstRow = inPlane / (columns * band) * band, inBand = inPlane % (columns * band);
+  Int firstRow = inPlane / columns / band * band, inBand = inPlane / columns % band * columns + inPlane % columns;
   Int height = (rows - firstRow).min(band);
   SmallVector<Int> position{firstRow + inBand % height, inBand / height};
   Int outer = number / (rows * columns);
@@ -34,16 +34,20 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
   return position;
 }
 
-static void distribute(tile::WorkOp work) {
+static LogicalResult distribute(tile::WorkOp work) {
   tile::Schedule schedule = tile::Schedule::of(work);
   schedule.cluster.resize(work.getCounts().size(), 1);
   ImplicitLocOpBuilder builder(work.getLoc(), work);
   SmallVector<Int> blocks;
   Int total(builder, 1);
+  uint64_t knownItems = 1;
   for (auto [count, ctas] : llvm::zip_equal(work.getCounts(), schedule.cluster)) {
     blocks.push_back(Int(builder, count).max(0).ceilDiv(ctas));
     total = total * blocks.back();
+    knownItems = llvm::SaturatingMultiply<uint64_t>(knownItems, blocks.back().getConstant().value_or(1));
   }
+  if (knownItems >= kMaxItems)
+    return work.emitError("the work loop has 2^30 or more items");
   Value limit = isKnownToHost(total) ? Value(total) : nullptr;
   if (limit)
     tile::RequireOp::create(builder, total < kMaxItems, "has 2^30 or more items of work", nullptr);
@@ -74,13 +78,15 @@ static void distribute(tile::WorkOp work) {
   pipe::explain(work, "cluster = [{0}], band = {1}: persistent CTAs take the items in turn",
                 llvm::iterator_range(schedule.cluster), schedule.band.value_or(1));
   work.erase();
+  return success();
 }
 
 namespace {
 struct DistributeWork : gemmc::impl::DistributeWorkBase<DistributeWork> {
   void runOnOperation() override {
     for (tile::WorkOp work : collect<tile::WorkOp>(getOperation()))
-      distribute(work);
+      if (failed(distribute(work)))
+        return signalPassFailure();
   }
 };
 } // namespace

@@ -54,6 +54,10 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
   tile::Access access = load.getAccess();
   for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
     index = Int(builder, index).floorDiv(block);
+  if (int64_t alignment = getFetchAlignment(load); alignment > 1) {
+    Value &start = access.indices[*access.getViewDim(ring.getField(field).getMinor())];
+    start = Int(builder, start).floorDiv(alignment) * alignment;
+  }
   Value buffer = FieldOp::create(builder, ring.getField(field), ring, slot, field);
   auto copy = CopyOp::create(builder, *load.getTransfer(), access.view, access.indices, access.along,
                              nullptr, buffer, nullptr, nullptr);
@@ -63,8 +67,10 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
 }
 
 /// Reads a load's tile from its buffer as late as possible, which is under the first MMA.
-static Operation *readIntoRegisters(tile::LoadOp load, Value buffer) {
+static Operation *readIntoRegisters(tile::LoadOp load, Value buffer, int64_t alignment) {
   ImplicitLocOpBuilder builder(load.getLoc(), findFirstUser({load}, load->getBlock()));
+  if (!getenv("X_LATE") && llvm::is_contained(tile::getShape(load.getType()), 1))
+    builder.setInsertionPointAfterValue(buffer);
   tile::Access access = load.getAccess();
   SmallVector<Value> offsets(access.shape.size(), Int(builder, 0));
   SmallVector<int64_t> blocks(access.shape.size(), 1);
@@ -72,8 +78,9 @@ static Operation *readIntoRegisters(tile::LoadOp load, Value buffer) {
     if (tileDim < 0)
       continue;
     blocks[tileDim] = block;
-    if (getDivisor(index) % block != 0)
-      offsets[tileDim] = Int(builder, index) - Int(builder, index).floorDiv(block) * block;
+    int64_t unit = block * (access.getContiguousTileDim() == tileDim ? alignment : 1);
+    if (getDivisor(index) % unit != 0)
+      offsets[tileDim] = Int(builder, index) - Int(builder, index).floorDiv(unit) * unit;
   }
   auto read = ReadOp::create(builder, load.getType(), buffer, offsets, blocks);
   load.replaceAllUsesWith(read.getResult());
@@ -92,6 +99,7 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
     tile::LoadOp load = loads[field];
     builder.setInsertionPointAfter(wait);
     Value buffer = FieldOp::create(builder, ring.getField(field), ring, wait, field);
+    int64_t alignment = getFetchAlignment(load);
     load.getResult().replaceUsesWithIf(buffer, isMmaOperand);
     for (Operation *mma : buffer.getUsers()) {
       Operation *end = findEnd(mma->getResult(0), block);
@@ -104,7 +112,7 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
       holdUntil(end);
     }
     if (!load.use_empty())
-      holdUntil(readIntoRegisters(load, buffer));
+      holdUntil(readIntoRegisters(load, buffer, alignment));
     load.erase();
   }
   builder.setInsertionPointAfter(last);
@@ -169,6 +177,8 @@ static void shareComputedOperands(MmaStartOp mma) {
 namespace {
 struct FormRings : gemmc::impl::FormRingsBase<FormRings> {
   void runOnOperation() override {
+    if (failed(expectDone<tile::WorkOp>(getOperation(), "tile-distribute-work")))
+      return signalPassFailure();
     SmallVector<Block *> blocks;
     getOperation().walk([&](Block *block) { blocks.push_back(block); });
     for (Block *block : blocks)

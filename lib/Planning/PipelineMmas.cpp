@@ -43,7 +43,7 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
   for (Operation *op = await; op != next; op = op->getNextNode()) {
     if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
       return;
-    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op))
+    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) || (isa<ReadOp>(op) && getenv("X_HOIST")))
       moving.push_back(op);
   }
   moving.push_back(next);
@@ -61,12 +61,26 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
   }
 }
 
-static void overlapMmas(Block *block) {
+/// Moves the wait for `next`'s slot, and the work on its scales, under the MMA that `await` ends.
+/// Nothing is then left between that MMA's promotion and the start of `next`.
+static void readAhead(MmaStartOp next, MmaAwaitOp await) {
+  SmallVector<Operation *> moving;
+  for (Operation *op = await; op != next; op = op->getNextNode()) {
+    if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
+      return;
+    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp, ReadOp>(op))
+      moving.push_back(op);
+  }
+  if (llvm::any_of(moving, llvm::IsaPred<WaitOp>))
+    (void)hoistAbove(moving, await);
+}
+
+static void overlapMmas(Block *block, void (*overlap)(MmaStartOp, MmaAwaitOp)) {
   SmallVector<MmaStartOp> mmas(block->getOps<MmaStartOp>());
   for (auto [previous, next] : llvm::zip(mmas, llvm::drop_begin(mmas))) {
     auto await = dyn_cast<MmaAwaitOp>(*previous->user_begin());
     if (await && await->getBlock() == block && await->isBeforeInBlock(next))
-      startAhead(next, await);
+      overlap(next, await);
   }
 }
 
@@ -80,19 +94,25 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
       return;
     kernel->setAttr(kPipelinedAttr, UnitAttr::get(&getContext()));
 
+    int64_t chosen = 1;
     for (scf::ForOp loop : collect<scf::ForOp>(work)) {
       int64_t mmas = llvm::range_size(loop.getOps<MmaStartOp>());
       if (loop == work || mmas == 0 || contains<scf::ForOp>(loop))
         continue;
       // Each copy of a pipe.share would take a buffer of its own.
-      int64_t factor = schedule.unroll.value_or(contains<ShareOp>(loop) ? 1 : llvm::divideCeil(4, mmas));
+      int64_t factor = schedule.unroll.value_or(contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4));
       factor = std::min(factor, getTripCount(loop).value_or(factor));
       explain(loop, "unroll = {0}: each pass of the loop starts {1} MMAs", factor, factor * mmas);
       if (factor > 1)
         unroll(loop, factor);
+      chosen = std::max(chosen, factor);
     }
+    schedule.unroll = schedule.unroll.value_or(chosen);
+    schedule.attachTo(kernel);
     if (schedule.inFlight == 2)
-      work.walk(overlapMmas);
+      work.walk([](Block *block) { overlapMmas(block, startAhead); });
+    else if (getenv("X_AHEAD"))
+      work.walk([](Block *block) { overlapMmas(block, readAhead); });
   }
 };
 } // namespace

@@ -22,13 +22,17 @@ static void limitTrips(scf::ForOp loop, int64_t trips) {
 static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
   SmallVector<Operation *> prefetches;
   for (CopyOp copy : collect<CopyOp>(work)) {
-    if (!isAddressedEarly(copy, copy.getIndices()))
+    if (!isAddressedEarly(copy, copy.getIndices()) || copy.getAccess().isGather())
+      continue;
+    // A view whose size changes from call to call is most likely the previous kernel's output, and
+    // in L2 already.
+    if (!copy.getView().getType().hasStaticShape())
       continue;
     // A producer that waits for the previous kernel has time to spare until then.
     ImplicitLocOpBuilder builder(copy.getLoc(), copy);
-    prefetches.push_back(PrefetchOp::create(
-        builder, copy.getView(), copy.getIndices(), copy.getAlong(), copy.getMap(),
-        TypeAttr::get(copy.getBuffer().getType()), copy.getAxisAttr(), getProducer(copy.usesTma(), false)));
+    prefetches.push_back(PrefetchOp::create(builder, copy.getView(), copy.getIndices(), copy.getAlong(),
+                                            TypeAttr::get(copy.getBuffer().getType()),
+                                            getProducer(/*usesTma=*/false, /*early=*/false)));
   }
   if (prefetches.empty())
     return;
@@ -48,6 +52,8 @@ static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
 namespace {
 struct PlanDependentLaunch : gemmc::impl::PlanDependentLaunchBase<PlanDependentLaunch> {
   void runOnOperation() override {
+    if (failed(expectDone<tile::WorkOp>(getOperation(), "tile-distribute-work")))
+      return signalPassFailure();
     func::FuncOp kernel = getOperation();
     tile::Schedule schedule = tile::Schedule::of(kernel);
     if (!schedule.dependentLaunch.value_or(false) || contains<GridWaitOp, RoleOp>(kernel))

@@ -175,6 +175,8 @@ private:
   }
 
   LogicalResult classify(tile::StoreOp store) {
+    if (!getLayoutAttr(store.getValue().getType()))
+      return store.emitError("this tile has no layout; run --pipe-assign-layouts first");
     std::optional<Transfer> requested = schedule.getTransfer(store.getView());
     if (requested == Transfer::Multicast || requested == Transfer::CpAsync)
       return refuse(store, "a store goes by tma, staged or direct");
@@ -241,7 +243,7 @@ private:
       ImplicitLocOpBuilder builder(store.getLoc(), store);
       StagedStoreOp::create(builder, store.getValue(), store.getView(), store.getIndices(),
                             store.getAccess().along, staging, TypeAttr::get(plan.share), map, store.getWhen(),
-                            nullptr)
+                            nullptr, store.getUntil(), store.getUntilDimAttr())
           .setEviction(schedule.getEviction(store.getView()));
       store.erase();
     }

@@ -30,6 +30,11 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
     return "it repeats its elements";
   pipe::BufferType buffer = getBufferType(load);
   access.shape.assign(buffer.getShape().begin(), buffer.getShape().end());
+  // A start that is rounded down is as aligned as 0 is.
+  OpBuilder detached(load.getContext());
+  OwningOpRef<arith::ConstantIntOp> zero = arith::ConstantIntOp::create(detached, load.getLoc(), 0, 32);
+  if (getFetchAlignment(load) > 1)
+    access.indices[*access.getViewDim(buffer.getMinor())] = *zero;
   if (transfer == Transfer::Staged)
     return "";
   if (transfer == Transfer::CpAsync) {

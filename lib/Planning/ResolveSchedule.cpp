@@ -52,7 +52,7 @@ public:
     choose(schedule.splitK, 1);
     choose(schedule.band, 8);
     choose(schedule.dependentLaunch, true);
-    choose(schedule.prefetch, *schedule.dependentLaunch && !dots.empty() ? 4 : 0);
+    choose(schedule.prefetch, 0);
     if (*schedule.prefetch > 0 && !*schedule.dependentLaunch)
       return kernel.emitError("`prefetch` needs `dependent_launch`");
     schedule.attachTo(kernel);

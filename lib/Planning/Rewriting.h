@@ -17,6 +17,13 @@ template <typename... Ops> bool contains(Operation *root) {
   return root->walk(stopAtMatch).wasInterrupted();
 }
 
+/// Refuses a kernel that still holds one of `Ops`, which `pass` would have replaced.
+template <typename... Ops> LogicalResult expectDone(func::FuncOp kernel, StringRef pass) {
+  if (kernel.isExternal() || contains<Ops...>(kernel))
+    return kernel.emitError("this pass needs a kernel that has been through --") << pass << " first";
+  return success();
+}
+
 /// In program order.
 template <typename Op> SmallVector<Op> collect(Operation *root) {
   SmallVector<Op> found;

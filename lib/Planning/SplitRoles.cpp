@@ -39,8 +39,8 @@ static std::optional<int64_t> getProducer(Operation *op) {
 }
 
 /// Enough threads to give each a few vectors of the largest copy. Every one arrives on the barrier.
-static int64_t countThreads(ArrayRef<Operation *> ops) {
-  constexpr int64_t vectorsPerThread = 8, maxWarps = 2;
+static int64_t countThreads(ArrayRef<Operation *> ops, int64_t maxWarps) {
+  constexpr int64_t vectorsPerThread = 8;
   int64_t vectors = 1;
   for (Operation *op : ops) {
     if (auto copy = dyn_cast<CopyOp>(op); copy && !copy.usesTma()) {
@@ -49,9 +49,9 @@ static int64_t countThreads(ArrayRef<Operation *> ops) {
       vectors = std::max(vectors, computeProduct(buffer.getShape()) / width);
     }
   }
-  if (vectors <= kWarpThreads)
-    return vectors;
-  return kWarpThreads * (vectors > kWarpThreads * vectorsPerThread ? maxWarps : 1);
+  if (vectors > kWarpThreads * vectorsPerThread)
+    return kWarpThreads * maxWarps;
+  return llvm::any_of(ops, llvm::IsaPred<PrefetchOp>) ? kWarpThreads : std::min(vectors, kWarpThreads);
 }
 
 /// Whether `op` belongs above the roles: a declaration, or a scalar that depends on no role.
@@ -61,13 +61,27 @@ static bool staysAbove(Operation *op, const DenseSet<Operation *> &above) {
   auto isAbove = [&](Value value) {
     return isa<BlockArgument>(value) || above.contains(value.getDefiningOp());
   };
-  return op->getNumResults() == 1 && op->getResult(0).getType().isIntOrFloat() && isPure(op) &&
+  return op->getNumResults() == 1 && op->getResult(0).getType().isIntOrFloat() && isMemoryEffectFree(op) &&
          op->getNumRegions() == 0 && !isa<OwnsSumOp>(op) && llvm::all_of(op->getOperands(), isAbove);
+}
+
+/// Moves a producer's wait into its work loop, so that it finds its first item before the wait.
+static void waitLate(RoleOp role) {
+  for (GridWaitOp wait : llvm::to_vector(role.getOps<GridWaitOp>())) {
+    auto loop = dyn_cast_or_null<scf::ForOp>(wait->getNextNode());
+    if (!loop || loop->getNextNode())
+      continue;
+    wait->moveBefore(&*llvm::find_if(*loop.getBody(), [](Operation &op) {
+      return !isMemoryEffectFree(&op) || op.getNumRegions() > 0 || isa<scf::YieldOp>(op);
+    }));
+  }
 }
 
 namespace {
 struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
   void runOnOperation() override {
+    if (failed(expectDone<tile::WorkOp>(getOperation(), "tile-distribute-work")))
+      return signalPassFailure();
     func::FuncOp kernel = getOperation();
     if (contains<RoleOp>(kernel))
       return;
@@ -89,6 +103,8 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
           effects[getProducer(op)].push_back(op);
 
     ImplicitLocOpBuilder builder(kernel.getLoc(), kernel.front().getTerminator());
+    // The producers keep within one warpgroup, which is what the schedule's registers allow for.
+    int64_t spareWarps = 4 - (int64_t(effects.size()) - 1);
     for (auto &[producer, own] : effects) {
       ProgramSlice unwaited(own);
       auto needsWait = [&](Operation *op) { return unwaited.contains(op) && needsPreviousKernel(op); };
@@ -96,15 +112,18 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
       if (!producer || llvm::any_of(collect<Operation *>(kernel), needsWait))
         llvm::append_range(own, waits);
 
-      int64_t threads = producer ? countThreads(own)
+      int64_t threads = producer ? countThreads(own, spareWarps > 0 ? 2 : 1)
                                  : tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
       auto role = RoleOp::create(builder, nullptr, threads, nullptr, nullptr);
       role.setProducer(producer);
+      spareWarps -= producer ? role.getWarps() - 1 : 0;
       OpBuilder body = OpBuilder::atBlockEnd(&role.getRegion().emplaceBlock());
       ProgramSlice slice(own);
       IRMapping mapping;
       for (Operation *op : program)
         slice.clone(body, op, mapping);
+      if (producer)
+        waitLate(role);
     }
     for (Operation *op : program)
       for (Operation *user : op->getUsers())

@@ -60,6 +60,8 @@ LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
     return complain("--emit=bundle needs -o FOLDER");
   if (std::error_code error = llvm::sys::fs::create_directories(folder))
     return complain("cannot make '" + folder + "': " + error.message());
+  if (std::error_code error = llvm::sys::fs::remove(folder + "/kernel.cubin"))
+    return complain("cannot replace the cubin in '" + folder + "': " + error.message());
   return success(succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
                  succeeded(write(folder + "/plan.json", compiled.plan)) &&
                  succeeded(write(folder + "/explain.txt", compiled.explanation)) &&
@@ -73,7 +75,8 @@ Stage getStage() {
     return Stage::Cubin;
   if (emit == Output::Pipe || emit == Output::Llvm)
     return emit == Output::Pipe ? Stage::Pipe : Stage::Llvm;
-  return !noCubin && lint::findCudaTool("ptxas", missing) ? Stage::Cubin : Stage::Ptx;
+  bool hasPtxas = !ptxas.empty() || lint::findCudaTool("ptxas", missing);
+  return !noCubin && hasPtxas ? Stage::Cubin : Stage::Ptx;
 }
 
 LogicalResult compileFile(StringRef input, StringRef output, const DialectRegistry &registry) {
@@ -81,6 +84,8 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     return complain("a cubin is binary; name a file with -o");
   if (report && (emit == Output::Pipe || emit == Output::Llvm))
     return complain("--report needs machine code, which --emit=pipe and --emit=llvm stop short of");
+  if (noCubin && (report || emit == Output::Cubin))
+    return complain("--no-cubin rules out --emit=cubin and --report");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &error);
   if (!file)

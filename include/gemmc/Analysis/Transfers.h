@@ -38,4 +38,10 @@ int64_t getVectorWidth(const tile::Access &access, int64_t tileDim, bool mayStra
 int64_t getCopyVectorWidth(const tile::Access &access, pipe::BufferType buffer,
                            tile::Transfer transfer);
 
+/// Whether a thread may load an element of `view` that another stores from a tile of this layout.
+bool isReadByOtherThreads(Value view, const pipe::Layout &stored, int64_t threads);
+
+/// The elements that one prefetch instruction brings into L2.
+int64_t getPrefetchWidth(const tile::Access &access, pipe::BufferType buffer);
+
 } // namespace gemmc

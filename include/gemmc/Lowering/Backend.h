@@ -21,8 +21,8 @@ struct Assembled {
   std::string cubin;
   /// Why the cubin must not be used; empty if it may.
   std::string fault;
-  /// Whether the fault is a lack of registers, which a lighter schedule may cure.
-  bool lacksRegisters = false;
+  /// Whether the fault comes from how ptxas placed registers, which a lighter schedule may cure.
+  bool mayRetreat = false;
 };
 
 /// Runs ptxas, and holds its report to the plan: no spill and no serialized wgmma.
