@@ -18,7 +18,7 @@ from dsl_support import (
 from recipe_support import assert_same_pair, pair_from, reference_quantize
 
 import gemmc as g
-from gemmc.ops._quantize import quantize
+from gemmc.ops import quantize
 
 pytestmark = pytest.mark.filterwarnings("error:quantize passes over")
 

@@ -26,8 +26,7 @@ from recipe_support import aligned_columns, assert_same_pair, pair_from, referen
 import gemmc as g
 from gemmc import _compiler
 from gemmc.kernels.matmul import matmul
-from gemmc.ops import _dense, precompile, scaled_mm
-from gemmc.ops._quantize import quantize
+from gemmc.ops import _dense, precompile, quantize, scaled_mm
 
 pytestmark = pytest.mark.filterwarnings("error:scaled_mm passes over")
 

@@ -22,8 +22,7 @@ from dsl_support import (
 from recipe_support import aligned_columns
 
 import gemmc as g
-from gemmc.ops._quantize import quantize
-from gemmc.ops._training import weight_gradient
+from gemmc.ops import quantize, weight_gradient
 
 pytestmark = pytest.mark.filterwarnings("error:weight_gradient passes over")
 
