@@ -1,0 +1,58 @@
+// RUN: gemm-opt --tile-distribute-work %s --split-input-file --verify-diagnostics | FileCheck %s
+
+// CHECK-LABEL: @clusters_take_items_in_turn
+// CHECK: tile.require {{.*}} "has 2^30 or more items of work"
+// CHECK: pipe.grid at_most %[[ITEMS:.*]]
+// CHECK-DAG: %[[ID:.*]] = pipe.cluster_id
+// CHECK-DAG: %[[COUNT:.*]] = pipe.cluster_count
+// CHECK: scf.for %[[ITEM:.*]] = %[[ID]] to %[[ITEMS]] step %[[COUNT]]
+// CHECK: tile.store %arg0, %arg1{{ ?}}[%[[ITEM]]] :
+func.func @clusters_take_items_in_turn(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {
+  tile.work (%i) in (%n) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @cta_past_the_edge_repeats_the_last_item_without_storing
+// CHECK: %[[RANK:.*]] = pipe.cluster_rank 0
+// CHECK: %[[ITEM:.*]] = arith.addi %{{.*}}, %[[RANK]]
+// CHECK: %[[LIVE:.*]] = arith.cmpi slt, %[[ITEM]], %arg2
+// CHECK: %[[LAST:.*]] = arith.minui %[[ITEM]]
+// CHECK: tile.store %arg0, %arg1{{ ?}}[%[[LAST]]] when %[[LIVE]]
+func.func @cta_past_the_edge_repeats_the_last_item_without_storing(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<cluster = [2]>} {
+  tile.work (%i) in (%n) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @whole_clusters_need_no_guard
+// CHECK: pipe.cluster_rank 0
+// CHECK-NOT: when
+// CHECK: return
+func.func @whole_clusters_need_no_guard(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<cluster = [2]>} {
+  %c6 = arith.constant 6 : i32
+  tile.work (%i) in (%c6) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @count_read_on_the_device_fills_the_gpu
+// CHECK: pipe.grid{{$}}
+func.func @count_read_on_the_device_fills_the_gpu(%counts: memref<4xi32>, %t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {
+  %count = tile.load %counts[%n] : memref<4xi32> -> i32
+  tile.work (%i) in (%count) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}

@@ -1,0 +1,196 @@
+// RUN: %through-pipe-form-rings %s --split-input-file --verify-diagnostics | FileCheck %s
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @loads_of_one_block_share_a_slot
+// CHECK: %[[RING:.*]] = pipe.ring [!pipe.buffer<64x64xbf16, minor 1, swizzle 128>, !pipe.buffer<{{[^>]*}}>]{{$}}
+// CHECK: %[[EMPTY:.*]] = pipe.acquire %[[RING]] producer 0
+// CHECK-COUNT-2: pipe.copy tma
+// CHECK: pipe.publish %[[RING]][%[[EMPTY]]]
+// CHECK: %[[FULL:.*]] = pipe.wait %[[RING]]
+// CHECK: pipe.mma.await
+// CHECK-NEXT: pipe.release %[[RING]][%[[FULL]]]
+func.func @loads_of_one_block_share_a_slot(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %c0] : !a -> !x
+    %w = tile.load %a[%m, %c64] : !a -> !x
+    %d = tile.dot %x, %w, %zero : !x, !x -> !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @tma_and_threads_have_a_producer_each
+// CHECK: pipe.acquire %[[RING:.*]] producer 0
+// CHECK: pipe.copy tma
+// CHECK: pipe.acquire %[[RING]] producer 1
+// CHECK: pipe.copy cp_async
+func.func @tma_and_threads_have_a_producer_each(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %c0] : !a -> !x
+    %w = tile.load %a[%m, %c64] by cp_async : !a -> !x
+    %d = tile.dot %x, %w, %zero : !x, !x -> !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @multicast_marks_its_ring
+// CHECK: pipe.ring {{.*}} multicast
+// CHECK: pipe.copy multicast {{.*}} evict last {axis = 0 : i64}
+func.func @multicast_marks_its_ring(%a: !a, %out: memref<?x64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<cluster = [2], eviction = {arg0 = "last"}>} {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%c0, %c0] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @outer_tile_is_held_across_the_loop
+// CHECK-COUNT-2: pipe.ring
+// CHECK: %[[OUTER:.*]] = pipe.wait
+// CHECK: scf.for
+// CHECK: %[[INNER:.*]] = pipe.wait
+// CHECK: pipe.release %{{.*}}[%[[INNER]]]
+// CHECK: scf.yield
+// CHECK: pipe.release %{{.*}}[%[[OUTER]]]
+func.func @outer_tile_is_held_across_the_loop(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %c0] : !a -> !x
+    %d = scf.for %k = %c0 to %n step %c64 iter_args(%acc = %zero) -> !d : i32 {
+      %w = tile.load %a[%c0, %k] : !a -> !x
+      %next = tile.dot %x, %w, %acc : !x, !x -> !d
+      scf.yield %next : !d
+    }
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @blocked_load_holds_each_element_once
+// CHECK: pipe.ring [!pipe.buffer<2x64xbf16, minor 1>]
+// CHECK: pipe.read {{.*}} block [32, 1]
+// CHECK-NEXT: pipe.release
+func.func @blocked_load_holds_each_element_once(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %c0] block [32, 1] by staged : !a -> !x
+    %d = arith.extf %x : !x to !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @block_that_may_straddle_takes_one_more
+// CHECK: pipe.ring [!pipe.buffer<3x64xbf16, minor 1>]
+func.func @block_that_may_straddle_takes_one_more(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%n, %c0] block [32, 1] by staged : !a -> !x
+    %d = arith.extf %x : !x to !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @computed_operand_is_shared
+// CHECK: %[[Y:.*]] = arith.addf
+// CHECK: %[[SHARED:.*]] = pipe.share %[[Y]]
+// CHECK: pipe.mma.start %[[SHARED]][0, 0], %[[SHARED]][0, 0]
+func.func @computed_operand_is_shared(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %c0] : !a -> !x
+    %y = arith.addf %x, %x : !x
+    %d = tile.dot %y, %y, %zero : !x, !x -> !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+func.func @mma_outlives_its_operands(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %some = arith.cmpi slt, %i, %c64 : i32
+    %y = arith.constant dense<1.0> : !x
+    %f = scf.if %some -> !tile.in_flight<!d> {
+      // expected-note @below {{await it in the block that makes this load}}
+      %x = tile.load %a[%m, %c0] : !a -> !x
+      // expected-error @below {{this MMA is still running when its loop trip or branch ends}}
+      %g = tile.dot_start %x, %x : !x, !x -> !tile.in_flight<!d>
+      scf.yield %g : !tile.in_flight<!d>
+    } else {
+      %g = tile.dot_start %y, %y : !x, !x -> !tile.in_flight<!d>
+      scf.yield %g : !tile.in_flight<!d>
+    }
+    %d = tile.dot_await %f : !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}

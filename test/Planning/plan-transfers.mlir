@@ -1,0 +1,254 @@
+// RUN: %through-pipe-plan-transfers %s --split-input-file --verify-diagnostics | FileCheck %s
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @operand_goes_by_tma
+// CHECK: tile.load {{.*}} by tma
+func.func @operand_goes_by_tma(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%k, %k] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @tile_that_the_cluster_shares_is_multicast
+// CHECK: tile.load {{.*}} by multicast
+func.func @tile_that_the_cluster_shares_is_multicast(%a: !a, %out: memref<?x64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<cluster = [2]>} {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%c64, %c64] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @tile_that_differs_within_the_cluster_is_not
+// CHECK: tile.load {{.*}} by tma
+func.func @tile_that_differs_within_the_cluster_is_not(%a: !a, %out: memref<?x64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<cluster = [2]>} {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%k, %k] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @wgmma_transposes_bf16
+// CHECK: tile.load {{.*}} by tma
+func.func @wgmma_transposes_bf16(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%k, %k] along [1, 0] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x66xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @rows_aligned_to_4_bytes_go_by_cp_async
+// CHECK: tile.load {{.*}} by cp_async
+func.func @rows_aligned_to_4_bytes_go_by_cp_async(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-warning @below {{`arg0` is loaded the slow way, without TMA, as its address and strides are not all multiples of 16 bytes}}
+    %x = tile.load %a[%k, %k] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @unknown_start_is_staged
+// CHECK: tile.load {{.*}} by staged
+func.func @unknown_start_is_staged(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-warning @below {{the tile may start off a multiple of 16 bytes}}
+    %x = tile.load %a[%k, %n] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xf8E4M3FN>
+!x = tensor<64x64xf8E4M3FN>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @transposed_fp8_is_staged
+// CHECK: tile.load {{.*}} by staged
+func.func @transposed_fp8_is_staged(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-warning @below {{it is not contiguous along the tile's rows}}
+    %x = tile.load %a[%k, %k] along [1, 0] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @request_is_kept_without_a_warning
+// CHECK: tile.load {{.*}} by cp_async
+func.func @request_is_kept_without_a_warning(%a: !a, %out: memref<?x64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<transfers = {arg0 = "cp_async"}>} {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%k, %k] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @tile_that_no_mma_waits_for_goes_to_registers
+// CHECK: tile.load {{.*}} by direct
+func.func @tile_that_no_mma_waits_for_goes_to_registers(%a: memref<64xf32>, %b: memref<64xf32>, %n: i32) {
+  tile.work (%i) in (%n) {
+    %t = tile.load %a[%i] : memref<64xf32> -> tensor<8xf32>
+    tile.store %t, %b[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+func.func @multicast_without_a_cluster(%a: !a, %out: memref<?x64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<transfers = {arg0 = "multicast"}>} {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-error @below {{`arg0` cannot be loaded by multicast: no other CTA of the cluster loads the same tile}}
+    %x = tile.load %a[%k, %k] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+func.func @tma_of_a_gather(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    %rows = tile.iota 0 : tensor<64x1xi32>
+    // expected-error @below {{`arg0` cannot be loaded by tma: it is indexed by a tile}}
+    %x = tile.load %a[%rows : tensor<64x1xi32>, %k] along [-1, 1] by tma : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x65xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+func.func @cp_async_of_odd_rows(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-error @below {{`arg0` cannot be loaded by cp_async: it has no aligned runs of 4 bytes}}
+    %x = tile.load %a[%k, %k] by cp_async : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+func.func @tma_of_a_repeated_row(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %k = arith.muli %i, %c64 : i32
+    // expected-error @below {{`arg0` cannot be loaded by tma: the tile repeats its elements}}
+    %x = tile.load %a[%k, %k] along [-1, 1] by tma : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%k, %k] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+func.func @ring_for_a_view_that_is_written(%a: memref<64xf32>, %n: i32) {
+  tile.work (%i) in (%n) {
+    // expected-error @below {{`arg0` cannot be loaded by staged: the kernel also writes it}}
+    %t = tile.load %a[%i] by staged : memref<64xf32> -> tensor<8xf32>
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
