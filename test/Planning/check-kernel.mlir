@@ -262,3 +262,67 @@ func.func @update_of_one_tile_in_each_trip(%a: memref<64xf32>, %n: i32) {
   }
   return
 }
+
+// -----
+
+func.func @updates_of_tiles_that_overlap(%a: memref<64xf32>, %n: i32) {
+  %c1 = arith.constant 1 : i32
+  tile.work (%i) in (%n) {
+    scf.for %k = %i to %n step %c1 : i32 {
+      // expected-error @below {{this load of `arg0` could race with a store to it}}
+      %t = tile.load %a[%k] : memref<64xf32> -> tensor<8xf32>
+      // expected-note @below {{the store is here}}
+      tile.store %t, %a[%k] : tensor<8xf32>, memref<64xf32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @outer_loop_repeats_the_updates(%a: memref<64xf32>, %n: i32) {
+  %c8 = arith.constant 8 : i32
+  tile.work (%i) in (%n) {
+    scf.for %again = %i to %n step %c8 : i32 {
+      scf.for %k = %i to %n step %c8 : i32 {
+        // expected-error @below {{this load of `arg0` could race with a store to it}}
+        %t = tile.load %a[%k] : memref<64xf32> -> tensor<8xf32>
+        // expected-note @below {{the store is here}}
+        tile.store %t, %a[%k] : tensor<8xf32>, memref<64xf32>
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @race_with_a_transfer_given(%a: memref<64xf32>, %n: i32) {
+  tile.work (%i) in (%n) {
+    // expected-error @below {{this load of `arg0` could race with a store to it}}
+    %t = tile.load %a[%n] by direct : memref<64xf32> -> tensor<8xf32>
+    // expected-note @below {{the store is here}}
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+func.func @requirement_names_no_argument(%n: i32) {
+  %ok = arith.constant true
+  // expected-error @below {{`x` is not an argument of this kernel}}
+  tile.require %ok, "must fit" for "x"
+  tile.work (%i) in (%n) {
+  }
+  return
+}
+
+// -----
+
+// expected-error @below {{the name of argument 0 is not UTF-8}}
+func.func @name_is_not_text(%x: i32 {tile.name = "\FF"}, %n: i32) {
+  tile.work (%i) in (%n) {
+  }
+  return
+}

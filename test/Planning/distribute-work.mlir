@@ -47,6 +47,17 @@ func.func @whole_clusters_need_no_guard(%t: tensor<8xf32>, %a: memref<64xf32>, %
 
 // -----
 
+func.func @constant_counts_overflow(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {
+  %c65536 = arith.constant 65536 : i32
+  // expected-error @below {{the work loop has 2^30 or more items}}
+  tile.work (%i, %j) in (%c65536, %c65536) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
 // CHECK-LABEL: @count_read_on_the_device_fills_the_gpu
 // CHECK: pipe.grid{{$}}
 func.func @count_read_on_the_device_fills_the_gpu(%counts: memref<4xi32>, %t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {

@@ -148,6 +148,26 @@ func.func @block_that_may_straddle_takes_one_more(%a: !a, %out: memref<?x64xf32>
 !a = memref<?x?xbf16>
 !x = tensor<64x64xbf16>
 !d = tensor<64x64xf32>
+// CHECK-LABEL: @unaligned_tile_is_fetched_from_the_multiple_of_16_bytes_before
+// CHECK: pipe.ring [!pipe.buffer<64x72xbf16, minor 1>]
+func.func @unaligned_tile_is_fetched_from_the_multiple_of_16_bytes_before(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %x = tile.load %a[%m, %n] by tma : !a -> !x
+    %d = arith.extf %x : !x to !d
+    tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
 // CHECK-LABEL: @computed_operand_is_shared
 // CHECK: %[[Y:.*]] = arith.addf
 // CHECK: %[[SHARED:.*]] = pipe.share %[[Y]]

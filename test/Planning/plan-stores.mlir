@@ -101,6 +101,19 @@ func.func @long_runs_go_directly(%t: !t, %out: !out, %n: i32)
 
 !out = memref<?x64xbf16>
 !t = tensor<64x64xbf16, #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:8, lane:4, reg:2]>>
+// CHECK-LABEL: @store_outside_any_loop
+// CHECK: %[[MAP:.*]] = pipe.tensor_map
+// CHECK: pipe.staged_store {{.*}} map %[[MAP]]
+func.func @store_outside_any_loop(%t: !t, %out: !out) {
+  %c0 = arith.constant 0 : i32
+  tile.store %t, %out[%c0, %c0] : !t, !out
+  return
+}
+
+// -----
+
+!out = memref<?x64xbf16>
+!t = tensor<64x64xbf16, #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:8, lane:4, reg:2]>>
 // CHECK-LABEL: @no_staging_memory
 // CHECK-NOT: pipe.staging
 // CHECK: tile.store

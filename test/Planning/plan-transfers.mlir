@@ -244,6 +244,18 @@ func.func @tma_of_a_repeated_row(%a: !a, %out: memref<?x64xf32>, %n: i32) {
 
 // -----
 
+// CHECK-LABEL: @unaligned_tile_for_registers_still_goes_by_tma
+// CHECK: tile.load {{.*}} by tma
+func.func @unaligned_tile_for_registers_still_goes_by_tma(%a: memref<64xf32>, %b: memref<64xf32>, %n: i32) {
+  tile.work (%i) in (%n) {
+    %t = tile.load %a[%i] by tma : memref<64xf32> -> tensor<8xf32>
+    tile.store %t, %b[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
 func.func @ring_for_a_view_that_is_written(%a: memref<64xf32>, %n: i32) {
   tile.work (%i) in (%n) {
     // expected-error @below {{`arg0` cannot be loaded by staged: the kernel also writes it}}
