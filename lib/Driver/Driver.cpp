@@ -131,6 +131,10 @@ static std::optional<StringRef> retreat(func::FuncOp kernel, const tile::Schedul
   settle(&tile::Schedule::unroll, 1, "unroll = 1");
   settle(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
   schedule.attachTo(kernel);
+  if (!step && planned.piece && !kernel->hasAttr(kFreshSumsAttr)) {
+    kernel->setAttr(kFreshSumsAttr, UnitAttr::get(kernel.getContext()));
+    return "partial sums do not share registers";
+  }
   return step;
 }
 

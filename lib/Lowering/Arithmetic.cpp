@@ -190,17 +190,35 @@ Value Arithmetic::packPair(Value low, Value high) {
   return extend(low) | extend(asBits(high)) * (int64_t(1) << bits);
 }
 
-Registers Arithmetic::pack(ValueRange elements) {
-  Registers words(elements);
-  while (words.size() > 1 && words[0].getType().getIntOrFloatBitWidth() < 32) {
-    for (size_t index = 0; index < words.size() / 2; ++index)
-      words[index] = packPair(words[2 * index], words[2 * index + 1]);
-    words.truncate(words.size() / 2);
+/// The word that `elements` were unpacked from, if they are all of it and in order.
+Value Arithmetic::findWholeWord(ValueRange elements) {
+  Value word = unpackedFrom.lookup(elements[0]).first;
+  int64_t bit = 0;
+  for (Value element : elements) {
+    if (!word || unpackedFrom.lookup(element) != std::pair(word, bit))
+      return nullptr;
+    bit += 8 * tile::getElementBytes(element.getType());
   }
+  return bit == word.getType().getIntOrFloatBitWidth() ? word : nullptr;
+}
+
+/// Up to 32 bits of elements as one integer.
+Value Arithmetic::packWord(ValueRange elements) {
+  if (Value word = findWholeWord(elements))
+    return word;
+  size_t half = elements.size() / 2;
+  if (half <= 1)
+    return half == 0 ? asBits(elements[0]) : packPair(elements[0], elements[1]);
+  return packPair(packWord(elements.take_front(half)), packWord(elements.drop_front(half)));
+}
+
+Registers Arithmetic::pack(ValueRange elements) {
+  size_t perWord = std::clamp<size_t>(4 / tile::getElementBytes(elements[0].getType()), 1, elements.size());
   Registers packed;
-  for (Value word : words) {
+  for (size_t first = 0; first < elements.size(); first += perWord) {
+    Value word = packWord(elements.slice(first, perWord));
     if (!word.getType().isInteger(64)) {
-      packed.push_back(asBits(word));
+      packed.push_back(word);
       continue;
     }
     for (Value half : {word, Value(gpu.integer(word) / (int64_t(1) << 32))})
@@ -225,6 +243,7 @@ Registers Arithmetic::unpack(ValueRange words, Type element) {
       if (part.getType() != bits)
         part = arith::TruncIOp::create(gpu, bits, part);
       elements.push_back(element == bits ? part : arith::BitcastOp::create(gpu, element, part));
+      unpackedFrom[elements.back()] = {word, shift};
     }
   return elements;
 }

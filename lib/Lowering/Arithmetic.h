@@ -26,6 +26,8 @@ private:
   Value widen(Value value, Type from);
   Value narrow(Value value, Type to);
   Value packPair(Value low, Value high);
+  Value findWholeWord(ValueRange elements);
+  Value packWord(ValueRange elements);
   Value asBits(Value element);
   Value approximate(StringRef instruction, ValueRange operands);
   Value polynomial(Value x, ArrayRef<float> coefficients);
@@ -37,6 +39,8 @@ private:
   Gpu &gpu;
   /// The f32 behind each narrowed value, as one instruction converts and packs two.
   DenseMap<Value, std::pair<Value, Type>> narrowedFrom;
+  /// The word and bit that each unpacked element came from, so that it can go back whole.
+  DenseMap<Value, std::pair<Value, int64_t>> unpackedFrom;
 };
 
 } // namespace gemmc

@@ -19,7 +19,7 @@ void KernelLowering::lower(ClusterSumOp op) {
   Registers part = get(op.getPart());
   int64_t ctas = *schedule.splitK, senders = ctas - 1, warpBytes = part.size() * 4 * kWarpThreads;
   Int rank = getClusterRank(schedule.cluster.size()), owner = getSumOwner();
-  Int firstPeer = gpu.ctaId() % schedule.getClusterSize() - rank;
+  Int firstPeer = gpu.integer(cta) % schedule.getClusterSize() - rank;
   Int barrier = getBarrier(op, gpu.integer(warp)), parity = advance(op, 1).second;
   Int parts = getAddress(op) + gpu.integer(warp) / getSumOwners(kernel) * (senders * warpBytes) +
               gpu.integer(lane) * vectorBytes;
@@ -31,14 +31,15 @@ void KernelLowering::lower(ClusterSumOp op) {
     Registers sum = part;
     for (int64_t sender = 0; sender < senders; ++sender)
       for (size_t index = 0; index < sum.size(); index += vector) {
-        Registers words = gpu.loadShared(parts + (sender * warpBytes + offsetOf(index)), vectorBytes);
+        Registers words = loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes);
         for (auto [lag, value] : llvm::enumerate(arithmetic.unpack(words, gpu.getF32Type())))
           sum[index + lag] = arithmetic.combine(tile::Combiner::Sum, sum[index + lag], value);
       }
+    Int speaker = getLaneAfterLoads(op);
     // After the last sum the senders may have exited.
     gpu.syncWarp();
     gpu.arriveAtPeer(barrier, firstPeer + (owner + lane + 1) % ctas,
-                     getInt(op.getAgain()) & (gpu.integer(lane) < senders));
+                     getInt(op.getAgain()) & (speaker < senders));
     return sum;
   };
   auto send = [&] {

@@ -53,7 +53,7 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> sta
   };
 
   // Few enough at a time for a producer's registers.
-  constexpr int64_t batch = 4;
+  int64_t batch = !role.isConsumer() && role.getRegisters() ? 2 : 4;
   int64_t vectors = computeProduct(buffer.getShape()) / width;
   int64_t looped = vectors > batch * threads ? vectors / (batch * threads) * batch * threads : 0;
   if (looped > 0)
@@ -97,7 +97,7 @@ void KernelLowering::lower(CopyOp op) {
     int64_t stride = getClusterStride(*axis), pattern = 0;
     for (int64_t peer = 0; peer < schedule.cluster[*axis]; ++peer)
       pattern |= int64_t(1) << (peer * stride);
-    Int firstPeer = gpu.ctaId() % schedule.getClusterSize() - getClusterRank(*axis) * stride;
+    Int firstPeer = gpu.integer(cta) % schedule.getClusterSize() - getClusterRank(*axis) * stride;
     ctaMask = arith::TruncIOp::create(gpu, gpu.getI16Type(),
                                       arith::ShLIOp::create(gpu, gpu.integer(pattern), firstPeer));
   }

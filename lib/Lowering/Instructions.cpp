@@ -121,7 +121,8 @@ DictionaryAttr Gpu::getTensorMapAttributes(MLIRContext *context) {
 }
 
 Int Gpu::threadId() { return integer(NVVM::ThreadIdXOp::create(*this, getI32Type())); }
-Int Gpu::ctaId() { return integer(NVVM::BlockIdXOp::create(*this, getI32Type())); }
+Int Gpu::laneId() { return integer(assemble("mov.u32 $0, %laneid;", getI32Type(), {}).front()) % 32; }
+Int Gpu::ctaId() { return integer(assemble("mov.u32 $0, %ctaid.x;", getI32Type(), {}).front()); }
 Int Gpu::ctaCount() { return integer(NVVM::GridDimXOp::create(*this, getI32Type())); }
 Value Gpu::elect() { return NVVM::ElectSyncOp::create(*this, getI1Type(), Value()); }
 

@@ -47,6 +47,8 @@ public:
   void declareKernel(LLVM::LLVMFuncOp function, int64_t threads, int64_t ctasPerSm);
   static DictionaryAttr getTensorMapAttributes(MLIRContext *context);
   Int threadId();
+  /// Read anew each time, so that nothing computed from them need live across a setmaxnreg.
+  Int laneId();
   Int ctaId();
   Int ctaCount();
   Value elect();

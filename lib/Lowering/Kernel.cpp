@@ -24,8 +24,6 @@ FailureOr<std::string> KernelLowering::run() {
   // uniform registers.
   warp = gpu.broadcastFromFirstLane(gpu.threadId() / kWarpThreads);
   lane = gpu.threadId() % kWarpThreads;
-  lowerBlock(kernel.front());
-  gpu.setLoc(kernel.getLoc());
   initializeBarriers();
   lowerRoles();
   LLVM::ReturnOp::create(gpu, ValueRange());
@@ -58,6 +56,15 @@ void KernelLowering::initializeBarriers() {
   gpu.syncCta();
 }
 
+/// The consumer and the producers each compute the kernel's scalars, as ptxas spills what they share.
+void KernelLowering::enterSide(RoleOp first) {
+  if (first.getRegisters())
+    gpu.setRegisters(*first.getRegisters(), /*increase=*/first.isConsumer());
+  cta = gpu.ctaId();
+  lane = gpu.laneId();
+  lowerBlock(kernel.front());
+}
+
 void KernelLowering::lowerRoles() {
   // No CTA may signal a peer before that peer's barriers exist. Only under multicast do producers
   // signal peers, so otherwise they start at once.
@@ -75,16 +82,14 @@ void KernelLowering::lowerRoles() {
   RoleOp consumer = *found;
   producers.erase(found);
   auto consume = [&] {
-    if (consumer.getRegisters())
-      gpu.setRegisters(*consumer.getRegisters(), /*increase=*/true);
+    enterSide(consumer);
     if (inCluster && !multicasts)
       gpu.waitCluster();
     lowerRole(consumer);
     return Registers();
   };
   auto produce = [&] {
-    if (producers.front().getRegisters())
-      gpu.setRegisters(*producers.front().getRegisters(), /*increase=*/false);
+    enterSide(producers.front());
     llvm::for_each(producers, [&](RoleOp producer) { lowerRole(producer); });
     if (inCluster && !multicasts) {
       gpu.syncWarp();
@@ -179,7 +184,7 @@ int64_t KernelLowering::getClusterStride(int64_t axis) const {
 }
 
 Int KernelLowering::getClusterRank(int64_t axis) {
-  return gpu.ctaId() / getClusterStride(axis) % schedule.getClusterShape()[axis];
+  return gpu.integer(cta) / getClusterStride(axis) % schedule.getClusterShape()[axis];
 }
 
 Value KernelLowering::makeVariable(Type type, bool zeroed) {
@@ -226,7 +231,7 @@ void KernelLowering::lowerOperation(Operation *op) {
       .Case([&](arith::ConstantOp constant) { give(arithmetic.constant(constant.getValue())); })
       .Case([&](tile::SplatOp splat) { give(get(splat.getSource()).front()); })
       .Case([&](tile::DimOp dim) { give(getSize(dim.getView(), dim.getDim())); })
-      .Case([&](ClusterIdOp) { give(gpu.ctaId() / schedule.getClusterSize()); })
+      .Case([&](ClusterIdOp) { give(gpu.integer(cta) / schedule.getClusterSize()); })
       .Case([&](ClusterCountOp) { give(gpu.ctaCount() / schedule.getClusterSize()); })
       .Case([&](ClusterRankOp rank) { give(getClusterRank(rank.getAxis())); })
       .Case([&](GridWaitOp) { gpu.waitForPreviousGrid(); })

@@ -39,6 +39,7 @@ private:
   // Kernel.cpp: the prologue, roles and control flow.
   void initializeBarriers();
   void lowerRoles();
+  void enterSide(pipe::RoleOp first);
   void lowerRole(pipe::RoleOp op);
   void lowerBlock(Block &block);
   void lowerOperation(Operation *op);
@@ -95,6 +96,11 @@ private:
   void lower(pipe::ReadOp op);
   void lower(pipe::ShareOp op);
   void syncTeam(int64_t warps);
+  Value getLoadWitness(Operation *owner);
+  /// Loads from the memory of `owner`, and notes the load for getLaneAfterLoads.
+  Registers loadShared(Operation *owner, Value address, int64_t bytes);
+  /// This thread's lane, as a value that is not known until its loads from `owner` have returned.
+  Int getLaneAfterLoads(Operation *owner);
 
   // Copies.cpp: between buffers and views.
   using VectorVisitor = function_ref<void(Int, const GlobalPlace &, ArrayRef<Int>)>;
@@ -152,7 +158,9 @@ private:
   pipe::RoleOp role;
   DenseMap<Operation *, Cursor> cursors;
   SmallVector<SpareSum> spareSums;
-  Value warp, lane;
+  /// For each owner of shared memory, a variable that depends on the loads from it.
+  DenseMap<Operation *, Value> loadWitnesses;
+  Value cta, warp, lane;
   /// The current role's first lane of the timeline, and a variable with its next record.
   int64_t firstLogLane = 0;
   Value logPosition;

@@ -2,6 +2,8 @@
 
 #include "KernelLowering.h"
 
+#include "gemmc/Lowering/Backend.h"
+
 using namespace gemmc;
 using namespace gemmc::pipe;
 
@@ -51,10 +53,21 @@ static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
   return order;
 }
 
+/// Whether the result of `await` is done with before another MMA can start.
+static bool isUsedAtOnce(Operation *await) {
+  size_t uses = llvm::range_size(await->getUses());
+  for (Operation *op = await; op && uses > 0; op = op->getNextNode()) {
+    if (isa<MmaStartOp>(op) || op->getNumRegions() > 0 || isa<scf::YieldOp>(op))
+      return false;
+    uses -= llvm::count(op->getOperands(), await->getResult(0));
+  }
+  return true;
+}
+
 /// An MMA that starts from zero ignores its accumulator. Yet given new registers each time, ptxas
 /// keeps several sets of them and spills, so it is handed those of an earlier, finished MMA.
 Registers KernelLowering::takeSpareSum(MmaStartOp op, size_t count) {
-  if (!op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()))
+  if (kernel->hasAttr(kFreshSumsAttr) || !op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()) || !isUsedAtOnce(*op->user_begin()))
     return {};
   auto *spare = llvm::find_if(
       spareSums, [&](const SpareSum &sum) { return !sum.user && sum.variables.size() == count; });

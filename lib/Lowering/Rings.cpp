@@ -67,13 +67,17 @@ void KernelLowering::lower(WaitOp op) {
 void KernelLowering::lower(ReleaseOp op) {
   RingOp ring = op.getRingOp();
   Int barrier = getEmptyBarrier(ring, getInt(op.getSlot()));
+  bool isRead = llvm::any_of(ring->getUsers(), [](Operation *user) {
+    return isa<FieldOp>(user) && llvm::any_of(user->getUsers(), llvm::IsaPred<ReadOp>);
+  });
+  Int speaker = isRead ? getLaneAfterLoads(ring) : gpu.integer(lane);
   // One lane speaks for the warp, once every lane has read what it needs.
   gpu.syncWarp();
   if (!ring.getMulticast() || schedule.getClusterSize() == 1)
-    return gpu.arrive(barrier, gpu.integer(lane).equals(0));
+    return gpu.arrive(barrier, speaker.equals(0));
   int64_t peers = computeProduct(schedule.cluster), split = schedule.splitK.value_or(1);
   Int peer = gpu.integer(lane) % peers * split + getClusterRank(schedule.cluster.size());
-  gpu.arriveAtPeer(barrier, peer, gpu.integer(lane) < peers);
+  gpu.arriveAtPeer(barrier, peer, speaker < peers);
 }
 
 void KernelLowering::lower(DrainOp op) {

@@ -150,7 +150,35 @@ void KernelLowering::writeTile(Value tile, BufferType buffer, Int address, Int w
   gpu.when(holdsFirstCopy(layout), write);
 }
 
+Value KernelLowering::getLoadWitness(Operation *owner) {
+  Value &witness = loadWitnesses[owner];
+  return witness = witness ? witness : makeVariable(gpu.getI32Type(), /*zeroed=*/true);
+}
+
+Registers KernelLowering::loadShared(Operation *owner, Value address, int64_t bytes) {
+  Registers words = gpu.loadShared(address, bytes);
+  if (!owner)
+    return words;
+  Type i32 = gpu.getI32Type();
+  Value witness = getLoadWitness(owner);
+  Value word = bytes < 4 ? arith::ExtUIOp::create(gpu, i32, words[0]) : words[0];
+  LLVM::StoreOp::create(gpu, gpu.integer(LLVM::LoadOp::create(gpu, i32, witness)) | word, witness);
+  return words;
+}
+
+// An mbarrier arrive can overtake earlier shared loads, and the copy that it allows then overwrites
+// what they have yet to read. A proxy fence would also wait for every global store.
+Int KernelLowering::getLaneAfterLoads(Operation *owner) {
+  Type i32 = gpu.getI32Type();
+  Value witness = getLoadWitness(owner);
+  Value atMostLane = gpu.compute("min.u32", i32, {LLVM::LoadOp::create(gpu, i32, witness), lane});
+  LLVM::StoreOp::create(gpu, gpu.integer(0), witness);
+  return gpu.integer(lane).within(atMostLane).select(gpu.integer(kWarpThreads), lane);
+}
+
 void KernelLowering::lower(ReadOp op) {
+  auto field = op.getBuffer().getDefiningOp<FieldOp>();
+  Operation *ring = field ? field.getRingOp() : nullptr;
   BufferType buffer = op.getBuffer().getType();
   Layout layout = getLayout(op);
   ArrayRef<int64_t> blocks = op.getBlock();
@@ -184,7 +212,7 @@ void KernelLowering::lower(ReadOp op) {
     Registers &run = loaded[offsets];
     if (run.empty()) {
       Int address = isBlocked ? locateBlock(offsets) : addresses.at(offsets);
-      run = arithmetic.unpack(gpu.loadShared(address, width * tile::getElementBytes(op.getType())),
+      run = arithmetic.unpack(loadShared(ring, address, width * tile::getElementBytes(op.getType())),
                               op.getType());
     }
     for (auto [index, value] : llvm::zip_equal(registers, run))

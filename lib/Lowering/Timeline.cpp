@@ -38,7 +38,7 @@ void KernelLowering::writeRecord(Int position, Value record, Value when) {
   // A consumer has a lane for each warpgroup, and a producer one.
   int64_t warpsPerLane = role.isConsumer() ? 4 : role.getWarps();
   GlobalPlace place =
-      locate(log, {gpu.ctaId(), gpu.integer(warp) / warpsPerLane + firstLogLane, position}, {0, 0, 0});
+      locate(log, {gpu.integer(cta), gpu.integer(warp) / warpsPerLane + firstLogLane, position}, {0, 0, 0});
   Int isScribe = (gpu.integer(warp) % warpsPerLane | lane).equals(0);
   gpu.storeGlobal(place.address, arithmetic.pack(record), place.inside & isScribe & when);
 }

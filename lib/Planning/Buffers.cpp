@@ -2,6 +2,8 @@
 
 #include "gemmc/Analysis/Scalars.h"
 
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
 #include <numeric>
 
 using namespace gemmc;
@@ -27,16 +29,33 @@ static int64_t getMmaRowStep(Value tile) {
   return step;
 }
 
+/// The most stored elements that the tile can span along each dimension.
+static SmallVector<int64_t> getStoredShape(const tile::Access &access) {
+  SmallVector<int64_t> shape = access.shape;
+  for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
+    if (tileDim < 0)
+      continue;
+    int64_t latestStart = block - std::gcd(getDivisor(index), block);
+    shape[tileDim] = llvm::divideCeil(latestStart + shape[tileDim], block);
+  }
+  return shape;
+}
+
 int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
   tile::Access access = load.getAccess();
   tile::Argument view(access.view);
   std::optional<int64_t> dim = view.getContiguousDim();
-  if (feedsMma(load) || !dim || access.along[*dim] < 0 || access.isBlocked() || access.isGather())
+  std::optional<tile::Transfer> requested = tile::Schedule::of(load).getTransfer(access.view);
+  if (feedsMma(load) || !dim || access.along[*dim] < 0 || access.block[*dim] != 1 ||
+      access.isGather() || view.getRowAlignment(*dim) % 16 != 0 ||
+      !usesTma(requested.value_or(tile::Transfer::Tma)))
     return 1;
   int64_t alignment = 16 / view.getElementBytes(), side = access.shape[access.along[*dim]];
-  bool helps = getDivisor(access.indices[*dim]) % alignment != 0 && side % alignment == 0 &&
-               side + alignment <= 256 && view.getRowAlignment(*dim) % 16 == 0;
-  return helps ? alignment : 1;
+  if (side % alignment == 0)
+    return getDivisor(access.indices[*dim]) % alignment != 0 && side + alignment <= 256 ? alignment : 1;
+  // Rows shorter than 16 bytes waste the rest, so there must be few of them.
+  constexpr int64_t maxShortRows = 8;
+  return side < alignment && computeProduct(getStoredShape(access)) <= maxShortRows * side ? alignment : 1;
 }
 
 BufferType gemmc::getBufferType(tile::LoadOp load) {
@@ -50,15 +69,12 @@ BufferType gemmc::getBufferType(tile::LoadOp load) {
       return BufferType::get(load.getContext(), access.shape, element, 0, panelBytes);
     return BufferType::swizzled(access.shape, element, 1);
   }
-  SmallVector<int64_t> shape = access.shape;
-  for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
-    if (tileDim < 0)
-      continue;
-    int64_t latestStart = block - std::gcd(getDivisor(index), block);
-    shape[tileDim] = llvm::divideCeil(latestStart + shape[tileDim], block);
+  SmallVector<int64_t> shape = getStoredShape(access);
+  if (int64_t alignment = getFetchAlignment(load); alignment > 1) {
+    int64_t divisor = getDivisor(access.indices[*access.getViewDim(*contiguous)]);
+    int64_t latestStart = alignment - std::gcd(divisor, alignment);
+    shape[*contiguous] = llvm::alignTo(latestStart + shape[*contiguous], alignment);
   }
-  if (int64_t alignment = getFetchAlignment(load); alignment > 1)
-    shape[*contiguous] += alignment;
   return BufferType::swizzled(shape, element, contiguous.value_or(shape.size() - 1));
 }
 

@@ -66,11 +66,38 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
   copy.setEviction(tile::Schedule::of(load).getEviction(access.view));
 }
 
-/// Reads a load's tile from its buffer as late as possible, which is under the first MMA.
+/// Replaces `tile`, the part of a load at `offsets`, with reads, and returns the last. A tile that is
+/// only ever sliced is read a slice at a time, where each is needed.
+static Operation *readPart(Value tile, Value buffer, SmallVector<Value> offsets, ArrayRef<int64_t> blocks) {
+  Block *block = buffer.getParentBlock();
+  auto isSliceHere = [&](Operation *user) { return isa<tile::SliceOp>(user) && user->getBlock() == block; };
+  bool isShort = llvm::is_contained(tile::getShape(tile.getType()), 1);
+  bool repeats = llvm::any_of(blocks, [](int64_t size) { return size > 1; });
+  if (!repeats && !tile.use_empty() && llvm::all_of(tile.getUsers(), isSliceHere)) {
+    Operation *last = buffer.getDefiningOp();
+    for (Operation *user : llvm::to_vector(tile.getUsers())) {
+      auto slice = cast<tile::SliceOp>(user);
+      ImplicitLocOpBuilder builder(slice.getLoc(), slice);
+      SmallVector<Value> moved = offsets;
+      moved[slice.getDim()] = Int(builder, offsets[slice.getDim()]) + int64_t(slice.getOffset());
+      Operation *read = readPart(slice, buffer, moved, blocks);
+      last = last->isBeforeInBlock(read) ? read : last;
+      slice.erase();
+    }
+    return last;
+  }
+  // A whole row of scales is read before the MMAs start, while shared memory is still quiet.
+  Operation *place = findFirstUser({tile}, block);
+  if (isShort && tile.getDefiningOp<tile::LoadOp>())
+    place = buffer.getDefiningOp()->getNextNode();
+  ImplicitLocOpBuilder builder(tile.getLoc(), place);
+  auto read = ReadOp::create(builder, tile.getType(), buffer, offsets, blocks);
+  tile.replaceAllUsesWith(read);
+  return read;
+}
+
 static Operation *readIntoRegisters(tile::LoadOp load, Value buffer, int64_t alignment) {
-  ImplicitLocOpBuilder builder(load.getLoc(), findFirstUser({load}, load->getBlock()));
-  if (!getenv("X_LATE") && llvm::is_contained(tile::getShape(load.getType()), 1))
-    builder.setInsertionPointAfterValue(buffer);
+  ImplicitLocOpBuilder builder(load.getLoc(), buffer.getDefiningOp());
   tile::Access access = load.getAccess();
   SmallVector<Value> offsets(access.shape.size(), Int(builder, 0));
   SmallVector<int64_t> blocks(access.shape.size(), 1);
@@ -82,9 +109,7 @@ static Operation *readIntoRegisters(tile::LoadOp load, Value buffer, int64_t ali
     if (getDivisor(index) % unit != 0)
       offsets[tileDim] = Int(builder, index) - Int(builder, index).floorDiv(unit) * unit;
   }
-  auto read = ReadOp::create(builder, load.getType(), buffer, offsets, blocks);
-  load.replaceAllUsesWith(read.getResult());
-  return read;
+  return readPart(load, buffer, offsets, blocks);
 }
 
 static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {

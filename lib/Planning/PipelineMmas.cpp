@@ -4,6 +4,8 @@
 
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Footprint.h"
+
 namespace gemmc {
 #define GEN_PASS_DEF_PIPELINEMMAS
 #include "include/gemmc/Passes.h.inc"
@@ -37,15 +39,27 @@ static void unroll(scf::ForOp loop, int64_t factor) {
   loop.getInitArgsMutable().assign(unrolled.getResults());
 }
 
-/// Moves `next`, and the ring operations that feed it, above `await`.
-static void startAhead(MmaStartOp next, MmaAwaitOp await) {
-  SmallVector<Operation *> moving;
+/// The operations between `await` and `next` that fill and wait for slots; nothing if something there
+/// cannot be overtaken.
+static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaAwaitOp await) {
+  SmallVector<Operation *> feeders;
   for (Operation *op = await; op != next; op = op->getNextNode()) {
     if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
-      return;
-    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) || (isa<ReadOp>(op) && getenv("X_HOIST")))
-      moving.push_back(op);
+      return std::nullopt;
+    // Scales of rows take a register or two. With `swap` they are of columns, and take many.
+    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) ||
+        (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty()))
+      feeders.push_back(op);
   }
+  return feeders;
+}
+
+/// Moves `next`, and the ring operations that feed it, above `await`.
+static void startAhead(MmaStartOp next, MmaAwaitOp await) {
+  std::optional<SmallVector<Operation *>> feeders = findFeeders(next, await);
+  if (!feeders)
+    return;
+  SmallVector<Operation *> moving = llvm::filter_to_vector(*feeders, [](Operation *op) { return !isa<ReadOp>(op); });
   moving.push_back(next);
   // An MMA that only adds to the previous one joins its chain, and needs no result in between.
   bool chains = next.getAcc() == await.getResult() && await->hasOneUse();
@@ -61,18 +75,23 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
   }
 }
 
-/// Moves the wait for `next`'s slot, and the work on its scales, under the MMA that `await` ends.
-/// Nothing is then left between that MMA's promotion and the start of `next`.
+/// Moves the wait for `next`'s slot, and the reads of its scales, under the MMA that `await` ends.
+/// Little is then left between that MMA's promotion and the start of `next`.
 static void readAhead(MmaStartOp next, MmaAwaitOp await) {
-  SmallVector<Operation *> moving;
-  for (Operation *op = await; op != next; op = op->getNextNode()) {
-    if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
-      return;
-    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp, ReadOp>(op))
-      moving.push_back(op);
+  if (std::optional<SmallVector<Operation *>> feeders = findFeeders(next, await))
+    (void)hoistAbove(*feeders, await);
+}
+
+/// Reading ahead holds two slots, and pays only if a third is being filled meanwhile.
+static bool hasSlotsToSpare(func::FuncOp kernel) {
+  int64_t slotBytes = 0;
+  for (RingOp ring : kernel.getOps<RingOp>()) {
+    if (ring.getDepth())
+      return false;
+    slotBytes += getSlotBytes(ring);
   }
-  if (llvm::any_of(moving, llvm::IsaPred<WaitOp>))
-    (void)hoistAbove(moving, await);
+  bool threeFit = SharedMemoryMap(kernel).bytes + 2 * slotBytes <= getSharedMemoryLimit(kernel);
+  return threeFit && tile::Schedule::of(kernel).stages.value_or(3) >= 3;
 }
 
 static void overlapMmas(Block *block, void (*overlap)(MmaStartOp, MmaAwaitOp)) {
@@ -111,7 +130,7 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
     schedule.attachTo(kernel);
     if (schedule.inFlight == 2)
       work.walk([](Block *block) { overlapMmas(block, startAhead); });
-    else if (getenv("X_AHEAD"))
+    else if (hasSlotsToSpare(kernel))
       work.walk([](Block *block) { overlapMmas(block, readAhead); });
   }
 };

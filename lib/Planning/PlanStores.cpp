@@ -223,15 +223,14 @@ private:
     shareAccess.shape.assign(plan.share.getShape().begin(), plan.share.getShape().end());
     std::optional<Transfer> requested = schedule.getTransfer(whole.getView());
     llvm::Expected<TensorMapPlan> tma = planTensorMap(shareAccess, plan.share, 1, /*isStore=*/true);
-    Value map;
+    bool byTma = tma && requested != Transfer::Staged;
     std::string how = "by vector stores, as requested";
     if (!tma) {
       std::string obstacle = toString(tma.takeError());
       if (requested == Transfer::Tma)
         return refuse(whole, obstacle);
       how = "by vector stores (tma cannot take it, as " + obstacle + ")";
-    } else if (requested != Transfer::Staged) {
-      map = getTensorMap(whole, whole.getView(), *tma, plan.share.getSwizzle());
+    } else if (byTma) {
       how = "by tma";
     }
     explain(whole, "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
@@ -240,6 +239,7 @@ private:
             llvm::iterator_range(plan.share.getShape()), *schedule.staging);
 
     for (tile::StoreOp store : cutIntoChunks(whole, plan.chunk)) {
+      Value map = byTma ? getTensorMap(store, store.getView(), *tma, plan.share.getSwizzle()) : nullptr;
       ImplicitLocOpBuilder builder(store.getLoc(), store);
       StagedStoreOp::create(builder, store.getValue(), store.getView(), store.getIndices(),
                             store.getAccess().along, staging, TypeAttr::get(plan.share), map, store.getWhen(),

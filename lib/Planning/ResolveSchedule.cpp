@@ -111,10 +111,22 @@ private:
     return RegisterPlan::get(getTarget(kernel), trial, /*producerWarps=*/4, /*wanted=*/255).consumer;
   }
 
-  /// With partial sums `piece` wide. A swapped dot also holds a scale for each column.
+  /// With partial sums `piece` wide. 
   int64_t getRegisterNeed(int64_t warpgroups, int64_t piece, int64_t inFlight) {
-    int64_t partial = hasScaledDot() ? inFlight * piece / 2 + (*schedule.swap ? piece / 4 : 0) : 0;
+    int64_t partial = hasScaledDot() ? inFlight * piece / 2 + (hasColumnScales() ? piece / 4 : 0) : 0;
     return getSumRegisters(warpgroups) + partial + kSpareRegisters;
+  }
+
+  /// Whether a dot has a scale for each of wgmma's columns, rather than for blocks of them.
+  bool hasColumnScales() {
+    return llvm::any_of(dots, [&](Operation *op) {
+      auto dot = dyn_cast<tile::ScaledDotOp>(op);
+      auto isBlockedLoad = [](Operation *source) {
+        auto load = dyn_cast<tile::LoadOp>(source);
+        return load && load.getAccess().isBlocked();
+      };
+      return dot && !dependsOn(*schedule.swap ? dot.getLhsScale() : dot.getRhsScale(), isBlockedLoad);
+    });
   }
 
   bool hasScaledDot() { return llvm::any_of(dots, llvm::IsaPred<tile::ScaledDotOp>); }

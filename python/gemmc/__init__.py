@@ -3,6 +3,8 @@
 from ._emulate import emulate
 from ._errors import ArgumentError, CompileError, DeviceError, EmulationError, Error
 from ._runtime import has_gpu
+from ._timeline import timeline
+from ._torch import custom_op
 from .lang._arithmetic import where
 from .lang._blocks import Block, blocks, span
 from .lang._control import require, steps, when, work
@@ -42,6 +44,9 @@ from .lang._views import View, scaled
 
 # The library's kernels are written against the names above.
 from . import ops  # isort: skip
+from .tune import autotune  # isort: skip
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
@@ -62,6 +67,7 @@ __all__ = [
     "abs",
     "accumulator",
     "any_dtype",
+    "autotune",
     "bf16",
     "blocks",
     "cdiv",
@@ -70,6 +76,7 @@ __all__ = [
     "concat",
     "constant",
     "copysign",
+    "custom_op",
     "dot",
     "dot_await",
     "dot_start",
@@ -108,6 +115,7 @@ __all__ = [
     "sqrt",
     "steps",
     "tanh",
+    "timeline",
     "var",
     "when",
     "where",
