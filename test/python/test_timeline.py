@@ -8,8 +8,7 @@ import pytest
 from dsl_support import M, N, Problem, assert_exact, on_emulator, unwritten
 
 import gemmc as g
-from gemmc import _timeline
-from gemmc._timeline import timeline
+from gemmc import _timeline, timeline
 from gemmc.kernels.dense import dense
 
 SCHEDULE = g.Schedule(in_flight=1, overlap_epilogue=False)

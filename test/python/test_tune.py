@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from dsl_support import M, N, Problem, assert_exact, embedded, on_emulator, unwritten
+from test_examples import run_page
 
 import gemmc as g
 from gemmc import f32
@@ -297,3 +298,8 @@ def test_tuning_under_capture_is_refused(tmp_path):
 def test_scaled_mm_is_tuned_on_a_gpu(capsys):
     assert _cli.main(["--dense", "16,512,1024"]) == 0
     assert "mean gap" in capsys.readouterr().out
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("tuning.md", "python")

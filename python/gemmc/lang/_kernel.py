@@ -96,12 +96,14 @@ class Kernel:
             arguments, keywords = self._split(arguments, keywords)
         if schedule is not None:
             self._checked(schedule)
+        if num_sms is not None and type(num_sms) is not int:
+            num_sms = count_in("num_sms", num_sms, 1, sys.maxsize)
         call = _runtime.bind(*arguments)
         key = (
             call.key,
             (keywords and _constants_key(keywords)) or (),
             schedule,
-            num_sms if num_sms is None else count_in("num_sms", num_sms, 1, sys.maxsize),
+            num_sms,
             _target.active.get(),
         )
         kernel = self._calls.get(key)

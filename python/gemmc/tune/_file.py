@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -101,6 +102,10 @@ class TuningFile:
                 document = {"format": FORMAT, "version": VERSION, "entries": ordered}
                 with open(partial, "x", encoding="ascii") as file:
                     file.write(json.dumps(document, indent=1) + "\n")
+                with contextlib.suppress(FileNotFoundError):
+                    os.chmod(partial, os.stat(path).st_mode)
+                    if not os.access(path, os.W_OK):
+                        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
                 os.replace(partial, path)
         except OSError as error:
             with contextlib.suppress(OSError):
