@@ -32,6 +32,7 @@ __all__ = [
     "Device",
     "Kernel",
     "bind",
+    "bundle_of",
     "device_of",
     "dtype_name",
     "empty",
@@ -80,6 +81,7 @@ EMULATOR = Device(HOST, "emulator", 132, 232448, "h100")
 
 # Never emptied: a CUDA graph may hold a kernel that Python no longer does.
 _kernels: dict[tuple[str, str, bytes | None], Kernel] = {}
+_bundles: dict[Kernel, "Bundle"] = {}
 
 
 def _target_of(name: str) -> str:
@@ -143,7 +145,14 @@ def device_of(call: Call, names: Sequence[str]) -> Device:
 def load(bundle: "Bundle") -> Kernel:
     """A launchable kernel. Its code reaches each device at its first launch there."""
     key = (bundle.plan, bundle.ptx, bundle.cubin)
-    return _kernels.get(key) or _kernels.setdefault(key, _native.create_kernel(*key))
+    kernel = _kernels.get(key) or _kernels.setdefault(key, _native.create_kernel(*key))
+    _bundles.setdefault(kernel, bundle)
+    return kernel
+
+
+def bundle_of(kernel: Kernel) -> "Bundle":
+    """What `load` made a kernel from."""
+    return _bundles[kernel]
 
 
 _native.install(

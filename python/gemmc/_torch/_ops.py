@@ -1,0 +1,186 @@
+"""The library's ops as `torch.ops.gemmc`. To add one, write a line in `OPS`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, get_args, get_origin
+
+import torch
+
+from .._arrays import LIBRARY_NAMES, dtype_name, empty
+from ..lang._dtypes import BY_NAME, DType
+from ..lang._layouts import MAX_ALIGNMENT
+from ..ops import _dense, _grouped, _indexer, _moe, _quantize, _training
+from ..ops._options import FP8
+
+_library = torch.library.Library("gemmc", "DEF")
+_DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
+_SCHEMA_TYPES = {Any: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+# Stands for None in a list of sizes.
+_WHOLE = -1
+
+
+def define(
+    library: Any, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """An op on every device that, like an eager call, gives no gradient."""
+    library.define(name + schema)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    return getattr(getattr(torch.ops, library.ns), name).default
+
+
+def _kind(parameter: inspect.Parameter) -> str:
+    """The type in the schema. Where None does not mean itself, it means the op's default."""
+    if parameter.name.endswith("dtype"):
+        return "ScalarType?"
+    if get_origin(parameter.annotation) in (Sequence, tuple):
+        return "int[]?"
+    base, *_ = get_args(parameter.annotation) or [parameter.annotation]
+    return _SCHEMA_TYPES[base] + "?" * (parameter.default is None)
+
+
+def _schema(parameters: Mapping[str, inspect.Parameter], kinds: Mapping[str, str]) -> str:
+    fields: list[str] = []
+    for name, kind in kinds.items():
+        default = parameters[name].default
+        if parameters[name].kind is inspect.Parameter.KEYWORD_ONLY and "*" not in fields:
+            fields.append("*")
+        if default is inspect.Parameter.empty:
+            fields.append(f"{kind} {name}")
+        else:
+            fields.append(f"{kind} {name}={None if kind.endswith('?') else default!r}")
+    return ", ".join(fields)
+
+
+def _register(
+    function: Callable[..., Any],
+    allocate: Callable[..., Any],
+    *,
+    results: int = 1,
+    suffix: str = "",
+    optional: Collection[str] = (),
+) -> Callable[..., Any]:
+    """Defines an op and its `_out` form, and returns what calls them with `function`'s arguments.
+
+    `allocate` gets every argument by name, and lays out the results just as `function` does.
+    `optional` names the tensors that have no default, yet may be None.
+    """
+    signature = inspect.signature(function, eval_str=True)
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    kinds = {
+        name: _kind(parameter) + "?" * (name in optional)
+        for name, parameter in signature.parameters.items()
+        if name != "out"
+    }
+
+    def to_schema(name: str, value: Any) -> Any:
+        if isinstance(value, DType):
+            return None if value is defaults[name] else _DTYPES[value.name]
+        if isinstance(value, (tuple, list)):
+            return [_WHOLE if size is None else size for size in value]
+        return value
+
+    def from_schema(keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: tuple(None if size == _WHOLE else size for size in value)
+            if kinds[name] == "int[]?"
+            else value
+            for name, value in keywords.items()
+            if value is not None
+        }
+
+    def real(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **from_schema(keywords))
+
+    def fake(*arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **from_schema(keywords))
+        bound.apply_defaults()
+        return allocate(**bound.arguments)
+
+    def real_out(out: Any, *arguments: Any, **keywords: Any) -> None:
+        function(*arguments, out=out if results == 1 else tuple(out), **from_schema(keywords))
+
+    name, fields = function.__name__ + suffix, _schema(signature.parameters, kinds)
+    returned, written = ", ".join(["Tensor"] * results), "Tensor(a!)" + "[]" * (results > 1)
+    pure = define(_library, name, f"({fields}) -> ({returned})", real, fake)
+    mutating = define(
+        _library, f"{name}_out", f"({written} out, {fields}) -> ()", real_out, lambda *_, **__: None
+    )
+
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        keywords = {name: to_schema(name, value) for name, value in keywords.items()}
+        if out is None:
+            return pure(*arguments, **keywords)
+        mutating(out if results == 1 else list(out), *arguments, **keywords)
+        return out
+
+    return call
+
+
+def _pair(like: Any, shape: Sequence[Any], block: Any, dtype: str, scale_dtype: str) -> Any:
+    """As `empty_quantized`, in arithmetic that leaves a tracer's sizes symbolic."""
+
+    def count(size: Any, unit: int) -> Any:
+        return (size + unit - 1) // unit
+
+    (*batch, m, k), (rows, columns) = shape, block
+    height, width = count(m, rows), 1 if columns is None else count(k, columns)
+    pitch = count(k, MAX_ALIGNMENT) * MAX_ALIGNMENT
+    values = empty(like, shape, dtype, (*[m * pitch] * len(batch), pitch, 1))
+    if rows != 1:
+        return values, empty(like, (*batch, height, width), scale_dtype)
+    unit = MAX_ALIGNMENT // BY_NAME[scale_dtype].itemsize
+    pitch = torch.sym_max(count(m, unit), 1) * unit
+    strides = (*[width * pitch] * len(batch), 1, pitch)
+    return values, empty(like, (*batch, height, width), scale_dtype, strides)
+
+
+def _product(a: Any, b: Any, out_dtype: Any, **_: Any) -> Any:
+    shape, name = (*a.shape[:-1], b.shape[-2]), dtype_name(out_dtype, "out_dtype")
+    return _pair(a, shape, (1, 128), name, "f32") if name in FP8 else empty(a, shape, name)
+
+
+def _quantized(x: Any, block: Any, dtype: Any, scale_dtype: Any, **_: Any) -> Any:
+    names = dtype_name(dtype), dtype_name(scale_dtype, "scale_dtype")
+    return _pair(x, x.shape, block, *names)
+
+
+def _gradient(a: Any, b: Any, block_offsets: Any, **_: Any) -> Any:
+    groups = () if block_offsets is None else (block_offsets.shape[0] - 1,)
+    return empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
+
+
+def _logits(q: Any, k: Any, **_: Any) -> Any:
+    return empty(q, (q.shape[0], k.shape[0]), "f32")
+
+
+def _paged_logits(q: Any, cache: Any, block_table: Any, max_context_len: Any, **_: Any) -> Any:
+    keys = block_table.shape[1] * cache.shape[1] if max_context_len is None else max_context_len
+    return empty(q, (q.shape[0] * q.shape[1], keys), "f32")
+
+
+_SCALES = ("a_scale", "b_scale")
+_to_real = _register(_dense.scaled_mm, _product, optional=_SCALES)
+_to_fp8 = _register(_dense.scaled_mm, _product, optional=_SCALES, results=2, suffix="_fp8")
+
+
+def _scaled_mm(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+    """A schema has a fixed count of results, and an FP8 result comes with its scales."""
+    dtype = keywords.get("out_dtype")
+    dtype = _DTYPES[dtype.name] if isinstance(dtype, DType) else dtype
+    is_fp8 = isinstance(out, tuple) or dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    return (_to_fp8 if is_fp8 else _to_real)(*arguments, out=out, **keywords)
+
+
+OPS = {
+    "scaled_mm": _scaled_mm,
+    "quantize": _register(_quantize.quantize, _quantized, results=2),
+    "weight_gradient": _register(_training.weight_gradient, _gradient),
+    "grouped_scaled_mm": _register(_grouped.grouped_scaled_mm, _product),
+    "moe": _register(_moe.moe, lambda x, **_: x.new_empty(x.shape)),
+    "indexer_logits": _register(_indexer.indexer_logits, _logits),
+    "paged_indexer_logits": _register(_indexer.paged_indexer_logits, _paged_logits),
+}

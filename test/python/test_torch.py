@@ -1,0 +1,271 @@
+"""Custom ops, torch.compile and the FP8 linear layers."""
+
+import subprocess
+import sys
+
+import pytest
+from dsl_support import M, N, Problem, on_emulator
+from test_examples import run_page
+
+import gemmc as g
+
+torch = pytest.importorskip("torch")
+
+from gemmc.nn import Linear, QuantizedLinear  # noqa: E402
+
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    torch.manual_seed(0)
+    with g.emulate(sms=8):
+        yield request.param
+
+
+def compiled(function, place, **options):
+    """Inductor's CPU code needs a C++ compiler, and seconds."""
+    backend = "inductor" if place == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def operands(place, m=5, n=64, k=256):
+    problem = Problem.draw(m, n, k)
+    a, a_scale, b, b_scale = (torch.tensor(x.astype("float32"), device=place) for x in problem)
+    expected = torch.tensor(problem.product(), device=place)
+    return (a.to(E4M3), a_scale, b.to(E4M3), b_scale), expected
+
+
+def opcheck(op, arguments, keywords=None, only=None):
+    """PyTorch's check of the schema compares tensors in a way that FP8 lacks."""
+    allclose = torch.allclose
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "allclose", lambda x, y, **k: allclose(x.float(), y.float(), **k))
+        results = torch.library.opcheck(
+            op, arguments, keywords, **({"test_utils": only} if only else {})
+        )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_ops_pass_opcheck(place):
+    ops, (tensors, _) = torch.ops.gemmc, operands(place)
+    bias = torch.ones(64, device=place, requires_grad=True)
+    opcheck(ops.scaled_mm, tensors, {"bias": bias, "out_dtype": torch.float32})
+    opcheck(ops.scaled_mm_out, (torch.zeros(5, 64, device=place), *tensors), {"bias": bias})
+    x = torch.randn(5, 256, device=place)
+    opcheck(ops.quantize, (x,))
+    ragged = torch.randn(2, 5, 200, device=place)
+    opcheck(ops.quantize, (ragged,), {"scale_dtype": torch.float8_e8m0fnu}, only="test_faketensor")
+    opcheck(ops.quantize, (ragged[0],), {"block": [128, 128]}, only="test_faketensor")
+    opcheck(ops.quantize_out, (list(ops.quantize(x * 2)), x))
+    pair = (*ops.quantize(x), *ops.quantize(torch.randn(64, 256, device=place)))
+    opcheck(ops.weight_gradient, pair)
+    total = torch.ones(5, 64, device=place)
+    opcheck(ops.weight_gradient_out, (total, *pair), {"accumulate": True})
+
+
+def test_every_other_op_is_traced_as_it_runs(place):
+    def zeros(*shape, dtype=torch.float32):
+        return torch.zeros(shape, device=place).to(dtype)
+
+    a, b, ids = zeros(4, 128, dtype=E4M3), zeros(1, 256, 128, dtype=E4M3), zeros(4, dtype=torch.int)
+    q, rows, scales = zeros(4, 16, 128, dtype=E4M3), zeros(4, 1), zeros(1, 2, 1)
+    cache, experts = zeros(1, 64, 1, 132, dtype=torch.uint8), (b, scales, b[:, :128], scales[:, :1])
+
+    def others(x):
+        return (
+            *g.ops.scaled_mm(a, rows, b[0], scales[0], out_dtype=g.e4m3, scale_offset=(0, 0)),
+            g.ops.grouped_scaled_mm(a, rows, b, scales, ids[:2], out_dtype=torch.half),
+            g.ops.moe(x, ids[:, None], rows, *experts, limit=7.0),
+            g.ops.indexer_logits(q, a, rows[:, 0], weights, ids, ids),
+            g.ops.paged_indexer_logits(q[:, None], cache, weights, ids[:, None], ids[:, None]),
+        )
+
+    def backend(graph, inputs):
+        (results,) = graph.graph.output_node().args
+        traced.extend(node.meta["example_value"] for node in results)
+        return graph
+
+    traced, weights = [], zeros(4, 16)
+    real = torch.compile(others, fullgraph=True, backend=backend)(zeros(4, 128))
+    traced, real = ([(x.dtype, x.shape, x.stride()) for x in xs] for xs in (traced, real))
+    assert traced == real and len(real) == 6
+
+
+def test_scaled_mm_compiles_whole_for_every_m(place):
+    def both(tensors, out):
+        g.ops.scaled_mm(*tensors, out=out, num_sms=8)
+        return g.ops.scaled_mm(*tensors, out_dtype=g.f32) + out
+
+    function = compiled(both, place, dynamic=True)
+    for m in (5, 7):
+        tensors, expected = operands(place, m)
+        out = torch.zeros(m, 64, device=place)
+        with torch.compiler.set_stance("default" if m == 5 else "fail_on_recompile"):
+            assert torch.equal(function(tensors, out).double(), 2 * expected)
+        assert torch.equal(out.double(), expected)
+
+
+def test_quantize_keeps_its_options_when_compiled(place):
+    def rows(x):
+        return g.ops.quantize(x, block=(1, None), dtype=g.e5m2, power_of_two=True)
+
+    x = torch.randn(5, 200, device=place)
+    for traced, eager in zip(compiled(rows, place)(x), rows(x), strict=True):
+        assert traced.dtype == eager.dtype and torch.equal(traced.float(), eager.float())
+
+
+def test_a_layer_exports_as_custom_ops(place):
+    layer, x = Linear(160, 144, device=place).quantized(), torch.randn(48, 160, device=place)
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert torch.ops.gemmc.scaled_mm.default in {node.target for node in program.graph.nodes}
+    assert torch.equal(program.module()(x[:40]), layer(x[:40]))
+
+
+def test_an_eager_call_bypasses_the_dispatcher():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            seen.append(op.name())
+            return op(*arguments, **(keywords or {}))
+
+    seen, out, (tensors, _) = [], torch.zeros(5, 64), operands("cpu")
+    with Spy():
+        on_emulator(g.ops.scaled_mm, *tensors, out=out)
+        on_emulator(torch.ops.gemmc.scaled_mm_out, out, *tensors)
+    assert seen == ["gemmc::scaled_mm_out"]
+
+
+def test_torch_is_imported_by_its_user_and_the_ops_by_its_tracer():
+    program = """if True:
+        import sys, gemmc
+        assert "torch" not in sys.modules
+        import torch
+        x, s = torch.ones(64, 256).to(torch.float8_e4m3fn), torch.ones(5, 2)
+        run = torch.compile(gemmc.ops.scaled_mm, fullgraph=True, backend="eager")
+        with gemmc.emulate():
+            assert (run(x[:5], s, x, s[:1]) == 256).all()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@g.kernel
+def axpy(x: g.f32[M, N], y: g.f32[M, N], factor: g.f32, shift: g.f32[N] = None, *, BM=8):
+    for m in g.work(g.blocks(M, BM)):
+        y[m, :] = y[m, :] + factor * x[m, :] + (0 if shift is None else shift[:])
+
+
+def test_a_users_kernel_becomes_a_custom_op(place):
+    op = g.custom_op("tests::axpy", axpy, mutates=["y"], BM=4)
+    x, y = torch.ones(5, 64, device=place), torch.ones(5, 64, device=place)
+    opcheck(torch.ops.tests.axpy, (x, y.clone(), 2.0, None))
+
+    def twice(x, y):
+        op(x, y, 2.0)
+        op(x, y, shift=x[0], factor=3.0)
+        return y * 2
+
+    assert (compiled(twice, place)(x, y) == 14).all() and (y == 7).all()
+    assert (twice(x, y) == 26).all()
+
+
+def test_a_custom_op_must_own_up_to_its_writes():
+    x, y = torch.ones(5, 64), torch.ones(5, 64)
+    op = g.custom_op("tests::liar", axpy, mutates=["x"], BM=4)
+    with pytest.raises(g.ArgumentError, match="writes `y`, so `mutates` must list it"):
+        on_emulator(op, x, y, 2.0)
+    with pytest.raises(g.ArgumentError, match="takes the arguments x, y, factor, shift"):
+        op(x, y)
+    assert (y == 1).all()
+    for name, keywords, message in [
+        ("axpy", {"mutates": ["y"]}, "two identifiers"),
+        ("tests::a(Tensor x) -> ()", {"mutates": ["y"]}, "two identifiers"),
+        ("tests::a", {"mutates": "y"}, "must list some of x, y, shift"),
+        ("tests::a", {"mutates": ["factor"]}, "must list some of"),
+        ("tests::a", {"mutates": ["y"], "BN": 1}, "no constant `BN`"),
+    ]:
+        with pytest.raises(g.ArgumentError, match=message):
+            g.custom_op(name, axpy, **keywords)
+
+
+def exact(*shape, place):
+    """Values that quantise exactly in blocks of any shape, as each is 0 or the largest."""
+    values = torch.randint(-1, 2, shape, device=place) * 448.0
+    return values / 1024
+
+
+def layers(place, k=160, n=144):
+    ours, plain = Linear(k, n, device=place), torch.nn.Linear(k, n, device=place)
+    with torch.no_grad():
+        plain.weight.copy_(exact(n, k, place=place))
+        plain.bias.copy_(exact(n, place=place))
+    ours.load_state_dict(plain.state_dict())
+    return ours, plain
+
+
+def results(layer, x, gradient, parameters):
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    return y, *torch.autograd.grad(y, [x, *parameters], gradient)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_linear_has_the_gradients_of_torchs(place, mode):
+    ours, plain = layers(place)
+    x, gradient = exact(2, 24, 160, place=place), exact(2, 24, 144, place=place)
+    run = ours if mode == "eager" else compiled(ours, place, dynamic=True)
+    actual = results(run, x, gradient, ours.parameters())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        shorter = results(run, x[:, :16].contiguous(), gradient[:, :16], [])
+    torch.testing.assert_close(shorter, (actual[0][:, :16], actual[1][:, :16]))
+    expected = results(plain.double(), x.double(), gradient.double(), plain.parameters())
+    torch.testing.assert_close(actual, tuple(e.float() for e in expected), rtol=1e-3, atol=1e-3)
+
+
+def test_a_quantized_layer_gives_the_same_results_and_keeps_its_dtypes(place):
+    layer = Linear(160, 144, device=place)
+    frozen = layer.quantized()
+    x, gradient = torch.randn(48, 160, device=place), torch.randn(48, 144, device=place)
+    expected = results(layer, x, gradient, [])
+    torch.testing.assert_close(results(frozen, x, gradient, []), expected, rtol=0, atol=0)
+    exact_y = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    assert (expected[0] - exact_y).norm() < 0.05 * exact_y.norm()
+    with torch.no_grad():
+        assert torch.equal(compiled(frozen, place)(x), expected[0])
+        assert frozen(x[:0]).shape == (0, 144)
+        with torch.autocast(place, torch.bfloat16):
+            assert frozen(x[0]).dtype == torch.bfloat16
+
+    before = {name: value.clone() for name, value in frozen.state_dict().items()}
+    frozen.half()
+    assert frozen.bias.dtype == torch.half and frozen.weight.dtype == E4M3
+    assert torch.equal(frozen.weight_scale_inv, before["weight_scale_inv"])
+    frozen.load_state_dict(before)
+    with pytest.raises(g.ArgumentError, match=r"`weight` is torch\.float32, and would be rounded"):
+        frozen.load_state_dict(before | {"weight": layer.weight})
+
+
+def test_bad_layers_and_inputs_are_refused():
+    weight = torch.zeros(200, 128).to(E4M3)
+    with pytest.raises(g.ArgumentError, match="must be an FP8 matrix"):
+        QuantizedLinear(weight.float(), torch.ones(2, 1))
+    with pytest.raises(g.ArgumentError, match=r"`scale` must be .* \[2, 1\]"):
+        QuantizedLinear(weight, torch.ones(1, 1))
+    with pytest.raises(g.ArgumentError, match=r"must have shape \[\.\.\., 128\], not \[2, 64\]"):
+        QuantizedLinear(weight, torch.ones(2, 1))(torch.ones(2, 64))
+
+
+@pytest.mark.gpu
+def test_a_compiled_layer_replays_in_cuda_graphs():
+    layer = Linear(256, 128, device="cuda", dtype=torch.bfloat16).quantized()
+    run = compiled(layer, "cuda", mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):
+            x = torch.randn(16, 256, device="cuda", dtype=torch.bfloat16)
+            assert torch.equal(run(x), layer(x))
+
+
+def test_the_manual(place, monkeypatch):
+    monkeypatch.setattr(g, "has_gpu", lambda: place == "cuda")
+    run_page("pytorch.md", "python")
