@@ -1,0 +1,141 @@
+"""The C header of an export, which holds its code and needs only the runtime."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from string import Template
+
+from .._compiler import Bundle
+from .._errors import ArgumentError
+
+VERSION = 1
+_LONGEST_NAME = 200
+_IDENTIFIER = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_BYTES_A_LINE = 64
+# Three octal digits end an escape whatever follows. A question mark could begin a trigraph.
+_ESCAPES = [
+    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
+
+_HEADER = Template("""\
+/* Written by gemmc.export. Include it in one C or C++ file, and link gemmc::runtime. */
+#ifndef ${name}_EXPORT_VERSION
+#define ${name}_EXPORT_VERSION $version
+
+#include <gemmc/gemmc.h>
+
+/* Each argument's place in a launch. */
+enum {
+$places  ${name}_ARGUMENTS
+};
+
+typedef struct ${name}_kernels {
+  gemmc_kernel *kernel[$count];
+} ${name}_kernels;
+
+#ifdef __GNUC__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverlength-strings"
+#endif
+static const struct {
+  const char *plan, *ptx, *cubin;
+  size_t cubin_bytes;
+} ${name}_code[$count] = {
+$code};
+#ifdef __GNUC__
+#pragma GCC diagnostic pop
+#endif
+
+/* No unfinished launch and no CUDA graph may still use the kernels. */
+static inline void ${name}_destroy(${name}_kernels *kernels) {
+  for (int i = 0; i < $count; ++i) {
+    gemmc_kernel_destroy(kernels->kernel[i]);
+    kernels->kernel[i] = NULL;
+  }
+}
+
+/* Also loads the code onto `device`, unless that is GEMMC_HOST. */
+static inline gemmc_status ${name}_create(${name}_kernels *kernels, int32_t device) {
+  gemmc_status status = GEMMC_OK;
+  for (int i = 0; i < $count; ++i)
+    kernels->kernel[i] = NULL;
+  for (int i = 0; i < $count && status == GEMMC_OK; ++i) {
+    status = gemmc_kernel_create(${name}_code[i].plan, ${name}_code[i].ptx, ${name}_code[i].cubin,
+                                 ${name}_code[i].cubin_bytes, &kernels->kernel[i]);
+    if (status == GEMMC_OK && device != GEMMC_HOST)
+      status = gemmc_kernel_load(kernels->kernel[i], device);
+  }
+  if (status != GEMMC_OK)
+    ${name}_destroy(kernels);
+  return status;
+}
+
+/* As gemmc_launch, with ${name}_ARGUMENTS arguments. */
+static inline gemmc_status ${name}_launch(const ${name}_kernels *kernels,
+    const gemmc_argument *arguments, const gemmc_launch_options *options) {
+  int chosen = 0;
+$choice  return gemmc_launch(kernels->kernel[chosen], arguments, ${name}_ARGUMENTS, options);
+}
+
+#endif
+""")
+
+# The runtime says what is wrong with a first argument that has no rows to count.
+_CHOICE = Template("""\
+  if (arguments && arguments->kind == GEMMC_TENSOR && arguments->rank > 0 && arguments->sizes) {
+    int64_t rows = arguments->sizes[0];
+    chosen = $cases;
+  }
+""")
+
+
+def checked_name(name: object) -> str:
+    """A name begins the header's identifiers and the files' names."""
+    if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or len(name) > _LONGEST_NAME:
+        raise ArgumentError(
+            f"`name` must be a letter and up to {_LONGEST_NAME - 1} more ASCII letters, digits and "
+            f"underscores, not {name!r}"
+        )
+    if name.lower() == "gemmc":
+        raise ArgumentError(f"`name` cannot be {name}, which the runtime's functions begin with")
+    return name
+
+
+def name_for(text: str) -> str:
+    """The nearest usable name to a kernel's own."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    is_usable = _IDENTIFIER.fullmatch(name) and name.lower() != "gemmc"
+    return (name if is_usable else f"kernel_{name}")[:_LONGEST_NAME].rstrip("_")
+
+
+def _literal(content: bytes) -> str:
+    lines = [content[at : at + _BYTES_A_LINE] for at in range(0, len(content), _BYTES_A_LINE)]
+    return "\n".join(f'  "{"".join(map(_ESCAPES.__getitem__, line))}"' for line in lines)
+
+
+def header(name: str, bundles: Sequence[Bundle], ranges: Sequence[tuple[int, int]]) -> str:
+    """Each of `ranges`, in order, is the most rows of the first argument and a bundle's index.
+
+    The last also takes any more rows.
+    """
+    places = ""
+    for position, argument in enumerate(json.loads(bundles[0].plan)["arguments"]):
+        text = argument["name"]
+        place = text if re.fullmatch(r"[A-Za-z_]\w*", text, re.ASCII) else position
+        rank = f", rank {argument['rank']}" if "rank" in argument else ""
+        places += f"  {name}_ARGUMENT_{place}, /* {argument['dtype']}{rank} */\n"
+    code = ""
+    for bundle in bundles:
+        cubin = bundle.cubin or b""
+        texts = map(_literal, (bundle.plan.encode(), bundle.ptx.encode(), cubin))
+        code += " {\n" + "".join(f"{text},\n" for text in texts) + f"  {len(cubin)}}},\n"
+    choice = ""
+    if len(ranges) > 1:
+        cases = "".join(f"rows <= {most} ? {index}\n           : " for most, index in ranges[:-1])
+        choice = _CHOICE.substitute(cases=f"{cases}{ranges[-1][1]}")
+    return _HEADER.substitute(
+        name=name, version=VERSION, count=len(bundles), places=places, code=code, choice=choice
+    )

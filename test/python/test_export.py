@@ -1,0 +1,176 @@
+"""Exported kernels, run from their files, from C and from the C++ example."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from dsl_support import Problem, assert_exact, embedded, on_emulator, unwritten
+from test_examples import run_page
+
+import gemmc as g
+from gemmc import _cache, _compiler, _runtime, export, f32
+from gemmc.export import _cli
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLE = ROOT / "test/data/export-v1"
+N = g.Size("N", dynamic=True)
+
+# It prints the result of a kernel called `scale`.
+PROGRAM = r"""
+#include "scale.h"
+#include <stdio.h>
+
+int main(void) {
+  _Alignas(16) float x[] = {1, 2, 3, 4}, y[4];
+  int64_t size = 4, stride = 1;
+  gemmc_argument arguments[scale_ARGUMENTS] = {
+      [scale_ARGUMENT_x] = {GEMMC_TENSOR, GEMMC_HOST, "f32", x, &size, &stride, 1, 0, 0, 0},
+      [1] = {.kind = GEMMC_REAL, .real = 2.5},
+      [scale_ARGUMENT_y] = {GEMMC_TENSOR, GEMMC_HOST, "f32", y, &size, &stride, 1, 0, 0, 0}};
+  gemmc_launch_options options = {.size = sizeof options, .emulator_sms = 1};
+  scale_kernels kernels;
+  if (scale_create(&kernels, GEMMC_HOST) || scale_launch(&kernels, arguments, &options))
+    return puts(gemmc_last_error()), 1;
+  scale_destroy(&kernels);
+  printf("%g %g %g %g", y[0], y[1], y[2], y[3]);
+  fwrite(scale_code[0].cubin, 1, scale_code[0].cubin_bytes, stderr);
+}
+"""
+
+
+@g.kernel
+def scale(x: f32[N], factor: f32, y: f32[N]):
+    for n in g.work(g.blocks(N, 128)):
+        y[n] = x[n] * factor
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """Where the runtime is installed: in a wheel's package, or else from the build."""
+    if Path(g.__path__[0], "lib/cmake").exists():
+        return Path(g.__path__[0])
+    build = ROOT / os.environ.get("GEMMC_BUILD_DIR", "build") / "lib/Runtime"
+    if not build.exists() or not shutil.which("cmake"):
+        pytest.skip("needs the built runtime and CMake")
+    folder = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", build, "--prefix", folder)
+    return folder
+
+
+def run_from_c(folder, prefix, scratch):
+    (scratch / "main.c").write_text(PROGRAM)
+    flags = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", f"-I{folder}"]
+    runtime = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgemmc"]
+    run(os.environ.get("CC", "cc"), scratch / "main.c", "-o", scratch / "main", *flags, *runtime)
+    result = run(scratch / "main")
+    assert result.stdout == b"2.5 5 7.5 10"
+    assert result.stderr == (folder / "scale.0.cubin").read_bytes()
+
+
+def load(folder, name, rows):
+    """What a program that reads the files, and not the header, would do."""
+    index = json.loads((folder / f"{name}.json").read_text())
+    assert (index["format"], index["version"]) == ("gemmc-export", 1)
+    choice = next(c for c in index["choices"] if c["max_rows"] is None or rows <= c["max_rows"])
+    files = {kind: folder / file for kind, file in index["kernels"][choice["kernel"]].items()}
+    code = files["ptx"].read_text(), files["plan"].read_text(), "", files["cubin"].read_bytes()
+    kernel = _runtime.load(_compiler.Bundle(*code))
+    return lambda *arguments: kernel.launch(_runtime.bind(*arguments))
+
+
+def test_a_version_1_export_runs_from_its_files(device):
+    x, y = np.arange(300, dtype=np.float32), unwritten(300)
+    device(load(SAMPLE, "scale", 300), x, 2.5, y)
+    assert_exact(y, x * 2.5)
+
+
+def test_a_version_1_header_runs_from_c(prefix, tmp_path):
+    run_from_c(SAMPLE, prefix, tmp_path)
+
+
+def test_a_version_1_cache_entry_is_read(monkeypatch):
+    monkeypatch.setenv("GEMMC_CACHE_DIR", str(ROOT / "test/data/cache"))
+    assert _cache.read(_cache.key("sample")) == {"plan.json": b"{}\n", "kernel.cubin": b"\0\xff"}
+
+
+def test_a_kernel_runs_from_c(prefix, tmp_path):
+    assert export.kernel(scale.compile(f32[8], 1.0, f32[8]), tmp_path) == tmp_path / "scale.h"
+    run_from_c(tmp_path, prefix, tmp_path)
+
+
+def test_names_and_paths_stay_text(prefix, tmp_path, capsys):
+    folder = tmp_path / "a b;$(c)"
+    source = scale.mlir(f32[8], 1.0, f32[8]).replace('@"scale"', r'@"../*/ scale\22??/\0A"')
+    (tmp_path / "k.mlir").write_text(source.replace('"factor"', r'"*/ \22\0A#error"'))
+    assert _cli.main([str(tmp_path / "k.mlir"), "-o", str(folder)]) == 0
+    assert capsys.readouterr().out == f"{folder}/scale.h\n"
+    assert {path.name for path in tmp_path.iterdir()} == {"k.mlir", folder.name}
+    run_from_c(folder, prefix, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["../x", "a b", "1x", "", "é", "x\n", "gemmc", "x" * 201, 3])
+def test_a_name_that_is_no_identifier_is_refused(tmp_path, name):
+    with pytest.raises(g.ArgumentError, match="`name`"):
+        export.scaled_mm(64, 128, tmp_path, name=name)
+    assert not any(tmp_path.iterdir())
+
+
+def test_failures_name_their_cause(tmp_path, capsys, monkeypatch):
+    (tmp_path / "bad.mlir").write_text("func.func @f(")
+    assert _cli.main([str(tmp_path / "bad.mlir"), "-o", str(tmp_path)]) == 1
+    assert "bad.mlir:1:" in capsys.readouterr().err
+    with pytest.raises(g.ArgumentError, match="cannot export to"):
+        export.kernel(scale.compile(f32[8], 1.0, f32[8]), tmp_path / "bad.mlir")
+    with pytest.raises(g.ArgumentError, match="must come from a kernel's `compile`"):
+        export.kernel(scale, tmp_path)
+    monkeypatch.setenv("GEMMC_PTXAS", "driver")
+    with pytest.raises(g.CompileError, match="needs ptxas"):
+        export.kernel(scale.compile(f32[8], 1.0, f32[8]), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.mlir"]
+
+
+@pytest.fixture(scope="module")
+def linear(tmp_path_factory):
+    """The export that examples/cpp/CMakeLists.txt asks for."""
+    folder = tmp_path_factory.mktemp("kernels")
+    first_line = (ROOT / "examples/cpp/CMakeLists.txt").read_text().splitlines()[0]
+    assert _cli.main([*first_line.split()[4:-1], str(folder)]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("m", [1, 17, 133, 1025])
+def test_a_weight_shapes_set_serves_every_m(device, linear, m):
+    problem, out = Problem.draw(m, 256, 512), unwritten((m, 256))
+    a_scale = embedded(problem.a_scale, after=-m % 4, order="F")
+    device(load(linear, "linear", m), problem.a, a_scale, problem.b, problem.b_scale, out)
+    assert_exact(out, problem.product())
+
+
+def test_a_set_refuses_another_weight_shape(linear):
+    with pytest.raises(g.ArgumentError, match="`b` must have 256 elements"):
+        on_emulator(load(linear, "linear", 1), *Problem.draw(1, 128, 512), unwritten((1, 256)))
+
+
+@pytest.mark.parametrize("where", ["the emulator", pytest.param("GPU 0", marks=pytest.mark.gpu)])
+def test_the_cpp_example(prefix, linear, tmp_path, where):
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DKERNELS={linear}", "-GNinja"]
+    options.append(f"-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit={where != 'GPU 0'}")
+    run("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, *options)
+    run("cmake", "--build", tmp_path)
+    lines = run(tmp_path / "linear").stdout.decode().splitlines()
+    assert lines == [f"M = {m} is right on {where}" for m in (1, 33, 133)]
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("export.md", "python")
