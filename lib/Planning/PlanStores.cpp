@@ -196,7 +196,7 @@ private:
 
   /// Staging gets what the rings can spare, and gives way until they have the slots that they need.
   int64_t chooseBudget() {
-    constexpr int64_t usual = 4096, least = 512, neededSlots = 3, usefulSlots = 6;
+    constexpr int64_t usual = 4096, least = 512, neededSlots = 3, shortRing = 5, usefulSlots = 6;
     int64_t slotBytes = 0, whole = 0;
     for (RingOp ring : kernel.getOps<RingOp>())
       slotBytes += ring.getDepth() ? 0 : getSlotBytes(ring);
@@ -210,6 +210,10 @@ private:
     auto spare = [&](int64_t slots) { return (free - slots * slotBytes) / warps; };
 
     int64_t budget = std::min(usual, whole);
+    // In a short ring, one more slot is worth more than half of the staging.
+    int64_t fewSlots = slotBytes ? (free - budget * warps) / slotBytes : usefulSlots;
+    if (!schedule.stages && fewSlots < shortRing && budget / 2 <= spare(fewSlots + 1))
+      budget /= 2;
     while (budget >= least && budget > spare(schedule.stages.value_or(neededSlots)))
       budget /= 2;
     if (budget < least)

@@ -104,14 +104,13 @@ def find_survivors(ptx, run):
 HARMLESS_IN_DENSE = {
     "remove bar.sync": "the cluster barrier that follows also publishes the mbarriers",
     "remove griddepcontrol.wait": "consumers store only what came from producers that have waited",
-    "remove cp.async.wait_all": "the CTA lives until its consumers have waited for those copies",
 }
 
 
 def test_mutants_of_the_compiled_dense_kernel():
     # Three tiles for one pair of CTAs, with enough blocks of K for every copy of the main loop.
-    bundle = compile_dense(768, 1280)
-    tensors, expected = scaled_problem(256, 768, 1280)
+    bundle = compile_dense(768, 1536)
+    tensors, expected = scaled_problem(256, 768, 1536)
 
     def run(text, seed):
         tensors["out"][...] = 0

@@ -1,11 +1,20 @@
-"""Chooses the tiles and schedule of the dense kernel."""
+"""Chooses the tiles and schedule of the dense kernel, by the cost model and with no timing.
+
+Each weight shape gets a short list of kernels, the best at a few values of M. Any other M takes the
+best of that list, so a server compiles the list once and never again.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..lang._schedule import Schedule
+from ..lang._sizes import cdiv
+from ._cost import GPUS, STEP, Gpu, Tiles, estimate_ns, usable_sms
 
 
 @dataclass(frozen=True)
@@ -16,54 +25,152 @@ class Choice:
     schedule: Schedule
 
 
-def rank(
-    m: int,
-    n: int,
-    k: int,
-    *,
-    sms: int,
-    shared_memory: int,
-    constant_weights: bool,
-    batch_invariant: bool,
-    out_bytes: int,
-) -> Iterator[Choice]:
-    """Choices from the best to the smallest. The op takes the first that compiles."""
-    plain, swapped = Schedule(), Schedule(swap=True)
-    tiles = [(128, 256, Schedule(cluster=(2, 1)) if sms > 1 else plain)] if m > 512 else []
-    if m > 32:
-        tiles += [(128, 128, plain), (64, 128, plain), (64, 64, plain)]
-    if m > 16:
-        tiles.append((32, 64, swapped))
-    tiles.append((16, 64, swapped))
-    for bm, bn, schedule in tiles:
-        yield Choice(bm, bn, 128, schedule)
-    # A shallower tile rounds differently, but every M reaches these under the same budgets.
-    for bk in (64, 32):
-        yield Choice(16, 64, bk, swapped)
+# Rows, columns, swap and warpgroups.
+_SHAPES = [
+    *((bm, bn, True, bn // 64) for bm in (8, 16, 32) for bn in (64, 128)),
+    *((64, bn, False, 1) for bn in range(16, 129, 16)),
+    *((64, bn, False, 2) for bn in (128, 192, 256)),
+    *((128, bn, False, 2) for bn in (32, *range(64, 257, 16))),
+    (192, 96, False, 3),
+    (256, 96, False, 2),
+]
+_SPLITS = (1, 2, 3, 4, 6, 8)
+# Each M at which a kernel may join the list, and how much time it must save there. The largest come
+# first, as their kernels serve the longest ranges.
+_ANCHORS = [
+    *((m, 0.01) for m in (4096, 1024, 512, 256, 128, 64, 16)),
+    *((m, 0.04) for m in (16384, 2048, 32, 8)),
+    *((m, 0.08) for m in (3072, 1536, 768, 384, 192, 96)),
+]
+_LEAST_SLOTS = 4
 
 
-def cover(
-    n: int,
-    k: int,
-    *,
-    sms: int,
-    shared_memory: int,
-    constant_weights: bool,
-    batch_invariant: bool,
-    out_bytes: int,
-) -> list[Choice]:
-    """Every choice that `rank` puts first for some M."""
-    rankings = (
-        rank(
-            m,
-            n,
-            k,
-            sms=sms,
-            shared_memory=shared_memory,
-            constant_weights=constant_weights,
-            batch_invariant=batch_invariant,
-            out_bytes=out_bytes,
+class _Problem(NamedTuple):
+    n: int
+    k: int
+    gpu: Gpu
+    shared_memory: int
+    constant_weights: bool
+    batch_invariant: bool
+    out_bytes: int
+
+    @classmethod
+    def of(cls, n: int, k: int, *, sms: int, target: str = "h100", **options: Any) -> _Problem:
+        return cls(n, k, GPUS[target]._replace(sms=sms), **options)
+
+    def cost(self, tiles: Tiles, m: int) -> float:
+        return estimate_ns(tiles, m, self.n, self.k, self.gpu, self.constant_weights)
+
+    def count_waves(self, tiles: Tiles, m: int) -> int:
+        resident = usable_sms(self.gpu.sms, tiles.cluster_size) * tiles.ctas_per_sm
+        return cdiv(tiles.count_ctas(m, self.n), resident)
+
+    def fits(self, tiles: Tiles) -> bool:
+        area = tiles.bm * tiles.bn
+        other_parts = 4 * area * (tiles.split_k - 1) // min(tiles.split_k, 4 * tiles.warpgroups)
+        needed = _LEAST_SLOTS * (tiles.slot_bytes + 4 * tiles.bm + 256) + other_parts + 8192
+        return (
+            needed <= min(self.shared_memory, 232448 // tiles.ctas_per_sm - 512)
+            and usable_sms(self.gpu.sms, tiles.cluster_size) > 0
+            and (tiles.ctas_per_sm == 1 or area <= 64 * 128)
         )
-        for m in (16, 32, 512, 513)
-    )
-    return list(dict.fromkeys(map(next, rankings)))
+
+    def allows_split(self, tiles: Tiles, m: int) -> bool:
+        """A split changes the order of the sum, and pays only where SMs would otherwise be idle."""
+        return tiles.split_k == 1 or (
+            not self.batch_invariant
+            and cdiv(self.k, STEP) >= 2 * tiles.split_k
+            and tiles.bm * tiles.bn <= 128 * 160
+            and (tiles.split_k == 2 or tiles.cluster == (1, 1))
+            and self.count_waves(tiles, m) == 1
+        )
+
+    def best_first(self, m: int) -> list[Tiles]:
+        found = []
+        for bm, bn, swap, warpgroups in _SHAPES:
+            if (m > 2 * bm if swap else m <= 32) or bm >= 2 * m + 8:
+                continue
+            # Multicast the larger operand.
+            shared = (1, 2) if bm > 128 else (2, 1)
+            has_peer = self.n > bn if bm > 128 else m > bm
+            clusters = [(1, 1), shared] if has_peer else [(1, 1)]
+            for cluster, split_k, ctas in itertools.product(clusters, _SPLITS, (1, 2)):
+                tiles = Tiles(bm, bn, swap, warpgroups, cluster, split_k, ctas)
+                if self.fits(tiles) and self.allows_split(tiles, m):
+                    found.append(tiles)
+        return sorted(found, key=lambda tiles: self.cost(tiles, m))
+
+    def complete(self, tiles: Tiles, m: int) -> Choice:
+        """Fills in the choices that the cost model does not weigh."""
+        steps = cdiv(self.k, STEP * tiles.split_k)
+        is_crowded = tiles.ctas_per_sm > 1
+        schedule = Schedule(
+            swap=tiles.swap,
+            warpgroups=tiles.warpgroups,
+            cluster=tiles.cluster,
+            split_k=tiles.split_k,
+            ctas_per_sm=tiles.ctas_per_sm,
+            in_flight=1 if is_crowded and tiles.bm * tiles.bn > 64 * 80 else None,
+            unroll=8 if steps >= 24 and tiles.bm * tiles.bn >= 128 * 128 else None,
+            overlap_epilogue=False if self.count_waves(tiles, m) == 1 else None,
+            # A band of `a` stays in L2 while the weights stream past it.
+            band=(4096 if self.k <= 2048 else 2048) // (max(tiles.bm, 128) * tiles.cluster[0]),
+            # Larger kernels already keep memory busy until they end.
+            prefetch=4 if is_crowded and self.n * self.k < 6_000_000 else None,
+            eviction={"b": "first"} if _reads_weights_once(tiles, m) else None,
+        )
+        return Choice(tiles.bm, tiles.bn, STEP, schedule)
+
+
+def _reads_weights_once(tiles: Tiles, m: int) -> bool:
+    return m <= tiles.bm * tiles.cluster[0]
+
+
+class _Entry(NamedTuple):
+    tiles: Tiles
+    made_for: int
+    choice: Choice
+
+
+def _cost_at(problem: _Problem, entry: _Entry, m: int) -> float:
+    """A kernel made for another M may lack the hints that this one wants."""
+    cost = problem.cost(entry.tiles, m)
+    if _reads_weights_once(entry.tiles, m) != _reads_weights_once(entry.tiles, entry.made_for):
+        cost *= 1.25 if m > entry.made_for else 1.02
+    if entry.choice.schedule.overlap_epilogue is False and problem.count_waves(entry.tiles, m) > 1:
+        cost *= 1.03
+    return cost
+
+
+@functools.lru_cache(maxsize=1024)
+def _short_list(problem: _Problem) -> list[_Entry]:
+    entries: list[_Entry] = []
+    for m, saving in _ANCHORS:
+        for tiles in problem.best_first(m)[:1]:
+            entry = _Entry(tiles, m, problem.complete(tiles, m))
+            worth = _cost_at(problem, entry, m) * (1 + saving)
+            if all(_cost_at(problem, other, m) > worth for other in entries):
+                entries.append(entry)
+    return entries
+
+
+def rank(m: int, n: int, k: int, **options: Any) -> Iterator[Choice]:
+    """Choices from the best to the smallest. The op takes the first that compiles."""
+    problem = _Problem.of(n, k, **options)
+    for entry in sorted(_short_list(problem), key=lambda entry: _cost_at(problem, entry, m)):
+        yield entry.choice
+    # A shallower tile rounds differently, but every M reaches these under the same budgets.
+    for bk in (128, 64, 32):
+        yield Choice(16, 64, bk, Schedule(swap=True))
+
+
+def cover(n: int, k: int, **options: Any) -> list[Choice]:
+    """Every choice that `rank` can put first."""
+    choices = [entry.choice for entry in _short_list(_Problem.of(n, k, **options))]
+    return choices or [next(rank(1, n, k, **options))]
+
+
+def candidates(m: int, n: int, k: int, *, count: int = 16, **options: Any) -> list[Choice]:
+    """The choices worth timing at this M, whether or not they are on the shape's list."""
+    problem = _Problem.of(n, k, **options)
+    return [problem.complete(tiles, m) for tiles in problem.best_first(m)[:count]]
