@@ -168,6 +168,7 @@ class _Problem:
         self.device, self.is_capped = restricted(device)
         self.options: dict[str, Any] = {
             "sms": usable_sms(device, num_sms),
+            "target": self.device.target,
             "shared_memory": self.device.shared_memory,
             "constant_weights": switch(constant_weights, "constant_weights"),
             "batch_invariant": switch(batch_invariant, "batch_invariant"),
