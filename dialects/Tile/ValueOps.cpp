@@ -177,6 +177,9 @@ LogicalResult TransposeOp::canonicalize(TransposeOp op, PatternRewriter &rewrite
   auto load = op.getSource().getDefiningOp<LoadOp>();
   if (!load || load.getTransfer() || load.getAccess().isGather())
     return failure();
+  // An update in place must go on addressing its elements as the store does.
+  if (llvm::any_of(load.getView().getUsers(), llvm::IsaPred<StoreOp>))
+    return failure();
   SmallVector<int64_t> along = load.getAccess().along;
   SmallVector<int64_t> inverse = invertPermutationVector(op.getOrder());
   for (int64_t &dim : along)

@@ -1,2 +1,2 @@
-gemmc_mlir_library(GemmcAnalysis Footprint.cpp Scalars.cpp Transfers.cpp
+gemmc_mlir_library(GemmcAnalysis Footprint.cpp Gathers.cpp Scalars.cpp Transfers.cpp
   LINK GemmcPipe GemmcTarget MLIRPass)

@@ -32,8 +32,9 @@ void KernelLowering::forEachBox(const tile::Access &access, ArrayRef<Int> starts
 }
 
 /// Deals a buffer's vectors out to `threads`, and visits those of thread `number` with their offset in
-/// the buffer, and their place and coordinates in the view.
-void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> starts, BufferType buffer,
+/// the buffer, and their place and coordinates in the view. The buffer starts at `origin` in the
+/// access's tile; none is all zeros.
+void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> origin, BufferType buffer,
                                    int64_t width, Int number, int64_t threads, VectorVisitor visit) {
   auto visitVector = [&](Int vector) {
     int64_t minor = buffer.getMinor(), perRow = buffer.getShape()[minor] / width;
@@ -45,11 +46,12 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> sta
       place[dim] = row % buffer.getShape()[dim];
       row = row / buffer.getShape()[dim];
     }
-    SmallVector<Int> coordinates;
-    for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
-      coordinates.push_back(tileDim < 0 ? start : start + place[tileDim]);
+    SmallVector<Int> inTile = place;
+    for (auto [coordinate, start] : llvm::zip(inTile, origin))
+      coordinate = coordinate + start;
+    SmallVector<Int> coordinates = getCoordinatesAt(access, inTile);
     visit(getBufferOffset(gpu, buffer, place),
-          locate(access, coordinates, SmallVector<int64_t>(starts.size(), 0)), coordinates);
+          locate(access, coordinates, SmallVector<int64_t>(coordinates.size(), 0)), coordinates);
   };
 
   // Few enough at a time for a producer's registers.
@@ -85,7 +87,7 @@ void KernelLowering::copyByThreads(CopyOp op) {
     gpu.copyAsync(base + offset, place.inside.select(place.address, plan.getAddress(access.view)), bytes,
                   place.inside.select(valid, gpu.integer(0)));
   };
-  forEachVector(access, getIndices(access), buffer, width, gpu.integer(warp) * kWarpThreads + lane,
+  forEachVector(access, {}, buffer, width, gpu.integer(warp) * kWarpThreads + lane,
                 role.getThreads(), copy);
 }
 
@@ -113,7 +115,7 @@ void KernelLowering::lower(CopyOp op) {
 
 void KernelLowering::lower(PrefetchOp op) {
   tile::Access access = op.getAccess();
-  forEachVector(access, getIndices(access), op.getBuffer(), getPrefetchWidth(access, op.getBuffer()),
+  forEachVector(access, {}, op.getBuffer(), getPrefetchWidth(access, op.getBuffer()),
                 gpu.integer(warp) * kWarpThreads + lane, role.getThreads(),
                 [&](Int, const GlobalPlace &place, ArrayRef<Int>) {
                   gpu.prefetchGlobal(place.address, place.inside);
@@ -144,10 +146,10 @@ void KernelLowering::lower(StagedStoreOp op) {
 
     tile::Access access = op.getAccess();
     access.shape.assign(share.getShape().begin(), share.getShape().end());
-    SmallVector<Int> starts = getIndices(access);
-    for (auto [start, tileDim] : llvm::zip_equal(starts, access.along))
-      if (tileDim >= 0)
-        start = start + getThreadPart(getLayout(op.getValue()).getDigits(tileDim), team * warps, gpu.integer(0));
+    SmallVector<Int> origin;
+    for (int64_t dim = 0; dim < share.getRank(); ++dim)
+      origin.push_back(getThreadPart(getLayout(op.getValue()).getDigits(dim), team * warps, gpu.integer(0)));
+    SmallVector<Int> starts = getCoordinatesAt(access, origin);
     Int usesTma = gpu.integer(op.getMap() ? 1 : 0, /*bits=*/1);
     if (std::optional<uint64_t> dim = access.untilDim) {
       int64_t side = access.along[*dim] < 0 ? 1 : access.shape[access.along[*dim]];
@@ -156,7 +158,7 @@ void KernelLowering::lower(StagedStoreOp op) {
     gpu.when(usesTma ^ 1, [&] {
       int64_t width = getVectorWidth(access, share.getMinor());
       int64_t bytes = width * tile::getElementBytes(share.getElementType());
-      forEachVector(access, starts, share, width, warpInTeam * kWarpThreads + lane, warps * kWarpThreads,
+      forEachVector(access, origin, share, width, warpInTeam * kWarpThreads + lane, warps * kWarpThreads,
                     [&](Int offset, const GlobalPlace &place, ArrayRef<Int>) {
                       gpu.storeGlobal(place.address, gpu.loadShared(address + offset, bytes), place.inside);
                     });

@@ -84,22 +84,15 @@ void KernelLowering::forEachGlobalRun(const tile::Access &access, const Layout &
 void KernelLowering::lower(tile::LoadOp op) {
   tile::Access access = op.getAccess();
   int64_t elementBytes = tile::getElementBytes(op.getType());
-  auto load = [&](const GlobalPlace &place, int64_t count) {
-    return arithmetic.unpack(gpu.loadGlobal(place.address, count * elementBytes, place.inside), op.getType());
-  };
-  if (access.shape.empty()) {
-    SmallVector<Int> starts;
-    for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
-      starts.push_back(getInt(index).floorDiv(block));
-    return define(op, load(locate(access, starts, SmallVector<int64_t>(starts.size(), 0)), 1));
-  }
+  if (access.shape.empty())
+    return define(op, {loadElement(access, {})});
 
   Registers results(getRegisterCount(op.getType()));
   DenseMap<std::pair<Value, Value>, Registers> loaded;
   forEachGlobalRun(access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
     Registers &run = loaded[{place.address, place.inside}];
     if (run.empty())
-      run = load(place, registers.size());
+      run = arithmetic.unpack(gpu.loadGlobal(place.address, registers.size() * elementBytes, place.inside), op.getType());
     for (auto [index, value] : llvm::zip_equal(registers, run))
       results[index] = value;
   });

@@ -217,6 +217,9 @@ void KernelLowering::lowerBlock(Block &block) {
 }
 
 void KernelLowering::lowerOperation(Operation *op) {
+  // A producer's tiles are indices, of which each copy computes what it needs.
+  if (role && !role.isConsumer() && llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>))
+    return;
   auto give = [&](Value value) {
     int64_t count = std::max<int64_t>(getRegisterCount(op->getResult(0).getType()), 1);
     define(op->getResult(0), Registers(count, value));

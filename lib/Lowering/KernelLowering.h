@@ -86,6 +86,12 @@ private:
   void lower(tile::LoadOp op);
   void lower(tile::StoreOp op);
 
+  // Gathers.cpp: one element of a tile that has no layout.
+  Value computeAt(Value value, ArrayRef<Int> place);
+  /// In the view, of the tile's element at `place`.
+  SmallVector<Int> getCoordinatesAt(const tile::Access &access, ArrayRef<Int> place);
+  Value loadElement(const tile::Access &access, ArrayRef<Int> place);
+
   // SharedMemory.cpp: between registers and buffers.
   /// The buffer that starts `index` times `stride` bytes after `offset`.
   Registers getBuffer(int64_t offset, Int index, int64_t stride);
@@ -104,7 +110,7 @@ private:
 
   // Copies.cpp: between buffers and views.
   using VectorVisitor = function_ref<void(Int, const GlobalPlace &, ArrayRef<Int>)>;
-  void forEachVector(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer,
+  void forEachVector(const tile::Access &access, ArrayRef<Int> origin, pipe::BufferType buffer,
                      int64_t width, Int number, int64_t threads, VectorVisitor visit);
   void forEachBox(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer, Value map,
                   std::optional<uint64_t> axis, function_ref<void(Int, ValueRange)> visit);

@@ -7,6 +7,8 @@
 
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Gathers.h"
+
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 namespace gemmc {
@@ -105,6 +107,10 @@ public:
         for (OpOperand &use : llvm::make_early_inc_range(llvm::drop_begin(op->getUses())))
           use.set(OpBuilder(op).clone(*op)->getResult(0));
     for (Operation *op : collect<Operation *>(kernel)) {
+      if (op->getNumResults() == 1 && isAddressTile(op->getResult(0))) {
+        addressing.insert(op);
+        continue;
+      }
       for (OpOperand &use : op->getOpOperands())
         if (isTile(use.get()) && getPartner(use))
           uses.push_back(&use);
@@ -120,7 +126,7 @@ public:
       }
     while (seed());
     for (Operation *op : collect<Operation *>(kernel))
-      if (failed(reconcile(op)))
+      if (!addressing.contains(op) && failed(reconcile(op)))
         return failure();
     eraseDeadCode(kernel);
     return success();
@@ -185,9 +191,15 @@ private:
     int64_t threads = warpgroups * kWarpgroupThreads;
     int64_t share = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
     int64_t elementBytes = isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
-    setLayout(best, Layout::coalesced(shape, minor.value_or(shape.size() - 1),
-                                      std::min(share, 16 / elementBytes), threads));
-    Layout layout = getLayout(best);
+    auto coalesce = [&](int64_t vector) {
+      return Layout::coalesced(shape, minor.value_or(shape.size() - 1), vector, threads);
+    };
+    // A long vector can take the factors of 2 that the threads need.
+    int64_t vector = std::min(share, 16 / elementBytes);
+    while (vector > 1 && coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
+      vector /= 2;
+    Layout layout = coalesce(vector);
+    setLayout(best, layout);
     if (layout.getRegisterCount() > 32 && layout.getDistinctThreads() * 8 <= threads)
       emitWarning(best.getLoc(), "only ") << layout.getDistinctThreads() << " of " << threads
           << " threads can share this tile, which is slow; make its sizes multiples of 32";
@@ -293,6 +305,7 @@ private:
 
   func::FuncOp kernel;
   int64_t warpgroups;
+  DenseSet<Operation *> addressing;
   SmallVector<Value> tiles;
   SmallVector<OpOperand *> uses;
   DenseMap<std::pair<Value, Type>, Value> converted;

@@ -159,7 +159,7 @@ static bool tripsAreDisjoint(tile::LoadOp load) {
 /// Threads and engines touch memory at different times, so only an update in place has an order.
 static LogicalResult checkAgainstStores(tile::LoadOp load) {
   // Planning cuts and moves updates that this has already accepted.
-  if (load.getTransfer())
+  if (load.getTransfer() && !tile::getKernel(load).getOps<pipe::GridOp>().empty())
     return success();
   for (Operation *user : load.getView().getUsers()) {
     auto store = dyn_cast<tile::StoreOp>(user);

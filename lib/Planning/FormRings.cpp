@@ -53,7 +53,8 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
   builder.setLoc(load.getLoc());
   tile::Access access = load.getAccess();
   for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
-    index = Int(builder, index).floorDiv(block);
+    if (block != 1)
+      index = Int(builder, index).floorDiv(block);
   if (int64_t alignment = getFetchAlignment(load); alignment > 1) {
     Value &start = access.indices[*access.getViewDim(ring.getField(field).getMinor())];
     start = Int(builder, start).floorDiv(alignment) * alignment;

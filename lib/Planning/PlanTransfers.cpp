@@ -5,6 +5,7 @@
 #include "Buffers.h"
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Transfers.h"
 
 namespace gemmc {
@@ -22,8 +23,11 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
     return "";
   if (load->getParentOfType<pipe::RoleOp>())
     return "the kernel is already split into roles";
-  if (access.isGather())
+  auto isOutOfReach = [](Value index) { return isa<TensorType>(index.getType()) && !canComputePointwise(index); };
+  if (access.isGather() && (usesTma(transfer) || access.isBlocked()))
     return "it is indexed by a tile";
+  if (llvm::any_of(access.indices, isOutOfReach))
+    return "a producer cannot compute its index tile, which needs more than loads and elementwise work";
   if (isWritten(access.view))
     return "the kernel also writes it";
   if (access.isBlocked() && feedsMma(load))
@@ -62,6 +66,8 @@ static bool isNeededAmongMmas(tile::LoadOp load) {
 }
 
 static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
+  if (feedsMma(load) && load.getAccess().isGather())
+    return {Transfer::Tma, Transfer::CpAsync, Transfer::Direct};
   if (feedsMma(load))
     return {Transfer::Multicast, Transfer::Tma, Transfer::CpAsync, Transfer::Staged, Transfer::Direct};
   // A staged copy would hold up its producer for a whole trip to memory, and gain nothing.
@@ -97,19 +103,49 @@ static LogicalResult plan(tile::LoadOp load) {
     load.setTransfer(transfer);
     pipe::explain(load, "`{0}` loads by {1}: {2}", name, stringifyEnum(transfer), reason);
     bool isEmpty = llvm::is_contained(load.getView().getType().getShape(), 0);
-    if (feedsMma(load) && !usesTma(transfer) && !isEmpty)
-      emitWarning(load.getLoc(), "`") << name << "` is loaded the slow way, without TMA, as "
-                                      << findObstacle(load, Transfer::Tma);
+    Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
+    if (feedsMma(load) && !usesTma(transfer) && transfer != fast && !isEmpty)
+      emitWarning(load.getLoc(), "`") << name << "` is loaded the slow way, without "
+                                      << (usesTma(fast) ? "TMA" : "cp.async") << ", as " << findObstacle(load, fast);
     break;
   }
   return success();
 }
 
+/// Gives a gather its own copy of the steps that make `index`, for its producer to run.
+static Value privatize(OpBuilder &builder, Value index, IRMapping &copies) {
+  if (!isa<TensorType>(index.getType()) || copies.contains(index))
+    return copies.lookupOrDefault(index);
+  for (Value operand : index.getDefiningOp()->getOperands())
+    privatize(builder, operand, copies);
+  Operation *copy = builder.clone(*index.getDefiningOp(), copies);
+  if (auto load = dyn_cast<tile::LoadOp>(copy))
+    load.setTransfer(Transfer::Direct);
+  return copy->getResult(0);
+}
+
 namespace {
 struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
   void runOnOperation() override {
+    // Gathers come first, as they may leave other loads with nothing to do.
+    DenseSet<Operation *> gathers;
+    SmallVector<tile::LoadOp> loads = collect<tile::LoadOp>(getOperation());
+    for (tile::LoadOp load : llvm::reverse(loads)) {
+      if (!load.getAccess().isGather() || load->getParentOfType<pipe::RoleOp>())
+        continue;
+      if (failed(plan(load)))
+        return signalPassFailure();
+      gathers.insert(load);
+      OpBuilder builder(load);
+      IRMapping copies;
+      if (load.getTransfer() != Transfer::Direct)
+        for (OpOperand &index : load.getIndicesMutable())
+          index.set(privatize(builder, index.get(), copies));
+    }
+    if (!gathers.empty())
+      eraseDeadCode(getOperation());
     for (tile::LoadOp load : collect<tile::LoadOp>(getOperation()))
-      if (isa<TensorType>(load.getType()) && failed(plan(load)))
+      if (isa<TensorType>(load.getType()) && !gathers.contains(load) && !isAddressTile(load) && failed(plan(load)))
         return signalPassFailure();
   }
 };

@@ -50,7 +50,7 @@ static int64_t countThreads(ArrayRef<Operation *> ops, int64_t maxWarps) {
     }
   }
   if (vectors > kWarpThreads * vectorsPerThread)
-    return kWarpThreads * maxWarps;
+    return kWarpThreads * llvm::bit_floor(uint64_t(maxWarps));
   return llvm::any_of(ops, llvm::IsaPred<PrefetchOp>) ? kWarpThreads : std::min(vectors, kWarpThreads);
 }
 
@@ -112,7 +112,7 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
       if (!producer || llvm::any_of(collect<Operation *>(kernel), needsWait))
         llvm::append_range(own, waits);
 
-      int64_t threads = producer ? countThreads(own, spareWarps > 0 ? 2 : 1)
+      int64_t threads = producer ? countThreads(own, std::max<int64_t>(spareWarps, 0) + 1)
                                  : tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
       auto role = RoleOp::create(builder, nullptr, threads, nullptr, nullptr);
       role.setProducer(producer);

@@ -1,5 +1,6 @@
 #include "Roles.h"
 
+#include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Scalars.h"
 
 using namespace gemmc;
@@ -24,8 +25,9 @@ static LogicalResult verifyPlace(Operation *op, RoleOp role) {
     return op->emitOpError("cannot stand in a role; write it with pipe operations");
   if (op->getNumRegions() > 0 && !isa<scf::ForOp, scf::IfOp>(op))
     return op->emitOpError("is not part of the tile language");
+  bool addresses = op->getNumResults() == 1 && isPointwise(op) && isAddressTile(op->getResult(0));
   bool consumes = isa<WaitOp, ReleaseOp, MmaRetireOp, OwnsSumOp>(op) ||
-                  (touchesTiles(op) && !isa<arith::ConstantOp>(op));
+                  (touchesTiles(op) && !isa<arith::ConstantOp, CopyOp>(op) && !addresses);
   if (consumes && !role.isConsumer())
     return op->emitOpError("can run only in the consumer");
   if (isa<PublishOp, CopyOp, DrainOp>(op) && role.isConsumer())

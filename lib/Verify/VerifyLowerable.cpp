@@ -6,6 +6,7 @@
 #include "Roles.h"
 
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Scalars.h"
 #include "gemmc/Analysis/Transfers.h"
 #include "gemmc/Passes.h"
@@ -143,6 +144,9 @@ static LogicalResult verifyTma(Operation *op, const tile::Access &access, Buffer
 
 static LogicalResult verifyCopy(CopyOp copy) {
   BufferType buffer = copy.getBuffer().getType();
+  for (Value index : copy.getIndices())
+    if (isTile(index) && !canComputePointwise(index))
+      return copy.emitError("a producer cannot compute this copy's index tile");
   if (copy.usesTma()) {
     if (copy->getParentOfType<RoleOp>().getThreads() != 1)
       return copy.emitError("a producer that issues TMA copies must have 1 thread");
@@ -208,6 +212,8 @@ static LogicalResult verifyClusterSum(ClusterSumOp sum) {
 }
 
 static LogicalResult verifyOperation(Operation *op, int64_t threads) {
+  if (op->getNumResults() == 1 && isAddressTile(op->getResult(0)) && op->getParentOfType<RoleOp>())
+    return success();
   for (Value result : llvm::make_filter_range(op->getResults(), isTile)) {
     LayoutAttr layout = getLayoutAttr(result.getType());
     if (!layout ||
