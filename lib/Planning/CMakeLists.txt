@@ -2,5 +2,5 @@ gemmc_mlir_library(GemmcPlanning
   AllocateRegisters.cpp AllocateSharedMemory.cpp AssignLayouts.cpp Buffers.cpp CheckKernel.cpp
   Chunks.cpp DeriveCounts.cpp DistributeWork.cpp ExpandDots.cpp FormRings.cpp OverlapEpilogue.cpp
   PipelineMmas.cpp PlanDependentLaunch.cpp PlanStores.cpp PlanTma.cpp PlanTransfers.cpp
-  ResolveSchedule.cpp Rewriting.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
+  Relays.cpp ResolveSchedule.cpp Rewriting.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

@@ -1,9 +1,10 @@
 // Carries the loads of each block through one ring, still in one sequential program.
 // Needs: transfers planned. Leaves: rings and copies, and MMAs whose operands are all buffers.
-// Refuses: an MMA that is awaited outside the block that loads its operands.
+// Refuses: an MMA that outlives the block that loads its operands, unless it is part of a relay.
 
 #include "Buffers.h"
 #include "Producers.h"
+#include "Relays.h"
 #include "Rewriting.h"
 
 #include <map>
@@ -132,7 +133,8 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
       if (!end) {
         InFlightDiagnostic error = mma->emitError("this MMA is still running when its loop trip or "
                                                   "branch ends, where its operands are given up");
-        error.attachNote(load.getLoc()) << "await it in the block that makes this load";
+        error.attachNote(load.getLoc()) << "await it in the block that makes this load; or give each MMA that "
+ "meets it round the loop two loads of its own, of the same shapes";
         return error;
       }
       holdUntil(end);
@@ -146,30 +148,67 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
   return success();
 }
 
-/// The loads' indices must all be known at the first of them.
-static LogicalResult formRing(ArrayRef<tile::LoadOp> loads) {
+static RingOp declareRing(ArrayRef<tile::LoadOp> loads) {
   tile::LoadOp first = loads.front();
-  func::FuncOp kernel = tile::getKernel(first);
-  ImplicitLocOpBuilder builder(first.getLoc(), kernel.front().findAncestorOpInBlock(*first));
-  SmallVector<Type> fields;
-  std::map<int64_t, SmallVector<int64_t>> fieldsByProducer;
-  bool multicast = false;
-  for (tile::LoadOp load : loads) {
-    fieldsByProducer[chooseProducer(load)].push_back(fields.size());
-    fields.push_back(getBufferType(load));
-    multicast |= load.getTransfer() == tile::Transfer::Multicast;
-  }
-  auto ring = RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr,
-                             nullptr);
+  ImplicitLocOpBuilder builder(first.getLoc(), tile::getKernel(first).front().findAncestorOpInBlock(*first));
+  SmallVector<Type> fields = llvm::map_to_vector(loads, [](tile::LoadOp load) -> Type { return getBufferType(load); });
+  bool multicast = llvm::any_of(loads, [](tile::LoadOp load) { return load.getTransfer() == tile::Transfer::Multicast; });
+  return RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr, nullptr);
+}
 
-  builder.setInsertionPoint(first);
+/// Fills one slot just before `place`, where the loads' indices must all be known.
+static void produce(RingOp ring, ArrayRef<tile::LoadOp> loads, Operation *place) {
+  std::map<int64_t, SmallVector<int64_t>> fieldsByProducer;
+  for (auto [field, load] : llvm::enumerate(loads))
+    fieldsByProducer[chooseProducer(load)].push_back(field);
+  ImplicitLocOpBuilder builder(ring.getLoc(), place);
   for (auto &[producer, own] : fieldsByProducer) {
     Value slot = AcquireOp::create(builder, ring, producer, nullptr);
     for (int64_t field : own)
       fill(builder, ring, slot, field, loads[field]);
     PublishOp::create(builder, ring, slot);
   }
-  return consume(ring, loads);
+}
+
+/// An MMA's two operands, if each is loaded through a ring, beside it and for it alone.
+static SmallVector<tile::LoadOp> getOwnLoads(MmaStartOp mma) {
+  SmallVector<tile::LoadOp> loads;
+  for (Value operand : {mma.getLhs(), mma.getRhs()}) {
+    auto load = operand.getDefiningOp<tile::LoadOp>();
+    if (!load || !goesThroughRing(load) || !load->hasOneUse() || load->getBlock() != mma->getBlock())
+      return {};
+    loads.push_back(load);
+  }
+  return loads;
+}
+
+/// Gives a ring to the MMAs that meet `mma` round a loop, if their slots can be made alike.
+static void formRelayRing(MmaStartOp mma) {
+  SmallVector<tile::LoadOp> model = getOwnLoads(mma);
+  std::optional<Relay> relay = model.empty() ? std::nullopt : Relay::find(mma);
+  auto isAlike = [](tile::LoadOp a, tile::LoadOp b) {
+    return getBufferType(a) == getBufferType(b) && a.getTransfer() == b.getTransfer() &&
+           chooseProducer(a) == chooseProducer(b);
+  };
+  if (!relay || !llvm::all_of(relay->getStarts(), [&](MmaStartOp start) {
+        return llvm::all_of_zip(getOwnLoads(start), model, isAlike);
+      }))
+    return;
+
+  RingOp ring = declareRing(model);
+  ring->moveBefore(&tile::getKernel(mma).front().front());
+  SmallVector<Value> slots;
+  for (MmaStartOp start : relay->getStarts()) {
+    SmallVector<tile::LoadOp> loads = getOwnLoads(start);
+    produce(ring, loads, start);
+    ImplicitLocOpBuilder builder(start.getLoc(), start);
+    slots.push_back(WaitOp::create(builder, ring));
+    for (size_t field = 0; field < loads.size(); ++field) {
+      start->setOperand(field, FieldOp::create(builder, ring.getField(field), ring, slots.back(), field));
+      loads[field].erase();
+    }
+  }
+  relay->carrySlots(ring, slots);
 }
 
 /// Groups a block's loads into as few rings as their indices allow.
@@ -205,12 +244,18 @@ struct FormRings : gemmc::impl::FormRingsBase<FormRings> {
   void runOnOperation() override {
     if (failed(expectDone<tile::WorkOp>(getOperation(), "tile-distribute-work")))
       return signalPassFailure();
+    for (MmaStartOp mma : collect<MmaStartOp>(getOperation()))
+      if (!findEnd(mma, mma->getBlock()))
+        formRelayRing(mma);
     SmallVector<Block *> blocks;
     getOperation().walk([&](Block *block) { blocks.push_back(block); });
     for (Block *block : blocks)
-      for (ArrayRef<tile::LoadOp> loads : groupLoads(block))
-        if (failed(formRing(loads)))
+      for (ArrayRef<tile::LoadOp> loads : groupLoads(block)) {
+        RingOp ring = declareRing(loads);
+        produce(ring, loads, loads.front());
+        if (failed(consume(ring, loads)))
           return signalPassFailure();
+      }
     for (MmaStartOp mma : collect<MmaStartOp>(getOperation()))
       shareComputedOperands(mma);
     eraseDeadCode(getOperation());
