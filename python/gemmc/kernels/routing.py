@@ -85,7 +85,7 @@ def count_pairs(
     E: int,
     CHUNK: int,
 ) -> None:
-    """Within each chunk: how many pairs come before each expert, and each pair's rank in its own."""
+    """In each chunk: how many pairs come before each expert, and each pair's rank in its own."""
     for chunk in g.work(C):
         pair = chunk * CHUNK + g.iota(CHUNK)
         expert = experts_of(ids, expert_map, pair // TOP, pair % TOP)
