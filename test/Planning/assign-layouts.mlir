@@ -157,3 +157,13 @@ func.func @too_many_warpgroups(%x: !x)
   %f = pipe.mma.start %x[0, 0], %x[0, 0] depth 64 : !x, !x -> !tile.in_flight<tensor<64x8xf32>>
   return
 }
+
+// -----
+
+// CHECK-LABEL: @vector_leaves_the_threads_their_factors_of_2
+// CHECK: tile.load {{.*}} #pipe.layout<[reg:9, warp:4, lane:32]>
+func.func @vector_leaves_the_threads_their_factors_of_2(%a: memref<?xf16>, %b: memref<?xf16>, %i: i32) {
+  %t = tile.load %a[%i] : memref<?xf16> -> tensor<1152xf16>
+  tile.store %t, %b[%i] : tensor<1152xf16>, memref<?xf16>
+  return
+}

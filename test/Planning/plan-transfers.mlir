@@ -264,3 +264,45 @@ func.func @ring_for_a_view_that_is_written(%a: memref<64xf32>, %n: i32) {
   }
   return
 }
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!rows = tensor<64x1xi32>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @gathered_rows_go_by_cp_async
+// CHECK: tile.load %arg0{{.*}} by cp_async
+func.func @gathered_rows_go_by_cp_async(%a: !a, %table: memref<?x?xi32>, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %rows = tile.load %table[%c0, %i] : memref<?x?xi32> -> !rows
+    %x = tile.load %a[%rows : !rows, %c0] along [-1, 1] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%i, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!rows = tensor<64x1xi32>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @producer_cannot_reduce_an_index
+// CHECK: tile.load %arg0{{.*}} by direct
+func.func @producer_cannot_reduce_an_index(%a: !a, %table: memref<?x?xi32>, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %pairs = tile.load %table[%c0, %i] : memref<?x?xi32> -> tensor<64x2xi32>
+    %rows = tile.reduce %pairs sum dim 1 : tensor<64x2xi32> -> !rows
+    // expected-warning @below {{without cp.async, as a producer cannot compute its index tile}}
+    %x = tile.load %a[%rows : !rows, %c0] along [-1, 1] : !a -> !x
+    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    tile.store %d, %out[%i, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}

@@ -181,7 +181,7 @@ class Writer:
     def spell(indices):
         return ", ".join(f"{i} : {i.type}" if i.shape else str(i) for i in indices)
 
-    def load(self, shape, dtype, *, tidy=False, positions=None):
+    def load(self, shape, dtype, *, tidy=False, positions=None, gathers=False):
         along = [dim for dim in range(len(shape)) if tidy or self.chance(0.9)]
         along += [-1] * (not along or self.chance(0.2))
         self.random.shuffle(along)
@@ -190,9 +190,9 @@ class Writer:
             size = shape[dim] if dim >= 0 else 1
             position = positions[dim] if positions and dim >= 0 else self.pick(*self.scalars)
             index = self.shifted(position, size, tidy)
-            if shape and not tidy and self.chance(0.1):
-                small = [self.pick(1, each) for each in shape]
-                index = self.convert(self.within(self.tile(small, 1), 8), "i32")
+            if (gathers and dim <= 0) or (shape and not tidy and self.chance(0.1)):
+                small = [shape[0], 1] if gathers else [self.pick(1, each) for each in shape]
+                index = self.convert(self.within(self.tile(small, self.pick(0, 1, 2)), 8), "i32")
             block.append(1 if tidy else self.pick(1, 1, 1, 1, 1, 2, 3, 32, 128))
             indices.append(index)
             sizes.append(self.ragged(g.cdiv(size * min(position.bound + 1, 4), block[-1])))

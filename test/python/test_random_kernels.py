@@ -19,7 +19,7 @@ from gemmc import _compiler, _runtime
 # A draw may not fit on an SM, or may ask for a schedule that its kernel cannot have.
 FAIR_REFUSALS = re.compile(
     r"error: (this kernel needs|each consumer thread needs|this tile takes|wgmma cannot cover"
-    r"|`\w+` cannot be (loaded|stored|met)|`(split_k|piece|stages)` )"
+    r"|one wgmma of this MMA needs|`\w+` cannot be (loaded|stored|met)|`(split_k|piece|stages)` )"
 )
 
 
@@ -32,7 +32,8 @@ class Program(Writer):
             return self.rearrange(
                 "slice", x, f"dim 1 at {shape[1]}", shape, lambda x: x[:, shape[1] :]
             )
-        return self.load(shape, dtype, tidy=self.chance(0.85), positions=positions)
+        tidy, gathers = self.chance(0.85), self.chance(0.1)
+        return self.load(shape, dtype, tidy=tidy, positions=positions, gathers=gathers)
 
     def dot(self, acc, step, depth):
         """Adds at most 2^16 to `acc`."""
