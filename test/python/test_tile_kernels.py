@@ -139,3 +139,32 @@ def test_a_tile_that_few_threads_can_share_warns():
     with pytest.warns(UserWarning, match="only 1 of 128 threads can share this tile"):
         [(x, y)] = run(body, x=numbered(125), y=np.zeros(125, np.float32))
     assert_exact(y, x)
+
+
+@pytest.mark.parametrize("rows", [0, 128, 512])
+def test_an_mma_carries_its_slot_into_the_next_trip(rows):
+    def start(name, row):
+        return f"""
+            %x{name} = tile.load %x[{row}, %c0] : !x -> !tw
+            %w{name} = tile.load %w[%c0, %c0] : !w -> !tw
+            %{name} = tile.dot_start %x{name}, %w{name} : !tw, !tw -> !tile.in_flight<!tout>"""
+
+    body = f"""
+        %zero = arith.constant dense<0.0> : !tout
+        {start("first", "%c0")}
+        %last, %most = scf.for %row = %c0 to %rows step %c128
+            iter_args(%running = %first, %sum = %zero) -> (!tile.in_flight<!tout>, !tout) : i32 {{
+          %part = tile.dot_await %running : !tout
+          %more = arith.addf %sum, %part : !tout
+          %below = arith.addi %row, %c128 : i32
+          {start("next", "%below")}
+          scf.yield %next, %more : !tile.in_flight<!tout>, !tout
+        }}
+        %rest = tile.dot_await %last : !tout
+        %all = arith.addf %most, %rest : !tout
+        tile.store %all, %out[%c0, %c0] : !tout, !out"""
+    rng = np.random.default_rng(0)
+    x, w = small_integers(rng, (640, 64), BF16), small_integers(rng, (64, 64), BF16)
+    [(_, _, out, _)] = run(body, x=x, w=w, out=numbered(64, 64), rows=rows)
+    taken = x.astype(float).reshape(5, 128, 64)[: rows // 128 + 1, :64].sum(0)
+    assert_exact(out, taken @ w.astype(float).T)
