@@ -26,7 +26,8 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
 
     - `tma` issues one copy for each box of `map`.
     - `multicast` shares the boxes among the CTAs along cluster axis `axis`, and each sends its own to all.
-    - `cp_async` and `staged` spread vectors over the producer's threads.
+    - `cp_async` and `staged` spread vectors over the producer's threads. They can gather: an index tile
+      has no layout, and each thread computes the elements that it needs.
 
     ```mlir
     pipe.copy multicast %b[%n, %k] along [0, 1] map %map to %w {axis = 0}
@@ -38,7 +39,7 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
                        Pipe_BufferType:$buffer, OptionalAttr<I64Attr>:$axis,
                        OptionalAttr<Tile_Eviction>:$eviction);
   let assemblyFormat = [{
-    $transfer $view custom<Indices>($indices, type($indices)) `along` $along (`map` $map^)? `to` $buffer
+    $transfer $view `` custom<Indices>($indices, type($indices)) `along` $along (`map` $map^)? `to` $buffer
     (`evict` $eviction^)? attr-dict `:` type($view) `,` qualified(type($buffer))
   }];
   let extraClassDeclaration = [{

@@ -11,7 +11,8 @@ std::optional<MmaTiling> MmaTiling::get(ArrayRef<int64_t> shape, bool swap, int6
   int64_t rows = shape[swap], columns = shape[!swap];
   if (rows % kMmaRows != 0)
     return std::nullopt;
-  // Warpgroups prefer their own rows: each then reads less of the operands than with its own columns.
+  // Warpgroups prefer their own rows: each then reads less of the operands than with its own
+  // columns.
   int64_t rowGroups = std::gcd(warpgroups, rows / kMmaRows), columnGroups = warpgroups / rowGroups;
   if (columns % (8 * columnGroups) != 0)
     return std::nullopt;
@@ -166,7 +167,8 @@ std::optional<Coordinates> Layout::getTeamBox(int64_t warps) const {
                            ? digit.size
                            : std::clamp<int64_t>(threads / digit.stride, 1, digit.size);
       int64_t span = digit.stride * within;
-      bool straddles = span && (digit.size % within != 0 || std::max(span, threads) % std::min(span, threads) != 0);
+      bool straddles = span && (digit.size % within != 0 ||
+                                std::max(span, threads) % std::min(span, threads) != 0);
       if (straddles || (within > 1 && digit.step != side))
         return std::nullopt;
       side *= within;

@@ -33,13 +33,14 @@ LogicalResult TensorMapOp::verify() {
   if (llvm::any_of(getBox(), [](int64_t size) { return size < 1 || size > 256; }) ||
       rowBytes % 16 != 0)
     return emitOpError("needs a box of 1 to 256 a side, whose rows are multiples of 16 bytes");
-  if (getSwizzle() != 0 && (int64_t(getSwizzle()) != rowBytes ||
-                            !llvm::is_contained({32, 64, 128}, rowBytes)))
+  if (getSwizzle() != 0 &&
+      (int64_t(getSwizzle()) != rowBytes || !llvm::is_contained({32, 64, 128}, rowBytes)))
     return emitOpError("needs a swizzle of 0, or of 32, 64 or 128 that equals the box's rows");
   return success();
 }
 
-/// Checks that boxes of `map` tile `buffer` in the order of its memory, each where TMA can reach it.
+/// Checks that boxes of `map` tile `buffer` in the order of its memory, each where TMA can reach
+/// it.
 static LogicalResult verifyBoxes(Operation *op, Value map, const tile::Access &access,
                                  BufferType buffer) {
   auto mapOp = map.getDefiningOp<TensorMapOp>();
@@ -125,7 +126,8 @@ LogicalResult ReadOp::verify() {
   size_t rank = buffer.getRank();
   if (getOffsets().size() != rank || getBlock().size() != rank ||
       size_t(getType().getRank()) != rank || getType().getElementType() != buffer.getElementType())
-    return emitOpError("needs the buffer's rank and elements, and an offset and block for each dim");
+    return emitOpError(
+        "needs the buffer's rank and elements, and an offset and block for each dim");
   for (size_t dim = 0; dim < rank; ++dim) {
     int64_t offset = getConstantIntValue(getOffsets()[dim]).value_or(0), block = getBlock()[dim];
     if (block < 1 || offset < 0 ||
@@ -140,7 +142,8 @@ LogicalResult ShareOp::verify() {
   RankedTensorType tile = getValue().getType();
   bool reshapes = buffer.getSwizzle() == 0 && buffer.getMinor() == buffer.getRank() - 1 &&
                   computeProduct(buffer.getShape()) == tile.getNumElements();
-  if ((buffer.getShape() != tile.getShape() && !reshapes) || buffer.getElementType() != tile.getElementType())
+  if ((buffer.getShape() != tile.getShape() && !reshapes) ||
+      buffer.getElementType() != tile.getElementType())
     return emitOpError("needs a buffer of the tile's shape and elements");
   return success();
 }
@@ -177,8 +180,10 @@ LogicalResult MmaStartOp::verify() {
   };
   return success(
       succeeded(tile::verifyMmaElements(*this, element(getLhs()), element(getRhs()), getDepth())) &&
-      succeeded(verifyMmaOperand(*this, getLhs().getType(), getLhsOffsets(), result.getDimSize(0))) &&
-      succeeded(verifyMmaOperand(*this, getRhs().getType(), getRhsOffsets(), result.getDimSize(1))));
+      succeeded(
+          verifyMmaOperand(*this, getLhs().getType(), getLhsOffsets(), result.getDimSize(0))) &&
+      succeeded(
+          verifyMmaOperand(*this, getRhs().getType(), getRhsOffsets(), result.getDimSize(1))));
 }
 
 LogicalResult WarpReduceOp::verify() {

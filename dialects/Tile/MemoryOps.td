@@ -71,7 +71,7 @@ def Tile_LoadOp : Tile_Op<"load", [MemoryEffects<[MemRead]>]> {
                        OptionalAttr<Tile_Transfer>:$transfer);
   let results = (outs AnyTypeOf<[Tile_Tile, Tile_Element]>:$result);
   let assemblyFormat = [{
-    $view custom<Indices>($indices, type($indices))
+    $view `` custom<Indices>($indices, type($indices))
     (`along` $along^)? (`block` $block^)? (`by` $transfer^)?
     attr-dict `:` type($view) `->` type($result)
   }];
@@ -95,7 +95,7 @@ def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>, AttrSizedOperand
                        Optional<I1>:$when, OptionalAttr<DenseI64ArrayAttr>:$along, Optional<I32>:$until,
                        OptionalAttr<I64Attr>:$until_dim);
   let assemblyFormat = [{
-    $value `,` $view custom<Indices>($indices, type($indices)) (`along` $along^)?
+    $value `,` $view `` custom<Indices>($indices, type($indices)) (`along` $along^)?
     (`until` $until^ `dim` $until_dim)? (`when` $when^)? attr-dict `:` type($value) `,` type($view)
   }];
   let extraClassDeclaration = "Access getAccess();";

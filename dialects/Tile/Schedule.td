@@ -42,7 +42,7 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Count<"Loop trips prefetched into L2 while the previous kernel ends">:$prefetch,
     Tile_Switch<"Record each role's waits, MMAs and stores in one more argument">:$timeline,
     OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,
-    OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint of each named argument: normal, first or last">:$eviction
+    OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint on the TMA copies of each named argument: normal, first or last">:$eviction
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

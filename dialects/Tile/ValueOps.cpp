@@ -75,8 +75,9 @@ LogicalResult IotaOp::verify() { return verifyDim(*this, getDim(), getType()); }
 
 LogicalResult BroadcastOp::verify() {
   ArrayRef<int64_t> from = getShape(getSource().getType()), to = getShape(getType());
-  if (from.size() != to.size() ||
-      !llvm::all_of_zip(from, to, [](int64_t has, int64_t gets) { return has == 1 || has == gets; }))
+  if (from.size() != to.size() || !llvm::all_of_zip(from, to, [](int64_t has, int64_t gets) {
+        return has == 1 || has == gets;
+      }))
     return emitOpError("keeps the rank, and changes only dimensions of size 1");
   return success();
 }

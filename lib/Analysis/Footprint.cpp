@@ -30,7 +30,9 @@ int64_t gemmc::getSlotBytes(RingOp ring) { return getBufferBytes(ring) + 2 * kBa
 
 int64_t gemmc::getFieldOffset(RingOp ring, int64_t field) {
   // The most strictly aligned fields come first, so none needs padding.
-  auto place = [&](int64_t index) { return std::pair(-ring.getField(index).getAlignment(), index); };
+  auto place = [&](int64_t index) {
+    return std::pair(-ring.getField(index).getAlignment(), index);
+  };
   int64_t offset = 0;
   for (int64_t other = 0; other < int64_t(ring.getFields().size()); ++other)
     if (place(other) < place(field))
@@ -118,7 +120,8 @@ RegisterPlan RegisterPlan::get(const Target &target, const tile::Schedule &sched
   if (even >= wanted || producerWarps == 0)
     return plain;
 
-  // A producer that only issues copies needs few; fewer than this and its address arithmetic spills.
+  // A producer that only issues copies needs few; fewer than this and its address arithmetic
+  // spills.
   constexpr int64_t producer = 40;
   int64_t padded = llvm::alignTo(producerWarps, 4), warps = consumerWarps + padded;
   int64_t pool = target.getRegisterLimit(warps * ctas) / 8 * 8 * warps;

@@ -63,7 +63,8 @@ static bool isNonNegative(Value value, DenseSet<Value> &proved) {
   Operation *op = argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
   // By induction: `proved` already holds the carried value.
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    unsigned index = argument ? argument.getArgNumber() - 1 : cast<OpResult>(value).getResultNumber();
+    unsigned index =
+        argument ? argument.getArgNumber() - 1 : cast<OpResult>(value).getResultNumber();
     return holds(loop.getInitArgs()[index]) && holds(loop.getYieldedValues()[index]);
   }
   if (isa<tile::DimOp, pipe::ClusterIdOp, pipe::ClusterCountOp, pipe::ClusterRankOp>(op))
@@ -72,8 +73,8 @@ static bool isNonNegative(Value value, DenseSet<Value> &proved) {
     return holds(op->getOperand(0));
   if (isa<arith::MaxSIOp>(op))
     return holds(op->getOperand(1));
-  return isa<arith::AddIOp, arith::MulIOp, arith::DivSIOp, arith::FloorDivSIOp,
-                         arith::CeilDivSIOp, arith::MinSIOp>(op) &&
+  return isa<arith::AddIOp, arith::MulIOp, arith::DivSIOp, arith::FloorDivSIOp, arith::CeilDivSIOp,
+             arith::MinSIOp>(op) &&
          llvm::all_of(op->getOperands(), holds);
 }
 
@@ -116,7 +117,8 @@ bool gemmc::dependsOn(Value value, function_ref<bool(Operation *)> matches) {
       int64_t index = argument ? int64_t(argument.getArgNumber()) - 1
                                : cast<OpResult>(seen[next]).getResultNumber();
       if (index >= 0)
-        seen.insert_range(ArrayRef<Value>{loop.getInitArgs()[index], loop.getYieldedValues()[index]});
+        seen.insert_range(
+            ArrayRef<Value>{loop.getInitArgs()[index], loop.getYieldedValues()[index]});
     } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
       unsigned index = cast<OpResult>(seen[next]).getResultNumber();
       seen.insert(branch.thenYield().getOperand(index));

@@ -16,7 +16,9 @@ namespace {
 
 struct SetOptions : DialectExtension<SetOptions, pipe::PipeDialect> {
   explicit SetOptions(pipe::CompileOptions options) : options(std::move(options)) {}
-  void apply(MLIRContext *, pipe::PipeDialect *dialect) const override { dialect->options = options; }
+  void apply(MLIRContext *, pipe::PipeDialect *dialect) const override {
+    dialect->options = options;
+  }
   pipe::CompileOptions options;
 };
 } // namespace
@@ -60,9 +62,9 @@ void gemmc::registerPasses() {
   registerGemmcPasses();
   registerCanonicalizerPass();
   registerCSEPass();
-  PassPipelineRegistration<>("tile-to-pipe", "Plan and verify each kernel", [](OpPassManager &passes) {
-    addPlanning(passes.nest<func::FuncOp>());
-  });
+  PassPipelineRegistration<>(
+      "tile-to-pipe", "Plan and verify each kernel",
+      [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); });
 }
 
 std::string gemmc::formatChoice(Location loc, StringRef choice) {
@@ -88,10 +90,11 @@ static LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager 
 static FailureOr<Compiled> translate(ModuleOp module, Stage stage, tile::Schedule &planned) {
   Compiled result;
   auto &options = module.getContext()->getOrLoadDialect<pipe::PipeDialect>()->options;
-  llvm::SaveAndRestore<decltype(options.explain)> collect(options.explain, [&](Location loc, StringRef choice) {
-    result.explanation += formatChoice(loc, choice);
-  });
-  if (failed(runPasses(module, [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); })))
+  llvm::SaveAndRestore<decltype(options.explain)> collect(
+      options.explain,
+      [&](Location loc, StringRef choice) { result.explanation += formatChoice(loc, choice); });
+  if (failed(runPasses(module,
+                       [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); })))
     return failure();
   planned = tile::Schedule::of(*module.getOps<func::FuncOp>().begin());
   if (stage == Stage::Pipe) {
@@ -115,8 +118,8 @@ static FailureOr<Compiled> translate(ModuleOp module, Stage stage, tile::Schedul
   return result;
 }
 
-/// Makes the next choice that the author left open, and that `planned` made greedily, in the way that
-/// takes fewer registers. Returns which.
+/// Makes the next choice that the author left open, and that `planned` made greedily, in the way
+/// that takes fewer registers. Returns which.
 static std::optional<StringRef> retreat(func::FuncOp kernel, const tile::Schedule &planned) {
   tile::Schedule schedule = tile::Schedule::of(kernel);
   std::optional<StringRef> step;
@@ -159,9 +162,11 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
       return result;
     }
     bool isPlanned = !kernel.getOps<pipe::GridOp>().empty();
-    std::optional<StringRef> step = assembled.mayRetreat && !isPlanned ? retreat(kernel, planned) : std::nullopt;
+    std::optional<StringRef> step =
+        assembled.mayRetreat && !isPlanned ? retreat(kernel, planned) : std::nullopt;
     if (!step)
       return kernel.emitError(assembled.fault);
-    retreats += formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());
+    retreats +=
+        formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());
   }
 }

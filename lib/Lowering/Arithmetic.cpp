@@ -52,7 +52,8 @@ Value Arithmetic::widen(Value value, Type from) {
 }
 
 static Value convertPair(Gpu &gpu, Value low, Value high, Type to) {
-  std::string instruction = (Twine("cvt.rn.") + (isFp8(to) ? "satfinite." : "") + spellPair(to) + ".f32").str();
+  std::string instruction =
+      (Twine("cvt.rn.") + (isFp8(to) ? "satfinite." : "") + spellPair(to) + ".f32").str();
   return gpu.compute(instruction, gpu.getIntegerType(2 * to.getIntOrFloatBitWidth()), {high, low});
 }
 
@@ -82,7 +83,8 @@ Value Arithmetic::polynomial(Value x, ArrayRef<float> coefficients) {
 
 /// e to the power of `scale` times x.
 Value Arithmetic::exp(Value x, float scale) {
-  return approximate("ex2", {arith::MulFOp::create(gpu, x, gpu.real(scale * std::numbers::log2e_v<float>))});
+  return approximate(
+      "ex2", {arith::MulFOp::create(gpu, x, gpu.real(scale * std::numbers::log2e_v<float>))});
 }
 
 Value Arithmetic::tanh(Value x) {
@@ -135,18 +137,20 @@ Value Arithmetic::apply(Operation *op, ValueRange operands) {
   if (isa<arith::ExtFOp, arith::TruncFOp>(op))
     return narrow(widen(operands[0], getElementTypeOrSelf(op->getOperand(0))), result);
   if (auto divide = dyn_cast<arith::DivFOp>(op);
-      divide && result.isF32() && bitEnumContainsAny(divide.getFastmath(), arith::FastMathFlags::afn))
+      divide && result.isF32() &&
+      bitEnumContainsAny(divide.getFastmath(), arith::FastMathFlags::afn))
     return arith::MulFOp::create(gpu, operands[0], approximate("rcp", operands[1]));
 
   // Coordinates are divided by constants all the time, and the general signed forms are long.
   int64_t divisor = getConstantIntValue(operands.back()).value_or(0);
   if (isa<arith::FloorDivSIOp>(op) && divisor > 0 && llvm::isPowerOf2_64(divisor))
-    return arith::ShRSIOp::create(gpu, operands[0],
-                                  gpu.integer(llvm::Log2_64(divisor), result.getIntOrFloatBitWidth()));
+    return arith::ShRSIOp::create(
+        gpu, operands[0], gpu.integer(llvm::Log2_64(divisor), result.getIntOrFloatBitWidth()));
   if (isa<arith::CeilDivSIOp>(op) && divisor > 0 && isNonNegative(op->getOperand(0)))
     return (gpu.integer(operands[0]) + (divisor - 1)) / divisor;
 
-  OperationState state(gpu.getLoc(), op->getName(), operands, getRegisterType(result), op->getAttrs());
+  OperationState state(gpu.getLoc(), op->getName(), operands, getRegisterType(result),
+                       op->getAttrs());
   bool divides = isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
                      arith::CeilDivSIOp, arith::CeilDivUIOp, arith::FloorDivSIOp>(op);
   Value value = gpu.OpBuilder::create(state)->getResult(0);
@@ -161,7 +165,9 @@ Value Arithmetic::apply(Operation *op, ValueRange operands) {
 Value Arithmetic::combine(tile::Combiner combiner, Value a, Value b) {
   if (a.getType().isInteger()) {
     Int x = gpu.integer(a);
-    return combiner == tile::Combiner::Sum ? x + b : combiner == tile::Combiner::Max ? x.max(b) : x.min(b);
+    return combiner == tile::Combiner::Sum   ? x + b
+           : combiner == tile::Combiner::Max ? x.max(b)
+                                             : x.min(b);
   }
   if (combiner == tile::Combiner::Sum)
     return arith::AddFOp::create(gpu, a, b);
@@ -213,7 +219,8 @@ Value Arithmetic::packWord(ValueRange elements) {
 }
 
 Registers Arithmetic::pack(ValueRange elements) {
-  size_t perWord = std::clamp<size_t>(4 / tile::getElementBytes(elements[0].getType()), 1, elements.size());
+  size_t perWord =
+      std::clamp<size_t>(4 / tile::getElementBytes(elements[0].getType()), 1, elements.size());
   Registers packed;
   for (size_t first = 0; first < elements.size(); first += perWord) {
     Value word = packWord(elements.slice(first, perWord));

@@ -44,7 +44,8 @@ static llvm::TargetMachine &getTargetMachine() {
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
     // 32-bit shared pointers have no other switch.
-    llvm::cl::getRegisteredOptions()["nvptx-short-ptr"]->addOccurrence(0, "nvptx-short-ptr", "true");
+    llvm::cl::getRegisteredOptions()["nvptx-short-ptr"]->addOccurrence(0, "nvptx-short-ptr",
+                                                                       "true");
     llvm::Triple triple("nvptx64-nvidia-cuda");
     std::string error;
     const llvm::Target *target = llvm::TargetRegistry::lookupTarget(triple, error);

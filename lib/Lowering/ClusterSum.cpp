@@ -26,12 +26,14 @@ void KernelLowering::lower(ClusterSumOp op) {
   auto offsetOf = [](size_t index) { return int64_t(index) / vector * kWarpThreads * vectorBytes; };
 
   auto receive = [&] {
-    gpu.when(gpu.integer(lane).equals(0), [&] { gpu.expectBytes(barrier, senders * warpBytes, true); });
+    gpu.when(gpu.integer(lane).equals(0),
+             [&] { gpu.expectBytes(barrier, senders * warpBytes, true); });
     gpu.waitBarrier(barrier, parity);
     Registers sum = part;
     for (int64_t sender = 0; sender < senders; ++sender)
       for (size_t index = 0; index < sum.size(); index += vector) {
-        Registers words = loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes);
+        Registers words =
+            loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes);
         for (auto [lag, value] : llvm::enumerate(arithmetic.unpack(words, gpu.getF32Type())))
           sum[index + lag] = arithmetic.combine(tile::Combiner::Sum, sum[index + lag], value);
       }
@@ -48,7 +50,8 @@ void KernelLowering::lower(ClusterSumOp op) {
     Int address = gpu.integer(gpu.peerAddress(parts + sender * warpBytes, firstPeer + owner));
     Value ownersBarrier = gpu.peerAddress(barrier, firstPeer + owner);
     for (size_t index = 0; index < part.size(); index += vector)
-      gpu.storeToPeer(address + offsetOf(index), ValueRange(part).slice(index, vector), ownersBarrier);
+      gpu.storeToPeer(address + offsetOf(index), ValueRange(part).slice(index, vector),
+                      ownersBarrier);
     return part;
   };
   define(op, gpu.choose(owner.equals(rank), receive, send));

@@ -19,7 +19,8 @@ void KernelLowering::forEachBox(const tile::Access &access, ArrayRef<Int> starts
                                 Value map, std::optional<uint64_t> axis,
                                 function_ref<void(Int, ValueRange)> visit) {
   auto mapOp = map.getDefiningOp<TensorMapOp>();
-  SmallVector<SmallVector<Box>> shares = getBoxes(access, buffer, mapOp, axis ? schedule.cluster[*axis] : 1);
+  SmallVector<SmallVector<Box>> shares =
+      getBoxes(access, buffer, mapOp, axis ? schedule.cluster[*axis] : 1);
   // The shares are evenly spaced.
   Int rank = axis ? getClusterRank(*axis) : gpu.integer(0);
   for (auto [box, next] : llvm::zip_equal(shares[0], shares[shares.size() > 1])) {
@@ -31,11 +32,12 @@ void KernelLowering::forEachBox(const tile::Access &access, ArrayRef<Int> starts
   }
 }
 
-/// Deals a buffer's vectors out to `threads`, and visits those of thread `number` with their offset in
-/// the buffer, and their place and coordinates in the view. The buffer starts at `origin` in the
+/// Deals a buffer's vectors out to `threads`, and visits those of thread `number` with their offset
+/// in the buffer, and their place and coordinates in the view. The buffer starts at `origin` in the
 /// access's tile; none is all zeros.
-void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> origin, BufferType buffer,
-                                   int64_t width, Int number, int64_t threads, VectorVisitor visit) {
+void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> origin,
+                                   BufferType buffer, int64_t width, Int number, int64_t threads,
+                                   VectorVisitor visit) {
   auto visitVector = [&](Int vector) {
     int64_t minor = buffer.getMinor(), perRow = buffer.getShape()[minor] / width;
     SmallVector<Int> place(buffer.getRank(), vector % perRow * width);
@@ -59,11 +61,12 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> ori
   int64_t vectors = computeProduct(buffer.getShape()) / width;
   int64_t looped = vectors > batch * threads ? vectors / (batch * threads) * batch * threads : 0;
   if (looped > 0)
-    gpu.loop(gpu.integer(0), gpu.integer(looped), gpu.integer(batch * threads), {}, [&](Value first, ValueRange) {
-      for (int64_t index = 0; index < batch; ++index)
-        visitVector(number + first + index * threads);
-      return Registers();
-    });
+    gpu.loop(gpu.integer(0), gpu.integer(looped), gpu.integer(batch * threads), {},
+             [&](Value first, ValueRange) {
+               for (int64_t index = 0; index < batch; ++index)
+                 visitVector(number + first + index * threads);
+               return Registers();
+             });
   for (int64_t first = looped; first < vectors; first += threads)
     gpu.when(first + threads > vectors ? Value(number < vectors - first) : nullptr,
              [&] { visitVector(number + first); });
@@ -73,7 +76,8 @@ void KernelLowering::copyByThreads(CopyOp op) {
   tile::Access access = op.getAccess();
   BufferType buffer = op.getBuffer().getType();
   int64_t width = getCopyVectorWidth(access, buffer, op.getTransfer());
-  int64_t elementBytes = tile::getElementBytes(buffer.getElementType()), bytes = width * elementBytes;
+  int64_t elementBytes = tile::getElementBytes(buffer.getElementType()),
+          bytes = width * elementBytes;
   Int base = getInt(op.getBuffer());
   auto copy = [&](Int offset, const GlobalPlace &place, ArrayRef<Int> coordinates) {
     if (op.getTransfer() == Transfer::Staged)
@@ -84,8 +88,8 @@ void KernelLowering::copyByThreads(CopyOp op) {
       valid = (getSize(access.view, dim) - coordinates[dim]).min(width) * elementBytes;
     }
     // Even a copy of no bytes is given an address inside the view.
-    gpu.copyAsync(base + offset, place.inside.select(place.address, plan.getAddress(access.view)), bytes,
-                  place.inside.select(valid, gpu.integer(0)));
+    gpu.copyAsync(base + offset, place.inside.select(place.address, plan.getAddress(access.view)),
+                  bytes, place.inside.select(valid, gpu.integer(0)));
   };
   forEachVector(access, {}, buffer, width, gpu.integer(warp) * kWarpThreads + lane,
                 role.getThreads(), copy);
@@ -109,7 +113,8 @@ void KernelLowering::lower(CopyOp op) {
   tile::Access access = op.getAccess();
   forEachBox(access, getIndices(access), field.getType(), op.getMap(), op.getAxis(),
              [&](Int offset, ValueRange coordinates) {
-               gpu.tmaLoad(getInt(field) + offset, map, coordinates, barrier, ctaMask, op.getEviction());
+               gpu.tmaLoad(getInt(field) + offset, map, coordinates, barrier, ctaMask,
+                           op.getEviction());
              });
 }
 
@@ -148,7 +153,8 @@ void KernelLowering::lower(StagedStoreOp op) {
     access.shape.assign(share.getShape().begin(), share.getShape().end());
     SmallVector<Int> origin;
     for (int64_t dim = 0; dim < share.getRank(); ++dim)
-      origin.push_back(getThreadPart(getLayout(op.getValue()).getDigits(dim), team * warps, gpu.integer(0)));
+      origin.push_back(
+          getThreadPart(getLayout(op.getValue()).getDigits(dim), team * warps, gpu.integer(0)));
     SmallVector<Int> starts = getCoordinatesAt(access, origin);
     Int usesTma = gpu.integer(op.getMap() ? 1 : 0, /*bits=*/1);
     if (std::optional<uint64_t> dim = access.untilDim) {
@@ -158,19 +164,21 @@ void KernelLowering::lower(StagedStoreOp op) {
     gpu.when(usesTma ^ 1, [&] {
       int64_t width = getVectorWidth(access, share.getMinor());
       int64_t bytes = width * tile::getElementBytes(share.getElementType());
-      forEachVector(access, origin, share, width, warpInTeam * kWarpThreads + lane, warps * kWarpThreads,
-                    [&](Int offset, const GlobalPlace &place, ArrayRef<Int>) {
-                      gpu.storeGlobal(place.address, gpu.loadShared(address + offset, bytes), place.inside);
+      forEachVector(access, origin, share, width, warpInTeam * kWarpThreads + lane,
+                    warps * kWarpThreads, [&](Int offset, const GlobalPlace &place, ArrayRef<Int>) {
+                      gpu.storeGlobal(place.address, gpu.loadShared(address + offset, bytes),
+                                      place.inside);
                     });
     });
     if (!countsGroups)
       return;
     gpu.when(warpInTeam.equals(0) & gpu.elect(), [&] {
       gpu.when(usesTma, [&] {
-        forEachBox(access, starts, share, op.getMap(), std::nullopt, [&](Int offset, ValueRange coordinates) {
-          gpu.tmaStore(plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>()), coordinates,
-                       address + offset, op.getEviction());
-        });
+        forEachBox(access, starts, share, op.getMap(), std::nullopt,
+                   [&](Int offset, ValueRange coordinates) {
+                     gpu.tmaStore(plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>()),
+                                  coordinates, address + offset, op.getEviction());
+                   });
       });
       gpu.commitStores();
     });

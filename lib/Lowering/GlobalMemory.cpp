@@ -41,8 +41,9 @@ GlobalPlace KernelLowering::locate(const tile::Access &access, ArrayRef<Int> sta
 }
 
 /// Visits each run of registers that one instruction can move. Runs at one address get one place.
-void KernelLowering::forEachGlobalRun(const tile::Access &access, const Layout &layout,
-                                      function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit) {
+void KernelLowering::forEachGlobalRun(
+    const tile::Access &access, const Layout &layout,
+    function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit) {
   struct Axis {
     Registers starts;
     int64_t granule = 1;
@@ -52,7 +53,8 @@ void KernelLowering::forEachGlobalRun(const tile::Access &access, const Layout &
     Axis &axis = axes.emplace_back(Axis{get(index)});
     if (tileDim < 0)
       continue;
-    auto [own, granule] = getBlockedStart(layout, tileDim, gpu.integer(0), getDivisor(index), block);
+    auto [own, granule] =
+        getBlockedStart(layout, tileDim, gpu.integer(0), getDivisor(index), block);
     axis.granule = granule;
     for (Value &start : axis.starts)
       start = own + start;
@@ -67,10 +69,12 @@ void KernelLowering::forEachGlobalRun(const tile::Access &access, const Layout &
       picks.push_back(isa<TensorType>(index.getType()) ? getLayout(index).getRegister(first) : 0);
       offsets.push_back(tileDim < 0 ? 0 : first[tileDim] / axis.granule * axis.granule);
     }
-    std::optional<GlobalPlace> &place = places[llvm::to_vector(llvm::concat<int64_t>(picks, offsets))];
+    std::optional<GlobalPlace> &place =
+        places[llvm::to_vector(llvm::concat<int64_t>(picks, offsets))];
     if (!place) {
       SmallVector<Int> starts;
-      for (auto [axis, chosen, offset, block] : llvm::zip_equal(axes, picks, offsets, access.block)) {
+      for (auto [axis, chosen, offset, block] :
+           llvm::zip_equal(axes, picks, offsets, access.block)) {
         starts.push_back(gpu.integer(axis.starts[chosen]));
         if (block != 1)
           starts.back() = (starts.back() + std::exchange(offset, 0)).floorDiv(block);
@@ -89,13 +93,16 @@ void KernelLowering::lower(tile::LoadOp op) {
 
   Registers results(getRegisterCount(op.getType()));
   DenseMap<std::pair<Value, Value>, Registers> loaded;
-  forEachGlobalRun(access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
-    Registers &run = loaded[{place.address, place.inside}];
-    if (run.empty())
-      run = arithmetic.unpack(gpu.loadGlobal(place.address, registers.size() * elementBytes, place.inside), op.getType());
-    for (auto [index, value] : llvm::zip_equal(registers, run))
-      results[index] = value;
-  });
+  forEachGlobalRun(
+      access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
+        Registers &run = loaded[{place.address, place.inside}];
+        if (run.empty())
+          run = arithmetic.unpack(
+              gpu.loadGlobal(place.address, registers.size() * elementBytes, place.inside),
+              op.getType());
+        for (auto [index, value] : llvm::zip_equal(registers, run))
+          results[index] = value;
+      });
   define(op, results);
 }
 
@@ -112,8 +119,9 @@ void KernelLowering::lower(tile::StoreOp op) {
   if (op.getWhen())
     stores = stores & getInt(op.getWhen());
   gpu.when(stores, [&] {
-    forEachGlobalRun(op.getAccess(), layout, [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
-      gpu.storeGlobal(place.address, arithmetic.pack(pick(values, registers)), place.inside);
-    });
+    forEachGlobalRun(
+        op.getAccess(), layout, [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
+          gpu.storeGlobal(place.address, arithmetic.pack(pick(values, registers)), place.inside);
+        });
   });
 }

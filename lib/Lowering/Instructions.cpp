@@ -11,7 +11,9 @@ using llvm::formatv;
 
 void Gpu::loadDialect(DialectRegistry &registry) { registry.insert<NVVM::NVVMDialect>(); }
 
-Value Gpu::real(float constant) { return arith::ConstantOp::create(*this, getF32FloatAttr(constant)); }
+Value Gpu::real(float constant) {
+  return arith::ConstantOp::create(*this, getF32FloatAttr(constant));
+}
 
 void Gpu::when(Value condition, function_ref<void()> body) {
   if (!condition || getConstantIntValue(condition).value_or(0) != 0)
@@ -19,7 +21,8 @@ void Gpu::when(Value condition, function_ref<void()> body) {
   if (isZeroInteger(condition))
     return;
   InsertionGuard guard(*this);
-  setInsertionPointToStart(scf::IfOp::create(*this, condition, /*withElseRegion=*/false).thenBlock());
+  setInsertionPointToStart(
+      scf::IfOp::create(*this, condition, /*withElseRegion=*/false).thenBlock());
   body();
 }
 
@@ -44,8 +47,9 @@ Registers Gpu::loop(Value low, Value high, Value step, ValueRange initial,
   auto loop = scf::ForOp::create(*this, low, high, step, initial, emitBody);
   // Unrolling is the schedule's choice, not ptxas's.
   auto never = LLVM::LoopUnrollAttr::get(context, getBoolAttr(true), {}, {}, {}, {}, {}, {});
-  loop->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(context, {}, {}, {}, never, {}, {},
-                                                                 {}, {}, {}, {}, {}, {}, {}, {}, {}));
+  loop->setAttr("loop_annotation",
+                LLVM::LoopAnnotationAttr::get(context, {}, {}, {}, never, {}, {}, {}, {}, {}, {},
+                                              {}, {}, {}, {}, {}));
   return loop.getResults();
 }
 
@@ -73,7 +77,8 @@ static Registers inlineAssembly(Gpu &gpu, const Twine &text, TypeRange results, 
               : results.empty() ? Type()
                                 : results.front();
   auto assembly = LLVM::InlineAsmOp::create(
-      gpu, type, operands, StringRef(text.str()), StringRef(llvm::join(constraints, ",")), hasEffects,
+      gpu, type, operands, StringRef(text.str()), StringRef(llvm::join(constraints, ",")),
+      hasEffects,
       /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr);
   if (results.size() <= 1)
     return assembly.getResults();
@@ -93,8 +98,8 @@ static std::string operandList(size_t first, size_t count) {
 }
 
 Value Gpu::compute(StringRef instruction, Type result, ValueRange operands) {
-  return inlineAssembly(*this, instruction + " " + operandList(0, operands.size() + 1) + ";", result,
-                        operands, 0, /*hasEffects=*/false)
+  return inlineAssembly(*this, instruction + " " + operandList(0, operands.size() + 1) + ";",
+                        result, operands, 0, /*hasEffects=*/false)
       .front();
 }
 
@@ -108,7 +113,8 @@ void Gpu::declareKernel(LLVM::LLVMFuncOp function, int64_t threads, int64_t ctas
   function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
                     getDenseI32ArrayAttr({int32_t(threads), 1, 1}));
   // Without this ptxas does not know the registers at entry, and drops setmaxnreg (C7508).
-  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(), getI32IntegerAttr(int32_t(ctasPerSm)));
+  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                    getI32IntegerAttr(int32_t(ctasPerSm)));
 }
 
 DictionaryAttr Gpu::getTensorMapAttributes(MLIRContext *context) {
@@ -121,7 +127,9 @@ DictionaryAttr Gpu::getTensorMapAttributes(MLIRContext *context) {
 }
 
 Int Gpu::threadId() { return integer(NVVM::ThreadIdXOp::create(*this, getI32Type())); }
-Int Gpu::laneId() { return integer(assemble("mov.u32 $0, %laneid;", getI32Type(), {}).front()) % 32; }
+Int Gpu::laneId() {
+  return integer(assemble("mov.u32 $0, %laneid;", getI32Type(), {}).front()) % 32;
+}
 Int Gpu::ctaId() { return integer(assemble("mov.u32 $0, %ctaid.x;", getI32Type(), {}).front()); }
 Int Gpu::ctaCount() { return integer(NVVM::GridDimXOp::create(*this, getI32Type())); }
 Value Gpu::elect() { return NVVM::ElectSyncOp::create(*this, getI1Type(), Value()); }
@@ -140,7 +148,9 @@ void Gpu::launchDependents() {
   NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::launch_dependents);
 }
 
-void Gpu::waitForPreviousGrid() { NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait); }
+void Gpu::waitForPreviousGrid() {
+  NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
 
 static Value shuffle(Gpu &gpu, Value value, int64_t offset, NVVM::ShflKind kind) {
   return NVVM::ShflOp::create(gpu, value.getType(), gpu.integer(-1), value, gpu.integer(offset),
@@ -151,7 +161,9 @@ Value Gpu::shuffleXor(Value value, int64_t laneMask) {
   return shuffle(*this, value, laneMask, NVVM::ShflKind::bfly);
 }
 
-Value Gpu::broadcastFromFirstLane(Value value) { return shuffle(*this, value, 0, NVVM::ShflKind::idx); }
+Value Gpu::broadcastFromFirstLane(Value value) {
+  return shuffle(*this, value, 0, NVVM::ShflKind::idx);
+}
 void Gpu::syncWarp() { NVVM::SyncWarpOp::create(*this, Value(integer(-1))); }
 void Gpu::syncCta() { NVVM::Barrier0Op::create(*this); }
 
@@ -184,14 +196,16 @@ void Gpu::arrive(Value barrier, Value predicate) {
   assemble("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", {}, {barrier, predicate});
 }
 
-// At cluster scope this would add a MEMBAR.ALL.GPU; the default scope orders all that a release needs.
+// At cluster scope this would add a MEMBAR.ALL.GPU; the default scope orders all that a release
+// needs.
 void Gpu::arriveAtPeer(Value barrier, Value rank, Value predicate) {
   assemble("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", {},
            {peerAddress(barrier, rank), predicate});
 }
 
 void Gpu::expectBytes(Value barrier, int64_t bytes, bool alsoArrive) {
-  StringRef instruction = alsoArrive ? "arrive.expect_tx.shared::cta.b64 _," : "expect_tx.shared::cta.b64";
+  StringRef instruction =
+      alsoArrive ? "arrive.expect_tx.shared::cta.b64 _," : "expect_tx.shared::cta.b64";
   assemble(formatv("mbarrier.{0} [$0], {1};", instruction, bytes), {}, barrier);
 }
 
@@ -204,7 +218,8 @@ Value Gpu::peerAddress(Value address, Value rank) {
 }
 
 SmallVector<Type> Gpu::getWordTypes(int64_t bytes) {
-  return SmallVector<Type>(llvm::divideCeil(bytes, 4), getIntegerType(std::min<int64_t>(bytes, 4) * 8));
+  return SmallVector<Type>(llvm::divideCeil(bytes, 4),
+                           getIntegerType(std::min<int64_t>(bytes, 4) * 8));
 }
 
 /// The suffix and the operand of an ld or st of `bytes`, whose registers start at $first.
@@ -220,9 +235,9 @@ Registers Gpu::loadGlobal(Value address, int64_t bytes, Value predicate) {
   Registers operands{address, predicate};
   operands.append(types.size(), integer(0, types[0].getIntOrFloatBitWidth()));
   auto [suffix, data] = spellData(bytes, 0);
-  Registers words =
-      assemble(formatv("@${3} ld.global{0} {1}, [${2}];", suffix, data, types.size(), types.size() + 1),
-               types, operands, types.size());
+  Registers words = assemble(
+      formatv("@${3} ld.global{0} {1}, [${2}];", suffix, data, types.size(), types.size() + 1),
+      types, operands, types.size());
   return bytes == 1 ? Registers{arith::TruncIOp::create(*this, getI8Type(), words[0])} : words;
 }
 
@@ -269,14 +284,16 @@ void Gpu::storeMatrices(Value address, ValueRange words, bool transposed) {
 void Gpu::storeToPeer(Value address, ValueRange floats, Value barrier) {
   Registers operands{address, barrier};
   llvm::append_range(operands, floats);
-  assemble("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, $5}, [$1];",
+  assemble("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, "
+           "$5}, [$1];",
            {}, operands);
 }
 
 void Gpu::copyAsync(Value shared, Value global, int64_t bytes, Value validBytes) {
   Type pointer = getType<LLVM::LLVMPointerType>(unsigned(NVVM::NVVMMemorySpace::Global));
   NVVM::CpAsyncOp::create(
-      *this, sharedPointer(shared), LLVM::IntToPtrOp::create(*this, pointer, global), uint32_t(bytes),
+      *this, sharedPointer(shared), LLVM::IntToPtrOp::create(*this, pointer, global),
+      uint32_t(bytes),
       bytes == 16 ? NVVM::LoadCacheModifierKind::CG : NVVM::LoadCacheModifierKind::CA, validBytes);
 }
 
@@ -291,8 +308,9 @@ void Gpu::prefetchTensorMap(Value map) { assemble("prefetch.tensormap [$0];", {}
 Value Gpu::cachePolicy(std::optional<tile::Eviction> eviction) {
   if (eviction.value_or(tile::Eviction::Normal) == tile::Eviction::Normal)
     return nullptr;
-  return compute(formatv("createpolicy.fractional.L2::evict_{0}.b64", stringifyEnum(*eviction)).str(),
-                 getI64Type(), {});
+  return compute(
+      formatv("createpolicy.fractional.L2::evict_{0}.b64", stringifyEnum(*eviction)).str(),
+      getI64Type(), {});
 }
 
 void Gpu::tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier, Value ctaMask,
@@ -306,8 +324,8 @@ void Gpu::tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier
 void Gpu::tmaStore(Value map, ValueRange coordinates, Value shared,
                    std::optional<tile::Eviction> eviction) {
   NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(*this, map, sharedPointer(shared), coordinates,
-                                                     cachePolicy(eviction), NVVM::TMAStoreMode::TILE,
-                                                     Value());
+                                                     cachePolicy(eviction),
+                                                     NVVM::TMAStoreMode::TILE, Value());
 }
 
 void Gpu::commitStores() { NVVM::CpAsyncBulkCommitGroupOp::create(*this); }
@@ -330,21 +348,23 @@ Registers Gpu::mmaGroup(ArrayRef<Wgmma> mmas, int64_t width, int64_t accumulator
   std::string transposes =
       elementBytes == 1 ? "" : formatv(", {0:d}, {1:d}", rows.transposed, columns.transposed).str();
   auto descriptor = [&](const WgmmaOperand &operand, int64_t offset) -> Value {
-    Value low = arith::ExtUIOp::create(*this, getI64Type(), integer(operand.descriptorLow) + offset);
+    Value low =
+        arith::ExtUIOp::create(*this, getI64Type(), integer(operand.descriptorLow) + offset);
     return integer(low) | int64_t(uint64_t(operand.descriptorHigh) << 32);
   };
   std::string text = "wgmma.fence.sync.aligned;\n";
   Registers operands;
   for (const Wgmma &mma : mmas) {
-    text += formatv("\twgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {4}, {5}, {6:d}, 1, 1{7};\n",
-                    width, 32 / elementBytes, spellElement(rows.element), spellElement(columns.element),
-                    "{" + operandList(mma.accumulator * each, each) + "}",
-                    operandList(count + operands.size(), 2), mma.accumulates, transposes);
+    text += formatv(
+        "\twgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {4}, {5}, {6:d}, 1, 1{7};\n", width,
+        32 / elementBytes, spellElement(rows.element), spellElement(columns.element),
+        "{" + operandList(mma.accumulator * each, each) + "}",
+        operandList(count + operands.size(), 2), mma.accumulates, transposes);
     operands.append({descriptor(rows, mma.rowOffset), descriptor(columns, mma.columnOffset)});
   }
   llvm::append_range(operands, initial);
-  return assemble(text + "\twgmma.commit_group.sync.aligned;", SmallVector<Type>(count, getF32Type()),
-                  operands, initial.size());
+  return assemble(text + "\twgmma.commit_group.sync.aligned;",
+                  SmallVector<Type>(count, getF32Type()), operands, initial.size());
 }
 
 Registers Gpu::waitMmas(int64_t pending, ValueRange accumulators) {
@@ -352,7 +372,9 @@ Registers Gpu::waitMmas(int64_t pending, ValueRange accumulators) {
                   accumulators, accumulators.size());
 }
 
-Registers Gpu::pin(ValueRange values) { return assemble("", values.getTypes(), values, values.size()); }
+Registers Gpu::pin(ValueRange values) {
+  return assemble("", values.getTypes(), values, values.size());
+}
 
 Registers Gpu::copy(ValueRange values) {
   std::string text;

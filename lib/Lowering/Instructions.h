@@ -39,7 +39,8 @@ public:
 
   // Control flow.
   void when(Value condition, function_ref<void()> body);
-  Registers choose(Value condition, function_ref<Registers()> ifTrue, function_ref<Registers()> ifFalse);
+  Registers choose(Value condition, function_ref<Registers()> ifTrue,
+                   function_ref<Registers()> ifFalse);
   Registers loop(Value low, Value high, Value step, ValueRange initial,
                  function_ref<Registers(Value, ValueRange)> body);
 
@@ -93,7 +94,8 @@ public:
   void prefetchTensorMap(Value map);
   void tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier, Value ctaMask,
                std::optional<tile::Eviction> eviction);
-  void tmaStore(Value map, ValueRange coordinates, Value shared, std::optional<tile::Eviction> eviction);
+  void tmaStore(Value map, ValueRange coordinates, Value shared,
+                std::optional<tile::Eviction> eviction);
   void commitStores();
   void waitUntilStoresRead(int64_t pending);
 

@@ -9,15 +9,18 @@
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-KernelLowering::KernelLowering(func::FuncOp kernel, LLVM::LLVMFuncOp entry, LLVM::GlobalOp sharedMemory)
-    : kernel(kernel), entry(entry), sharedMemory(sharedMemory), schedule(tile::Schedule::of(kernel)),
-      memory(kernel), plan(kernel, entry), gpu(kernel.getLoc(), kernel.getContext()) {}
+KernelLowering::KernelLowering(func::FuncOp kernel, LLVM::LLVMFuncOp entry,
+                               LLVM::GlobalOp sharedMemory)
+    : kernel(kernel), entry(entry), sharedMemory(sharedMemory),
+      schedule(tile::Schedule::of(kernel)), memory(kernel), plan(kernel, entry),
+      gpu(kernel.getLoc(), kernel.getContext()) {}
 
 FailureOr<std::string> KernelLowering::run() {
   if (failed(checkTimeline()))
     return failure();
   gpu.setInsertionPointToStart(entry.addEntryBlock(gpu));
-  shared = LLVM::PtrToIntOp::create(gpu, gpu.getI32Type(), LLVM::AddressOfOp::create(gpu, sharedMemory));
+  shared =
+      LLVM::PtrToIntOp::create(gpu, gpu.getI32Type(), LLVM::AddressOfOp::create(gpu, sharedMemory));
   constexpr int64_t descriptorAddressMask = 0x3FFFF;
   sharedDescriptor = (gpu.integer(shared) & descriptorAddressMask) / 16;
   // The shuffle tells ptxas that the warp's number is uniform, which keeps descriptors in its
@@ -56,7 +59,8 @@ void KernelLowering::initializeBarriers() {
   gpu.syncCta();
 }
 
-/// The consumer and the producers each compute the kernel's scalars, as ptxas spills what they share.
+/// The consumer and the producers each compute the kernel's scalars, as ptxas spills what they
+/// share.
 void KernelLowering::enterSide(RoleOp first) {
   if (first.getRegisters())
     gpu.setRegisters(*first.getRegisters(), /*increase=*/first.isConsumer());
@@ -69,7 +73,8 @@ void KernelLowering::lowerRoles() {
   // No CTA may signal a peer before that peer's barriers exist. Only under multicast do producers
   // signal peers, so otherwise they start at once.
   bool inCluster = schedule.getClusterSize() > 1;
-  bool multicasts = llvm::any_of(kernel.getOps<RingOp>(), [](RingOp ring) { return ring.getMulticast(); });
+  bool multicasts =
+      llvm::any_of(kernel.getOps<RingOp>(), [](RingOp ring) { return ring.getMulticast(); });
   if (inCluster)
     gpu.arriveCluster();
   if (inCluster && multicasts)
@@ -131,7 +136,8 @@ void KernelLowering::lowerRole(RoleOp op) {
       return gpu.when(gpu.elect(), runBody);
     }
     Int thread = gpu.integer(warp) * kWarpThreads + lane;
-    gpu.when(op.getThreads() % kWarpThreads ? Value(thread < int64_t(op.getThreads())) : nullptr, runBody);
+    gpu.when(op.getThreads() % kWarpThreads ? Value(thread < int64_t(op.getThreads())) : nullptr,
+             runBody);
   });
 }
 
@@ -175,8 +181,9 @@ void KernelLowering::lower(scf::IfOp op) {
     return flatten(region.front().getTerminator()->getOperands());
   };
   defineAll(op.getResults(),
-            gpu.choose(getInt(op.getCondition()), [&] { return branch(op.getThenRegion()); },
-                       [&] { return branch(op.getElseRegion()); }));
+            gpu.choose(
+                getInt(op.getCondition()), [&] { return branch(op.getThenRegion()); },
+                [&] { return branch(op.getElseRegion()); }));
 }
 
 int64_t KernelLowering::getClusterStride(int64_t axis) const {
@@ -190,7 +197,8 @@ Int KernelLowering::getClusterRank(int64_t axis) {
 Value KernelLowering::makeVariable(Type type, bool zeroed) {
   OpBuilder::InsertionGuard guard(gpu);
   gpu.setInsertionPointToStart(&entry.front());
-  Value variable = LLVM::AllocaOp::create(gpu, gpu.getType<LLVM::LLVMPointerType>(), type, gpu.integer(1));
+  Value variable =
+      LLVM::AllocaOp::create(gpu, gpu.getType<LLVM::LLVMPointerType>(), type, gpu.integer(1));
   if (zeroed)
     LLVM::StoreOp::create(gpu, LLVM::ZeroOp::create(gpu, type), variable);
   return variable;
@@ -201,7 +209,8 @@ std::pair<Int, Int> KernelLowering::advance(Operation *owner, int64_t length) {
   if (!cursors.contains(owner))
     cursors[owner] = {makeVariable(i32, /*zeroed=*/true), makeVariable(i32, /*zeroed=*/true)};
   Cursor cursor = cursors[owner];
-  Int index = length == 1 ? gpu.integer(0) : gpu.integer(LLVM::LoadOp::create(gpu, i32, cursor.index));
+  Int index =
+      length == 1 ? gpu.integer(0) : gpu.integer(LLVM::LoadOp::create(gpu, i32, cursor.index));
   Int parity = gpu.integer(LLVM::LoadOp::create(gpu, i32, cursor.parity));
   Int wraps = index.equals(length - 1);
   LLVM::StoreOp::create(gpu, wraps.select(gpu.integer(0), index + 1), cursor.index);

@@ -68,7 +68,8 @@ private:
   Int getThreadPart(const pipe::Layout &layout, int64_t dim) {
     return getThreadPart(layout.getDigits(dim), gpu.integer(warp), gpu.integer(lane));
   }
-  /// Whether this thread is the first of those that hold the same elements, which alone writes them.
+  /// Whether this thread is the first of those that hold the same elements, which alone writes
+  /// them.
   Int holdsFirstCopy(const pipe::Layout &layout);
   /// Splits (start + coordinate) / block into a thread's part and the granule to which a register's
   /// part can be rounded down, so that elements of one block share a load.
@@ -112,8 +113,9 @@ private:
   using VectorVisitor = function_ref<void(Int, const GlobalPlace &, ArrayRef<Int>)>;
   void forEachVector(const tile::Access &access, ArrayRef<Int> origin, pipe::BufferType buffer,
                      int64_t width, Int number, int64_t threads, VectorVisitor visit);
-  void forEachBox(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer, Value map,
-                  std::optional<uint64_t> axis, function_ref<void(Int, ValueRange)> visit);
+  void forEachBox(const tile::Access &access, ArrayRef<Int> starts, pipe::BufferType buffer,
+                  Value map, std::optional<uint64_t> axis,
+                  function_ref<void(Int, ValueRange)> visit);
   SmallVector<Int> getIndices(const tile::Access &access);
   void copyByThreads(pipe::CopyOp op);
   void lower(pipe::CopyOp op);
@@ -123,7 +125,9 @@ private:
   // Rings.cpp: barriers.
   void initialize(pipe::RingOp ring);
   Int getFullBarrier(pipe::RingOp ring, Int slot) { return getBarrier(ring, slot); }
-  Int getEmptyBarrier(pipe::RingOp ring, Int slot) { return getBarrier(ring, slot + int64_t(*ring.getDepth())); }
+  Int getEmptyBarrier(pipe::RingOp ring, Int slot) {
+    return getBarrier(ring, slot + int64_t(*ring.getDepth()));
+  }
   void lower(pipe::AcquireOp op);
   void lower(pipe::PublishOp op);
   void lower(pipe::WaitOp op);
@@ -178,8 +182,9 @@ private:
 Int getBufferOffset(Gpu &gpu, pipe::BufferType buffer, ArrayRef<Int> coordinates);
 
 /// Groups a layout's registers into runs of `width` neighbours along `dim`.
-void forEachRun(const pipe::Layout &layout, int64_t dim, int64_t width,
-                function_ref<void(ArrayRef<int64_t> registers, const pipe::Coordinates &first)> visit);
+void forEachRun(
+    const pipe::Layout &layout, int64_t dim, int64_t width,
+    function_ref<void(ArrayRef<int64_t> registers, const pipe::Coordinates &first)> visit);
 
 inline Registers pick(const Registers &registers, ArrayRef<int64_t> indices) {
   return llvm::map_to_vector(indices, [&](int64_t index) { return registers[index]; });

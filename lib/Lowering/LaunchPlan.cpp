@@ -17,7 +17,9 @@ using Json = llvm::json::Value;
 
 static constexpr int kFormatVersion = 1;
 
-static std::string nameOf(Value argument) { return llvm::json::fixUTF8(tile::Argument(argument).getName()); }
+static std::string nameOf(Value argument) {
+  return llvm::json::fixUTF8(tile::Argument(argument).getName());
+}
 
 static Json apply(StringRef op, Json a, Json b) { return Array{op, std::move(a), std::move(b)}; }
 static Json addressOf(Value view) { return Array{"address", nameOf(view)}; }
@@ -32,7 +34,9 @@ static StringRef spellType(Type type) {
       .Case([](BFloat16Type) { return "bf16"; })
       .Case([](Float16Type) { return "f16"; })
       .Case([](Float32Type) { return "f32"; })
-      .Default([](Type integer) { return integer.isInteger(8) ? "i8" : integer.isInteger(32) ? "i32" : "i64"; });
+      .Default([](Type integer) {
+        return integer.isInteger(8) ? "i8" : integer.isInteger(32) ? "i32" : "i64";
+      });
 }
 
 namespace {
@@ -112,8 +116,10 @@ Value LaunchPlan::getParameter(Type type, Object description, DictionaryAttr att
 
 Value LaunchPlan::getScalar(Value argument) {
   if (argument.getType().isF32())
-    return getParameter(argument.getType(), Object{{"kind", "f32"}, {"argument", nameOf(argument)}});
-  return getParameter(argument.getType(), Object{{"kind", "i32"}, {"value", Array{"scalar", nameOf(argument)}}});
+    return getParameter(argument.getType(),
+                        Object{{"kind", "f32"}, {"argument", nameOf(argument)}});
+  return getParameter(argument.getType(),
+                      Object{{"kind", "i32"}, {"value", Array{"scalar", nameOf(argument)}}});
 }
 
 Value LaunchPlan::getAddress(Value view) {
@@ -151,13 +157,13 @@ Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
   }
   return getParameter(LLVM::LLVMPointerType::get(view.getContext()),
                       Object{{"kind", "tensor_map"},
-                       {"address", addressOf(view)},
-                       {"element_bytes", elementBytes},
-                       {"sizes", std::move(sizes)},
-                       {"strides", std::move(strides)},
-                       {"box", std::move(box)},
-                       {"swizzle", int64_t(map.getSwizzle())},
-                       {"l2_promotion", 256}},
+                             {"address", addressOf(view)},
+                             {"element_bytes", elementBytes},
+                             {"sizes", std::move(sizes)},
+                             {"strides", std::move(strides)},
+                             {"box", std::move(box)},
+                             {"swizzle", int64_t(map.getSwizzle())},
+                             {"l2_promotion", 256}},
                       Gpu::getTensorMapAttributes(view.getContext()));
 }
 
@@ -186,15 +192,18 @@ void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
   tile::Argument argument(view);
   MemRefType type = argument.getType();
   auto guard = [&](Json check, const Twine &message) {
-    guards.push_back(Object{{"argument", nameOf(view)}, {"check", std::move(check)}, {"message", message.str()}});
+    guards.push_back(Object{
+        {"argument", nameOf(view)}, {"check", std::move(check)}, {"message", message.str()}});
   };
   for (auto [dim, size] : llvm::enumerate(type.getShape())) {
     Json actual = actualSize(view, dim);
     if (ShapedType::isStatic(size)) {
-      guard(apply("==", actual, size), formatv("must have {0} elements along dimension {1}", size, dim));
+      guard(apply("==", actual, size),
+            formatv("must have {0} elements along dimension {1}", size, dim));
       continue;
     }
-    guard(apply("<", actual, int64_t(1) << 31), formatv("must have under 2^31 elements along dimension {0}", dim));
+    guard(apply("<", actual, int64_t(1) << 31),
+          formatv("must have under 2^31 elements along dimension {0}", dim));
     guard(apply("or", apply("<", 0, actual), hasNoWork),
           formatv("may be empty along dimension {0} only if the kernel is compiled for that", dim));
   }
@@ -206,7 +215,8 @@ void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
   auto unlessUnused = [&](Json check, std::optional<int64_t> along) {
     for (int64_t dim = 0; dim < type.getRank(); ++dim)
       if (type.isDynamicDim(dim))
-        check = apply("or", std::move(check), apply("<=", actualSize(view, dim), along == dim ? 1 : 0));
+        check =
+            apply("or", std::move(check), apply("<=", actualSize(view, dim), along == dim ? 1 : 0));
     return check;
   };
   int64_t alignment = argument.getAlignment(), step = alignment / argument.getElementBytes();
@@ -245,8 +255,9 @@ static Json describeArgument(Value argument) {
 }
 
 FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory) {
-  entry.setFunctionType(LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(entry.getContext()),
-                                                    llvm::to_vector(entry.front().getArgumentTypes())));
+  entry.setFunctionType(
+      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(entry.getContext()),
+                                  llvm::to_vector(entry.front().getArgumentTypes())));
   entry.setAllArgAttrs(parameterAttributes);
 
   Json clusters = Array{"resident_clusters"}, hasNoWork = 0;
@@ -261,7 +272,8 @@ FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory)
   for (tile::RequireOp require : kernel.getOps<tile::RequireOp>()) {
     std::optional<Json> check = HostExpressions().translate(require.getCondition());
     if (!check)
-      return require.emitError("the host cannot check this; write it with fewer or plainer operations");
+      return require.emitError(
+          "the host cannot check this; write it with fewer or plainer operations");
     Object guard{{"check", *check}, {"message", llvm::json::fixUTF8(require.getMessage())}};
     if (require.getArgument())
       guard["argument"] = llvm::json::fixUTF8(*require.getArgument());
@@ -287,6 +299,7 @@ FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory)
                      {"workspaces", Array()},
                      {"launches", Array{std::move(launch)}}};
   if (!lanes.empty())
-    (*plan.getAsObject())["timeline"] = Object{{"lanes", std::move(lanes)}, {"events", std::move(events)}};
+    (*plan.getAsObject())["timeline"] =
+        Object{{"lanes", std::move(lanes)}, {"events", std::move(events)}};
   return formatv("{0}\n", plan).str();
 }

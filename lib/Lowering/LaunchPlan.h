@@ -1,4 +1,5 @@
-// The kernel's side of the contract with the runtime: its parameters, and the JSON that describes them.
+// The kernel's side of the contract with the runtime: its parameters, and the JSON that describes
+// them.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"

@@ -1,6 +1,6 @@
 // Replaces each pipe kernel with the code of one thread.
-// Needs: a verified kernel. Leaves: an llvm.func of scalar arith, scf, LLVM and NVVM operations, with
-// its launch plan as an attribute.
+// Needs: a verified kernel. Leaves: an llvm.func of scalar arith, scf, LLVM and NVVM operations,
+// with its launch plan as an attribute.
 
 #include "KernelLowering.h"
 

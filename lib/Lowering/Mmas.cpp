@@ -18,7 +18,9 @@ struct Matrix {
     std::array<int64_t, 2> place{origin[0] + row, origin[1] + k};
     int64_t panel = buffer.getSwizzle();
     int64_t column = place[buffer.getMinor()] * tile::getElementBytes(buffer.getElementType());
-    return ((column / panel * buffer.getRows() + place[1 - buffer.getMinor()]) * panel + column % panel) / 16;
+    return ((column / panel * buffer.getRows() + place[1 - buffer.getMinor()]) * panel +
+            column % panel) /
+           16;
   }
 
   WgmmaOperand describe(Int start) const {
@@ -27,7 +29,8 @@ struct Matrix {
     // The leading offset is from panel to panel, which only a transposed operand crosses.
     int64_t leading = transposed ? buffer.getRows() * panel / 16 : 1, eightRows = 8 * panel / 16;
     uint32_t mode = panel == 128 ? 1 : panel == 64 ? 2 : 3;
-    return {buffer.getElementType(), transposed, start + (leading << 16), mode << 30 | uint32_t(eightRows)};
+    return {buffer.getElementType(), transposed, start + (leading << 16),
+            mode << 30 | uint32_t(eightRows)};
   }
 };
 } // namespace
@@ -47,8 +50,10 @@ static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
     for (int64_t columnRepeat = 0; columnRepeat < tiling.columnRepeats; ++columnRepeat)
       for (int64_t index = 0; index < tiling.width / 2; ++index) {
         int64_t row = rowRepeat * tiling.rowGroups * kMmaRows + index / 2 % 2 * 8;
-        int64_t column = columnRepeat * tiling.columnGroups * tiling.width + index / 4 * 8 + index % 2;
-        order.push_back(swap ? layout.getRegister({column, row}) : layout.getRegister({row, column}));
+        int64_t column =
+            columnRepeat * tiling.columnGroups * tiling.width + index / 4 * 8 + index % 2;
+        order.push_back(swap ? layout.getRegister({column, row})
+                             : layout.getRegister({row, column}));
       }
   return order;
 }
@@ -67,7 +72,8 @@ static bool isUsedAtOnce(Operation *await) {
 /// An MMA that starts from zero ignores its accumulator. Yet given new registers each time, ptxas
 /// keeps several sets of them and spills, so it is handed those of an earlier, finished MMA.
 Registers KernelLowering::takeSpareSum(MmaStartOp op, size_t count) {
-  if (kernel->hasAttr(kFreshSumsAttr) || !op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()) || !isUsedAtOnce(*op->user_begin()))
+  if (kernel->hasAttr(kFreshSumsAttr) || !op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()) ||
+      !isUsedAtOnce(*op->user_begin()))
     return {};
   auto *spare = llvm::find_if(
       spareSums, [&](const SpareSum &sum) { return !sum.user && sum.variables.size() == count; });
@@ -94,9 +100,11 @@ void KernelLowering::lower(MmaStartOp op) {
   }
   Int group = gpu.integer(warp) / 4;
   auto describe = [&](const Matrix &matrix, Value buffer, Int ownGroup, int64_t groupRows) {
-    return matrix.describe(ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) + get(buffer)[1]);
+    return matrix.describe(ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) +
+                           get(buffer)[1]);
   };
-  Int rowGroup = tiling.columnGroups == 1 && tiling.rowGroups > 1 ? group : group % tiling.rowGroups;
+  Int rowGroup =
+      tiling.columnGroups == 1 && tiling.rowGroups > 1 ? group : group % tiling.rowGroups;
   Int columnGroup = group / tiling.rowGroups % tiling.columnGroups;
 
   SmallVector<Wgmma> mmas;
@@ -106,7 +114,8 @@ void KernelLowering::lower(MmaStartOp op) {
     for (int64_t k = 0; k < int64_t(op.getDepth()); k += step) {
       int64_t row = accumulator / tiling.columnRepeats * tiling.rowGroups * kMmaRows;
       int64_t column = accumulator % tiling.columnRepeats * tiling.columnGroups * tiling.width;
-      mmas.push_back({accumulator, rows.getOffset(row, k), columns.getOffset(column, k), k > 0 || op.getAcc()});
+      mmas.push_back({accumulator, rows.getOffset(row, k), columns.getOffset(column, k),
+                      k > 0 || op.getAcc()});
     }
 
   SmallVector<int64_t> order = getFragmentOrder(op);

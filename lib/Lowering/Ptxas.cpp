@@ -13,11 +13,14 @@ using namespace llvm;
 static void judge(StringRef report, int exitStatus, Assembled &result) {
   SmallVector<StringRef> match;
   if (Regex("\\((C75[0-9][0-9]|C7602)\\)[^\n]*").match(report, &match)) {
-    result.fault = ("ptxas objects: " + match[0] + "; see `gemm-lint --explain " + match[1] + "`").str();
+    result.fault =
+        ("ptxas objects: " + match[0] + "; see `gemm-lint --explain " + match[1] + "`").str();
     result.mayRetreat = is_contained({"C7511", "C7512", "C7514", "C7517", "C7602"}, match[1]);
   } else if (Regex("([1-9][0-9]*) bytes spill stores").match(report, &match)) {
-    result.fault = ("the kernel spills " + match[1] + " bytes of registers to memory; use smaller "
-                    "tiles, a smaller `piece` or more `warpgroups`").str();
+    result.fault = ("the kernel spills " + match[1] +
+                    " bytes of registers to memory; use smaller "
+                    "tiles, a smaller `piece` or more `warpgroups`")
+                       .str();
     result.mayRetreat = true;
   } else if (exitStatus != 0) {
     result.fault = ("ptxas failed:\n" + report.trim()).str();

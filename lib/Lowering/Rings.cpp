@@ -12,7 +12,8 @@ using tile::Transfer;
 static bool fillsBy(RoleOp role, RingOp ring, Transfer transfer) {
   bool found = false;
   role.walk([&](CopyOp copy) {
-    found |= copy.getTransfer() == transfer && copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring;
+    found |= copy.getTransfer() == transfer &&
+             copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring;
   });
   return found;
 }

@@ -24,7 +24,8 @@ Int gemmc::getBufferOffset(Gpu &gpu, BufferType buffer, ArrayRef<Int> coordinate
   // The number of a row's 16-byte chunk is XORed with that of its 128-byte line.
   Int plain = row * panel + column % panel;
   Int swizzled = plain ^ (plain / 128 % (panel / 16) * 16);
-  return panel == buffer.getRowBytes() ? swizzled : swizzled + column / panel * (buffer.getRows() * panel);
+  return panel == buffer.getRowBytes() ? swizzled
+                                       : swizzled + column / panel * (buffer.getRows() * panel);
 }
 
 namespace {
@@ -40,7 +41,7 @@ public:
     SmallVector<Int> repeats, varying;
     for (auto [dim, offset] : llvm::enumerate(offsets)) {
       int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
-      int64_t period = buffer.getSwizzle() == 0              ? 1
+      int64_t period = buffer.getSwizzle() == 0            ? 1
                        : int64_t(dim) == buffer.getMinor() ? buffer.getSwizzle() / elementBytes
                                                            : 8;
       inPattern.push_back(offset % period);
@@ -67,7 +68,8 @@ private:
 /// The most neighbours along the buffer's rows that a thread can move at once.
 static int64_t getRunWidth(const Layout &layout, BufferType buffer) {
   int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
-  return std::gcd(layout.getRun(buffer.getMinor()), std::gcd<int64_t>(16, buffer.getRowBytes()) / elementBytes);
+  return std::gcd(layout.getRun(buffer.getMinor()),
+                  std::gcd<int64_t>(16, buffer.getRowBytes()) / elementBytes);
 }
 
 Registers KernelLowering::getBuffer(int64_t offset, Int index, int64_t stride) {
@@ -121,13 +123,16 @@ bool KernelLowering::writeMatrices(Value tile, BufferType buffer, Int address, I
       for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
         Int shift = gpu.integer(0);
         for (size_t matrix = 1; matrix < count; ++matrix)
-          shift = (gpu.integer(lane) / 8).equals(matrix).select(gpu.integer(spacing[dim * count + matrix]), shift);
+          shift = (gpu.integer(lane) / 8)
+                      .equals(matrix)
+                      .select(gpu.integer(spacing[dim * count + matrix]), shift);
         own.push_back(getThreadPart(layout.getDigits(dim), warpInTeam, gpu.integer(0)) + shift);
       }
       own[rowDim] = own[rowDim] + gpu.integer(lane) % 8;
       addresses = std::make_unique<Addresses>(gpu, buffer, address, own);
     }
-    gpu.storeMatrices(addresses->at(corners[first]), ValueRange(words).slice(first, count), transposed);
+    gpu.storeMatrices(addresses->at(corners[first]), ValueRange(words).slice(first, count),
+                      transposed);
   }
   return true;
 }
@@ -185,7 +190,8 @@ void KernelLowering::lower(ReadOp op) {
   SmallVector<Int> starts;
   SmallVector<int64_t> granules;
   for (auto [dim, offset] : llvm::enumerate(op.getOffsets())) {
-    auto [start, granule] = getBlockedStart(layout, dim, getInt(offset), getDivisor(offset), blocks[dim]);
+    auto [start, granule] =
+        getBlockedStart(layout, dim, getInt(offset), getDivisor(offset), blocks[dim]);
     starts.push_back(start);
     granules.push_back(granule);
   }
@@ -212,8 +218,8 @@ void KernelLowering::lower(ReadOp op) {
     Registers &run = loaded[offsets];
     if (run.empty()) {
       Int address = isBlocked ? locateBlock(offsets) : addresses.at(offsets);
-      run = arithmetic.unpack(loadShared(ring, address, width * tile::getElementBytes(op.getType())),
-                              op.getType());
+      run = arithmetic.unpack(
+          loadShared(ring, address, width * tile::getElementBytes(op.getType())), op.getType());
     }
     for (auto [index, value] : llvm::zip_equal(registers, run))
       results[index] = value;

@@ -26,7 +26,8 @@ Int KernelLowering::getThreadPart(ArrayRef<Digit> digits, Int warpNumber, Int la
   for (Digit digit : digits) {
     if (digit.isRegister())
       continue;
-    Int number = digit.isWarp() ? warpNumber / (digit.stride / kWarpThreads) : laneNumber / digit.stride;
+    Int number =
+        digit.isWarp() ? warpNumber / (digit.stride / kWarpThreads) : laneNumber / digit.stride;
     bool isOutermost = digit.stride * digit.size == int64_t(role.getThreads());
     part = part + (isOutermost ? number : number % digit.size) * digit.step;
   }
@@ -44,8 +45,8 @@ Int KernelLowering::holdsFirstCopy(const Layout &layout) {
   return first.equals(gpu.integer(warp) * kWarpThreads + lane);
 }
 
-std::pair<Int, int64_t> KernelLowering::getBlockedStart(const Layout &layout, int64_t dim, Int start,
-                                                        int64_t divisor, int64_t block) {
+std::pair<Int, int64_t> KernelLowering::getBlockedStart(const Layout &layout, int64_t dim,
+                                                        Int start, int64_t divisor, int64_t block) {
   // The granule must not cut a digit: each then lies wholly inside it, or steps by multiples of it.
   int64_t granule = std::gcd(divisor, block);
   SmallVector<Digit> digits = layout.getDigits(dim);
@@ -122,7 +123,8 @@ void KernelLowering::lower(WarpReduceOp op) {
       group.push_back(arithmetic.combine(op.getCombiner(), group[next], group[next + 1]));
     Value total = group.back();
     for (Factor factor : from.getFactors(op.getDim()))
-      for (int64_t mask = factor.stride; factor.isLane() && mask < factor.stride * factor.size; mask *= 2)
+      for (int64_t mask = factor.stride; factor.isLane() && mask < factor.stride * factor.size;
+           mask *= 2)
         total = arithmetic.combine(op.getCombiner(), total, gpu.shuffleXor(total, mask));
     results.push_back(total);
   }

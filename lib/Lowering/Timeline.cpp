@@ -26,10 +26,12 @@ static StringRef getEventName(Operation *op) {
 LogicalResult KernelLowering::checkTimeline() {
   if (schedule.timeline != true)
     return success();
-  auto log = kernel.getNumArguments() ? dyn_cast<MemRefType>(kernel.getArgumentTypes().back()) : nullptr;
+  auto log =
+      kernel.getNumArguments() ? dyn_cast<MemRefType>(kernel.getArgumentTypes().back()) : nullptr;
   if (!log || log.getRank() != 3 || !log.getElementType().isInteger(64) ||
       !kernel.getArguments().back().use_empty())
-    return kernel.emitError("`timeline` needs a last argument of type memref<?x?x?xi64>, for its log alone");
+    return kernel.emitError(
+        "`timeline` needs a last argument of type memref<?x?x?xi64>, for its log alone");
   return success();
 }
 
@@ -38,7 +40,8 @@ void KernelLowering::writeRecord(Int position, Value record, Value when) {
   // A consumer has a lane for each warpgroup, and a producer one.
   int64_t warpsPerLane = role.isConsumer() ? 4 : role.getWarps();
   GlobalPlace place =
-      locate(log, {gpu.integer(cta), gpu.integer(warp) / warpsPerLane + firstLogLane, position}, {0, 0, 0});
+      locate(log, {gpu.integer(cta), gpu.integer(warp) / warpsPerLane + firstLogLane, position},
+             {0, 0, 0});
   Int isScribe = (gpu.integer(warp) % warpsPerLane | lane).equals(0);
   gpu.storeGlobal(place.address, arithmetic.pack(record), place.inside & isScribe & when);
 }
@@ -77,8 +80,8 @@ void KernelLowering::recordAround(Operation *op, function_ref<void()> lowerIt) {
     Int count = gpu.integer(LLVM::LoadOp::create(gpu, gpu.getI32Type(), logPosition));
     LLVM::StoreOp::create(gpu, count + 1, logPosition);
     Int room = getSize(kernel.getArguments().back(), 2) - 2 * kClockRecords;
-    writeRecord(count + kClockRecords, gpu.readTime("clock64") * (1 << 16) | ((event + 1) * 2 + isEnd),
-                count < room);
+    writeRecord(count + kClockRecords,
+                gpu.readTime("clock64") * (1 << 16) | ((event + 1) * 2 + isEnd), count < room);
   };
   record(0);
   lowerIt();

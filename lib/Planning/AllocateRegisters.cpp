@@ -1,5 +1,6 @@
-// Gives each role its warps, and moves registers from the producers to the consumer if it needs them.
-// Needs: roles split. Leaves: `first_warp` on every role, and the thread count on the pipe.grid.
+// Gives each role its warps, and moves registers from the producers to the consumer if it needs
+// them. Needs: roles split. Leaves: `first_warp` on every role, and the thread count on the
+// pipe.grid.
 
 #include "Rewriting.h"
 
@@ -31,8 +32,9 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
     }
 
     if (llvm::none_of(roles, [](RoleOp role) { return role.getRegisters().has_value(); })) {
-      auto plan = RegisterPlan::get(getTarget(kernel), schedule, warps - schedule.getConsumerWarps(),
-                                    getAccumulatorRegisters(kernel) + kComfortableSpare);
+      auto plan =
+          RegisterPlan::get(getTarget(kernel), schedule, warps - schedule.getConsumerWarps(),
+                            getAccumulatorRegisters(kernel) + kComfortableSpare);
       for (RoleOp role : plan.traded ? roles : SmallVector<RoleOp>())
         role.setRegisters(role.isConsumer() ? plan.consumer : plan.producer);
       explain(kernel, "{0} consumer warps with up to {1} registers, {2} producer warps with {3}",

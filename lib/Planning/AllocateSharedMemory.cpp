@@ -81,10 +81,10 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
 
     int64_t bytes = SharedMemoryMap(kernel).bytes, limit = getSharedMemoryLimit(kernel);
     for (RingOp ring : rings) {
-      StringRef reason = !llvm::is_contained(inner, ring)      ? "it serves an outer loop"
-                         : stages                              ? "as requested"
+      StringRef reason = !llvm::is_contained(inner, ring)     ? "it serves an outer loop"
+                         : stages                             ? "as requested"
                          : ring.getDepth() == kMaxUsefulDepth ? "more would not help"
-                                                               : "no more fit";
+                                                              : "no more fit";
       explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), getSlotBytes(ring),
               reason);
     }

@@ -36,7 +36,8 @@ static Value getPartner(OpOperand &use) {
 }
 
 /// The layout of one side of a slice, concat or reshape, given that of the other.
-static std::optional<Layout> rearranged(Operation *op, const Layout &layout, ArrayRef<int64_t> shape) {
+static std::optional<Layout> rearranged(Operation *op, const Layout &layout,
+                                        ArrayRef<int64_t> shape) {
   if (isa<tile::ReshapeOp>(op))
     return layout.reshaped(shape);
   auto slice = dyn_cast<tile::SliceOp>(op);
@@ -136,7 +137,8 @@ private:
   LogicalResult anchorMmas() {
     for (MmaStartOp mma : collect<MmaStartOp>(kernel)) {
       if (isTile(mma.getLhs()) || isTile(mma.getRhs()))
-        return mma.emitError("this MMA's operands are not in shared memory; run --pipe-form-rings first");
+        return mma.emitError(
+            "this MMA's operands are not in shared memory; run --pipe-form-rings first");
       std::optional<MmaTiling> tiling = MmaTiling::get(shapeOf(mma), mma.getSwap(), warpgroups);
       if (!tiling)
         return mma.emitError("the schedule's warpgroups cannot cover this MMA");
@@ -190,18 +192,21 @@ private:
     std::optional<int64_t> minor = access ? access->getContiguousTileDim() : std::nullopt;
     int64_t threads = warpgroups * kWarpgroupThreads;
     int64_t share = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
-    int64_t elementBytes = isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
+    int64_t elementBytes =
+        isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
     auto coalesce = [&](int64_t vector) {
       return Layout::coalesced(shape, minor.value_or(shape.size() - 1), vector, threads);
     };
     // A long vector can take the factors of 2 that the threads need.
     int64_t vector = std::min(share, 16 / elementBytes);
-    while (vector > 1 && coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
+    while (vector > 1 &&
+           coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
       vector /= 2;
     Layout layout = coalesce(vector);
     setLayout(best, layout);
     if (layout.getRegisterCount() > 32 && layout.getDistinctThreads() * 8 <= threads)
-      emitWarning(best.getLoc(), "only ") << layout.getDistinctThreads() << " of " << threads
+      emitWarning(best.getLoc(), "only ")
+          << layout.getDistinctThreads() << " of " << threads
           << " threads can share this tile, which is slow; make its sizes multiples of 32";
     return true;
   }
@@ -313,7 +318,8 @@ private:
 
 struct AssignLayouts : gemmc::impl::AssignLayoutsBase<AssignLayouts> {
   void runOnOperation() override {
-    if (failed(expectDone<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp>(getOperation(), "tile-expand-dots")))
+    if (failed(expectDone<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp>(getOperation(),
+                                                                            "tile-expand-dots")))
       return signalPassFailure();
     if (failed(Assigner(getOperation()).run()))
       signalPassFailure();

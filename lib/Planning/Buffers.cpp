@@ -21,8 +21,9 @@ static int64_t getMmaRowStep(Value tile) {
   for (OpOperand &use : llvm::make_filter_range(tile.getUses(), isMmaOperand)) {
     auto mma = cast<MmaStartOp>(use.getOwner());
     bool isLhs = use.getOperandNumber() == 0;
-    std::optional<MmaTiling> tiling = MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
-                                                     tile::Schedule::of(mma).warpgroups.value_or(1));
+    std::optional<MmaTiling> tiling =
+        MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
+                       tile::Schedule::of(mma).warpgroups.value_or(1));
     step = std::gcd(step, (isLhs ? mma.getLhsOffsets() : mma.getRhsOffsets())[0]);
     step = std::gcd(step, isLhs != mma.getSwap() || !tiling ? kMmaRows : tiling->width);
   }
@@ -52,10 +53,13 @@ int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
     return 1;
   int64_t alignment = 16 / view.getElementBytes(), side = access.shape[access.along[*dim]];
   if (side % alignment == 0)
-    return getDivisor(access.indices[*dim]) % alignment != 0 && side + alignment <= 256 ? alignment : 1;
+    return getDivisor(access.indices[*dim]) % alignment != 0 && side + alignment <= 256 ? alignment
+                                                                                        : 1;
   // Rows shorter than 16 bytes waste the rest, so there must be few of them.
   constexpr int64_t maxShortRows = 8;
-  return side < alignment && computeProduct(getStoredShape(access)) <= maxShortRows * side ? alignment : 1;
+  return side < alignment && computeProduct(getStoredShape(access)) <= maxShortRows * side
+             ? alignment
+             : 1;
 }
 
 BufferType gemmc::getBufferType(tile::LoadOp load) {

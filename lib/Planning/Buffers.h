@@ -10,8 +10,8 @@ bool isMmaOperand(OpOperand &use);
 bool feedsMma(Value tile);
 
 /// TMA starts only on multiples of 16 bytes. A short tile for registers that may start elsewhere is
-/// fetched from the multiple before, and read at the remainder. Returns that multiple in elements along
-/// the view's contiguous dimension, or 1.
+/// fetched from the multiple before, and read at the remainder. Returns that multiple in elements
+/// along the view's contiguous dimension, or 1.
 int64_t getFetchAlignment(tile::LoadOp load);
 
 /// The buffer for a load. It holds each stored element once, however many the load's `block` makes.

@@ -74,7 +74,8 @@ static LogicalResult checkSignature(func::FuncOp kernel) {
       return failure();
     std::string name = tile::Argument(argument).getName();
     if (!llvm::json::isUTF8(name))
-      return kernel.emitError("the name of argument ") << argument.getArgNumber() << " is not UTF-8";
+      return kernel.emitError("the name of argument ")
+             << argument.getArgNumber() << " is not UTF-8";
     if (!names.insert(name).second)
       return kernel.emitError("two arguments are named `") << name << "`";
     if (isa<MemRefType>(argument.getType()))
@@ -87,8 +88,10 @@ static LogicalResult checkSignature(func::FuncOp kernel) {
         return kernel.emitError("the schedule names `")
                << choice.getName().getValue() << "`, which is not a tensor of this kernel";
   if (llvm::range_size(kernel.getOps<tile::WorkOp>()) +
-          llvm::range_size(kernel.getOps<pipe::GridOp>()) != 1)
-    return kernel.emitError("a kernel needs exactly one work loop that stores something (tile.work, or a pipe.grid)");
+          llvm::range_size(kernel.getOps<pipe::GridOp>()) !=
+      1)
+    return kernel.emitError(
+        "a kernel needs exactly one work loop that stores something (tile.work, or a pipe.grid)");
   return success();
 }
 
@@ -143,7 +146,8 @@ static int64_t getRate(Value index, scf::ForOp loop) {
 /// Whether each trip of every loop around `load` reads other elements than the rest.
 static bool tripsAreDisjoint(tile::LoadOp load) {
   tile::Access access = load.getAccess();
-  for (auto loop = load->getParentOfType<scf::ForOp>(); loop; loop = loop->getParentOfType<scf::ForOp>()) {
+  for (auto loop = load->getParentOfType<scf::ForOp>(); loop;
+       loop = loop->getParentOfType<scf::ForOp>()) {
     int64_t step = getConstantIntValue(loop.getStep()).value_or(0);
     auto movesPastTile = [&](auto indexAndDim) {
       auto [index, tileDim] = indexAndDim;
@@ -185,9 +189,12 @@ static LogicalResult checkAgainstStores(tile::LoadOp load) {
 static LogicalResult checkRequirement(tile::RequireOp require) {
   if (!isKnownToHost(require.getCondition()))
     return require.emitError("the host cannot check this; use only sizes and scalar arguments");
-  auto isNamed = [&](Value argument) { return tile::Argument(argument).getName() == require.getArgument(); };
+  auto isNamed = [&](Value argument) {
+    return tile::Argument(argument).getName() == require.getArgument();
+  };
   if (require.getArgument() && llvm::none_of(tile::getKernel(require).getArguments(), isNamed))
-    return require.emitError("`") << *require.getArgument() << "` is not an argument of this kernel";
+    return require.emitError("`") << *require.getArgument()
+                                  << "` is not an argument of this kernel";
   return success();
 }
 

@@ -77,7 +77,8 @@ private:
     else
       for (auto [dim, size] : llvm::enumerate(tile::getShape(value.getType())))
         if (size > shape[dim])
-          chunk = builder.createOrFold<tile::SliceOp>(cut(value, dim + 1), chunk, dim, offsets[dim]);
+          chunk =
+              builder.createOrFold<tile::SliceOp>(cut(value, dim + 1), chunk, dim, offsets[dim]);
     return chunks[value] = chunk;
   }
 

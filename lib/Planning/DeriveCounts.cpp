@@ -1,6 +1,6 @@
 // Works out the numbers that barriers and waits need, so that no one writes them by hand.
-// Needs: roles split. Leaves: arrival, byte and wait counts where there were none, proxy fences, and
-// a drain for each multicast ring. The verifiers then check them in the IR that holds them.
+// Needs: roles split. Leaves: arrival, byte and wait counts where there were none, proxy fences,
+// and a drain for each multicast ring. The verifiers then check them in the IR that holds them.
 
 #include "Buffers.h"
 #include "Rewriting.h"
@@ -44,7 +44,8 @@ static void deriveCounts(RingOp ring) {
 
   // A ring with its counts written out is the author's, with its own fences and drain.
   bool isOurs = !ring.getFullArrivals();
-  bool needsFence = llvm::any_of(writtenByThreads, [&](int64_t f) { return readByMmas.contains(f); });
+  bool needsFence =
+      llvm::any_of(writtenByThreads, [&](int64_t f) { return readByMmas.contains(f); });
   for (Operation *user : ring->getUsers()) {
     if (auto wait = dyn_cast<WaitOp>(user); wait && isOurs && needsFence)
       wait.setFence(true);
@@ -65,7 +66,8 @@ static void deriveCounts(RingOp ring) {
 
   if (isOurs && ring.getMulticast() && !producers.empty() &&
       llvm::none_of(ring->getUsers(), llvm::IsaPred<DrainOp>)) {
-    RoleOp first = *llvm::min_element(producers, [](RoleOp a, RoleOp b) { return a->isBeforeInBlock(b); });
+    RoleOp first =
+        *llvm::min_element(producers, [](RoleOp a, RoleOp b) { return a->isBeforeInBlock(b); });
     OpBuilder builder = OpBuilder::atBlockEnd(first.getBody());
     DrainOp::create(builder, ring.getLoc(), ring);
   }

@@ -6,6 +6,8 @@
 
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Footprint.h"
+
 namespace gemmc {
 #define GEN_PASS_DEF_DISTRIBUTEWORK
 #include "include/gemmc/Passes.h.inc"
@@ -16,14 +18,15 @@ using namespace gemmc;
 /// Leaves room for the loop's counter to step past its bound.
 static constexpr int64_t kMaxItems = 1 << 30;
 
-/// Block `number`'s position along each axis. Blocks go down a band of rows before they move across,
-/// so that those in flight share their operands in L2.
+/// Block `number`'s position along each axis. Blocks go down a band of rows before they move
+/// across, so that those in flight share their operands in L2.
 static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
   if (counts.size() == 1)
     return {number};
   Int rows = counts[counts.size() - 2], columns = counts.back();
   Int inPlane = counts.size() == 2 ? number : number % (rows * columns);
-  Int firstRow = inPlane / columns / band * band, inBand = inPlane / columns % band * columns + inPlane % columns;
+  Int firstRow = inPlane / columns / band * band,
+      inBand = inPlane / columns % band * columns + inPlane % columns;
   Int height = (rows - firstRow).min(band);
   SmallVector<Int> position{firstRow + inBand % height, inBand / height};
   Int outer = number / (rows * columns);
@@ -44,7 +47,8 @@ static LogicalResult distribute(tile::WorkOp work) {
   for (auto [count, ctas] : llvm::zip_equal(work.getCounts(), schedule.cluster)) {
     blocks.push_back(Int(builder, count).max(0).ceilDiv(ctas));
     total = total * blocks.back();
-    knownItems = llvm::SaturatingMultiply<uint64_t>(knownItems, blocks.back().getConstant().value_or(1));
+    knownItems =
+        llvm::SaturatingMultiply<uint64_t>(knownItems, blocks.back().getConstant().value_or(1));
   }
   if (knownItems >= kMaxItems)
     return work.emitError("the work loop has 2^30 or more items");
@@ -75,8 +79,11 @@ static LogicalResult distribute(tile::WorkOp work) {
   if (!live.getConstant())
     for (tile::StoreOp store : collect<tile::StoreOp>(loop))
       restrictStore(store, live);
-  pipe::explain(work, "cluster = [{0}], band = {1}: persistent CTAs take the items in turn",
-                llvm::iterator_range(schedule.cluster), schedule.band.value_or(1));
+  pipe::explain(
+      work,
+      "cluster = [{0}], band = {1}: persistent CTAs take the items in turn, on the {2} SMs of {3}",
+      llvm::iterator_range(schedule.cluster), schedule.band.value_or(1), getTarget(work).sms,
+      getTarget(work).name);
   work.erase();
   return success();
 }

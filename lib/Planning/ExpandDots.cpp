@@ -37,7 +37,8 @@ struct Operand {
 
 class Expander {
 public:
-  explicit Expander(Operation *dot) : builder(dot->getLoc(), dot), schedule(tile::Schedule::of(dot)) {}
+  explicit Expander(Operation *dot)
+      : builder(dot->getLoc(), dot), schedule(tile::Schedule::of(dot)) {}
 
   Value start(Value lhs, Value rhs, Value acc, RankedTensorType result) {
     bool fromZero = acc && matchPattern(acc, m_PosZeroFloat());
@@ -52,7 +53,8 @@ public:
 
   FailureOr<Value> expand(tile::ScaledDotOp dot) {
     ArrayRef<int64_t> shape = dot.getType().getShape();
-    std::optional<MmaTiling> tiling = MmaTiling::get(shape, swap(), schedule.warpgroups.value_or(1));
+    std::optional<MmaTiling> tiling =
+        MmaTiling::get(shape, swap(), schedule.warpgroups.value_or(1));
     if (!tiling)
       return dot.emitError("the schedule's warpgroups cannot cover this dot");
     int64_t width = std::min(tiling->width, schedule.piece.value_or(tiling->width)) / 8 * 8;
@@ -132,7 +134,8 @@ struct ExpandDots : gemmc::impl::ExpandDotsBase<ExpandDots> {
     if (auto dot = dyn_cast<tile::ScaledDotOp>(op))
       return expander.expand(dot);
     if (auto dot = dyn_cast<tile::DotOp>(op))
-      return expander.await(expander.start(dot.getLhs(), dot.getRhs(), dot.getAcc(), dot.getType()));
+      return expander.await(
+          expander.start(dot.getLhs(), dot.getRhs(), dot.getAcc(), dot.getType()));
     if (auto dot = dyn_cast<tile::DotStartOp>(op))
       return expander.start(dot.getLhs(), dot.getRhs(), dot.getAcc(), dot.getType().getTile());
     return expander.await(op->getOperand(0));

@@ -50,7 +50,7 @@ static Operation *findFirstUser(ArrayRef<Value> values, Block *block) {
 }
 
 static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t field,
-                       tile::LoadOp load) {
+                 tile::LoadOp load) {
   builder.setLoc(load.getLoc());
   tile::Access access = load.getAccess();
   for (auto [index, block] : llvm::zip_equal(access.indices, access.block))
@@ -61,18 +61,21 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
     start = Int(builder, start).floorDiv(alignment) * alignment;
   }
   Value buffer = FieldOp::create(builder, ring.getField(field), ring, slot, field);
-  auto copy = CopyOp::create(builder, *load.getTransfer(), access.view, access.indices, access.along,
-                             nullptr, buffer, nullptr, nullptr);
+  auto copy = CopyOp::create(builder, *load.getTransfer(), access.view, access.indices,
+                             access.along, nullptr, buffer, nullptr, nullptr);
   if (load.getTransfer() == tile::Transfer::Multicast)
     copy.setAxis(findSharedAxis(load));
   copy.setEviction(tile::Schedule::of(load).getEviction(access.view));
 }
 
-/// Replaces `tile`, the part of a load at `offsets`, with reads, and returns the last. A tile that is
-/// only ever sliced is read a slice at a time, where each is needed.
-static Operation *readPart(Value tile, Value buffer, SmallVector<Value> offsets, ArrayRef<int64_t> blocks) {
+/// Replaces `tile`, the part of a load at `offsets`, with reads, and returns the last. A tile that
+/// is only ever sliced is read a slice at a time, where each is needed.
+static Operation *readPart(Value tile, Value buffer, SmallVector<Value> offsets,
+                           ArrayRef<int64_t> blocks) {
   Block *block = buffer.getParentBlock();
-  auto isSliceHere = [&](Operation *user) { return isa<tile::SliceOp>(user) && user->getBlock() == block; };
+  auto isSliceHere = [&](Operation *user) {
+    return isa<tile::SliceOp>(user) && user->getBlock() == block;
+  };
   bool isShort = llvm::is_contained(tile::getShape(tile.getType()), 1);
   bool repeats = llvm::any_of(blocks, [](int64_t size) { return size > 1; });
   if (!repeats && !tile.use_empty() && llvm::all_of(tile.getUsers(), isSliceHere)) {
@@ -116,7 +119,8 @@ static Operation *readIntoRegisters(tile::LoadOp load, Value buffer, int64_t ali
 
 static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
   Block *block = loads.front()->getBlock();
-  SmallVector<Value> tiles = llvm::map_to_vector(loads, [](tile::LoadOp load) -> Value { return load; });
+  SmallVector<Value> tiles =
+      llvm::map_to_vector(loads, [](tile::LoadOp load) -> Value { return load; });
   ImplicitLocOpBuilder builder(ring.getLoc(), findFirstUser(tiles, block));
   auto wait = WaitOp::create(builder, ring);
   Operation *last = wait;
@@ -133,8 +137,9 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
       if (!end) {
         InFlightDiagnostic error = mma->emitError("this MMA is still running when its loop trip or "
                                                   "branch ends, where its operands are given up");
-        error.attachNote(load.getLoc()) << "await it in the block that makes this load; or give each MMA that "
- "meets it round the loop two loads of its own, of the same shapes";
+        error.attachNote(load.getLoc())
+            << "await it in the block that makes this load; or give each MMA that "
+               "meets it round the loop two loads of its own, of the same shapes";
         return error;
       }
       holdUntil(end);
@@ -150,10 +155,14 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
 
 static RingOp declareRing(ArrayRef<tile::LoadOp> loads) {
   tile::LoadOp first = loads.front();
-  ImplicitLocOpBuilder builder(first.getLoc(), tile::getKernel(first).front().findAncestorOpInBlock(*first));
-  SmallVector<Type> fields = llvm::map_to_vector(loads, [](tile::LoadOp load) -> Type { return getBufferType(load); });
-  bool multicast = llvm::any_of(loads, [](tile::LoadOp load) { return load.getTransfer() == tile::Transfer::Multicast; });
-  return RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr, nullptr);
+  ImplicitLocOpBuilder builder(first.getLoc(),
+                               tile::getKernel(first).front().findAncestorOpInBlock(*first));
+  SmallVector<Type> fields =
+      llvm::map_to_vector(loads, [](tile::LoadOp load) -> Type { return getBufferType(load); });
+  bool multicast = llvm::any_of(
+      loads, [](tile::LoadOp load) { return load.getTransfer() == tile::Transfer::Multicast; });
+  return RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr,
+                        nullptr);
 }
 
 /// Fills one slot just before `place`, where the loads' indices must all be known.
@@ -175,7 +184,8 @@ static SmallVector<tile::LoadOp> getOwnLoads(MmaStartOp mma) {
   SmallVector<tile::LoadOp> loads;
   for (Value operand : {mma.getLhs(), mma.getRhs()}) {
     auto load = operand.getDefiningOp<tile::LoadOp>();
-    if (!load || !goesThroughRing(load) || !load->hasOneUse() || load->getBlock() != mma->getBlock())
+    if (!load || !goesThroughRing(load) || !load->hasOneUse() ||
+        load->getBlock() != mma->getBlock())
       return {};
     loads.push_back(load);
   }
@@ -204,7 +214,8 @@ static void formRelayRing(MmaStartOp mma) {
     ImplicitLocOpBuilder builder(start.getLoc(), start);
     slots.push_back(WaitOp::create(builder, ring));
     for (size_t field = 0; field < loads.size(); ++field) {
-      start->setOperand(field, FieldOp::create(builder, ring.getField(field), ring, slots.back(), field));
+      start->setOperand(field,
+                        FieldOp::create(builder, ring.getField(field), ring, slots.back(), field));
       loads[field].erase();
     }
   }

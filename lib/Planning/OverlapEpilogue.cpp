@@ -3,8 +3,8 @@
 // next item, whose first trip is peeled, and one more epilogue after the loop.
 // Refuses: a requested overlap where the epilogue cannot move.
 //
-// A scaled dot's MMA writes only a partial sum. Each piece of the old tile can therefore stay in its
-// registers until that piece's first promotion, and the overlap costs no registers.
+// A scaled dot's MMA writes only a partial sum. Each piece of the old tile can therefore stay in
+// its registers until that piece's first promotion, and the overlap costs no registers.
 
 #include "Rewriting.h"
 
@@ -85,7 +85,8 @@ public:
     int64_t need = getAccumulatorRegisters(kernel) + kSpareRegisters;
     for (MmaStartOp mma : main.getOps<MmaStartOp>())
       need += mma.getAcc() ? getRegisterCount(mma.getType()) : 0;
-    return need <= RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer;
+    return need <=
+           RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer;
   }
 
   void rewrite() {

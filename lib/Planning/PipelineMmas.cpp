@@ -1,6 +1,6 @@
 // Unrolls the innermost MMA loops, and starts each MMA before the previous one is awaited.
-// Needs: rings formed, one sequential program. Leaves: at most two MMAs in flight, and none across a
-// back edge, which is the form that ptxas pipelines.
+// Needs: rings formed, one sequential program. Leaves: at most two MMAs in flight, and none across
+// a back edge, which is the form that ptxas pipelines.
 
 #include "Rewriting.h"
 
@@ -14,7 +14,8 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-/// Marks a kernel that has been through this pass, so that its IR can go through the pipeline again.
+/// Marks a kernel that has been through this pass, so that its IR can go through the pipeline
+/// again.
 static constexpr StringLiteral kPipelinedAttr = "pipelined";
 
 /// Puts a loop of `factor` trips at a time before `loop`, which keeps the remainder.
@@ -30,8 +31,8 @@ static void unroll(scf::ForOp loop, int64_t factor) {
         SmallVector<Value> carried(initial);
         for (int64_t trip = 0; trip < factor; ++trip) {
           IRMapping mapping;
-          carried = cloneTrip(body, loop, Int(body, position) + Int(body, step) * trip, carried,
-                              mapping);
+          carried =
+              cloneTrip(body, loop, Int(body, position) + Int(body, step) * trip, carried, mapping);
         }
         scf::YieldOp::create(body, carried);
       });
@@ -39,8 +40,8 @@ static void unroll(scf::ForOp loop, int64_t factor) {
   loop.getInitArgsMutable().assign(unrolled.getResults());
 }
 
-/// The operations between `await` and `next` that fill and wait for slots; nothing if something there
-/// cannot be overtaken.
+/// The operations between `await` and `next` that fill and wait for slots; nothing if something
+/// there cannot be overtaken.
 static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaAwaitOp await) {
   SmallVector<Operation *> feeders;
   for (Operation *op = await; op != next; op = op->getNextNode()) {
@@ -59,7 +60,8 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
   std::optional<SmallVector<Operation *>> feeders = findFeeders(next, await);
   if (!feeders)
     return;
-  SmallVector<Operation *> moving = llvm::filter_to_vector(*feeders, [](Operation *op) { return !isa<ReadOp>(op); });
+  SmallVector<Operation *> moving =
+      llvm::filter_to_vector(*feeders, [](Operation *op) { return !isa<ReadOp>(op); });
   moving.push_back(next);
   // An MMA that only adds to the previous one joins its chain, and needs no result in between.
   bool chains = next.getAcc() == await.getResult() && await->hasOneUse();
@@ -119,7 +121,8 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
       if (loop == work || mmas == 0 || contains<scf::ForOp>(loop))
         continue;
       // Each copy of a pipe.share would take a buffer of its own.
-      int64_t factor = schedule.unroll.value_or(contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4));
+      int64_t factor = schedule.unroll.value_or(
+          contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4));
       factor = std::min(factor, getTripCount(loop).value_or(factor));
       explain(loop, "unroll = {0}: each pass of the loop starts {1} MMAs", factor, factor * mmas);
       if (factor > 1)

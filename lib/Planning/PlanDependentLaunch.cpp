@@ -30,7 +30,8 @@ static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
       continue;
     // A producer that waits for the previous kernel has time to spare until then.
     ImplicitLocOpBuilder builder(copy.getLoc(), copy);
-    prefetches.push_back(PrefetchOp::create(builder, copy.getView(), copy.getIndices(), copy.getAlong(),
+    prefetches.push_back(PrefetchOp::create(builder, copy.getView(), copy.getIndices(),
+                                            copy.getAlong(),
                                             TypeAttr::get(copy.getBuffer().getType()),
                                             getProducer(/*usesTma=*/false, /*early=*/false)));
   }
@@ -66,8 +67,10 @@ struct PlanDependentLaunch : gemmc::impl::PlanDependentLaunchBase<PlanDependentL
     int64_t trips = schedule.prefetch.value_or(0);
     if (scf::ForOp work = getWorkLoop(kernel); work && trips > 0)
       prefetchFirstItem(work, wait, trips);
-    explain(kernel, "dependent_launch = true, prefetch = {0}: only constant views are read before "
-                    "the previous kernel ends", trips);
+    explain(kernel,
+            "dependent_launch = true, prefetch = {0}: only constant views are read before "
+            "the previous kernel ends",
+            trips);
   }
 };
 } // namespace

@@ -171,7 +171,8 @@ private:
 
   LogicalResult refuse(tile::StoreOp store, StringRef why) {
     return store.emitError("`") << getName(store) << "` cannot be stored by "
-                                << stringifyEnum(*schedule.getTransfer(store.getView())) << ": " << why;
+                                << stringifyEnum(*schedule.getTransfer(store.getView())) << ": "
+                                << why;
   }
 
   LogicalResult classify(tile::StoreOp store) {
@@ -237,17 +238,19 @@ private:
     } else if (byTma) {
       how = "by tma";
     }
-    explain(whole, "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
-                   "within staging = {5}",
+    explain(whole,
+            "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
+            "within staging = {5}",
             getName(whole), how, llvm::iterator_range(plan.chunk), plan.teamWarps,
             llvm::iterator_range(plan.share.getShape()), *schedule.staging);
 
     for (tile::StoreOp store : cutIntoChunks(whole, plan.chunk)) {
-      Value map = byTma ? getTensorMap(store, store.getView(), *tma, plan.share.getSwizzle()) : nullptr;
+      Value map =
+          byTma ? getTensorMap(store, store.getView(), *tma, plan.share.getSwizzle()) : nullptr;
       ImplicitLocOpBuilder builder(store.getLoc(), store);
       StagedStoreOp::create(builder, store.getValue(), store.getView(), store.getIndices(),
-                            store.getAccess().along, staging, TypeAttr::get(plan.share), map, store.getWhen(),
-                            nullptr, store.getUntil(), store.getUntilDimAttr())
+                            store.getAccess().along, staging, TypeAttr::get(plan.share), map,
+                            store.getWhen(), nullptr, store.getUntil(), store.getUntilDimAttr())
           .setEviction(schedule.getEviction(store.getView()));
       store.erase();
     }

@@ -23,11 +23,14 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
     return "";
   if (load->getParentOfType<pipe::RoleOp>())
     return "the kernel is already split into roles";
-  auto isOutOfReach = [](Value index) { return isa<TensorType>(index.getType()) && !canComputePointwise(index); };
+  auto isOutOfReach = [](Value index) {
+    return isa<TensorType>(index.getType()) && !canComputePointwise(index);
+  };
   if (access.isGather() && (usesTma(transfer) || access.isBlocked()))
     return "it is indexed by a tile";
   if (llvm::any_of(access.indices, isOutOfReach))
-    return "a producer cannot compute its index tile, which needs more than loads and elementwise work";
+    return "a producer cannot compute its index tile, which needs more than loads and elementwise "
+           "work";
   if (isWritten(access.view))
     return "the kernel also writes it";
   if (access.isBlocked() && feedsMma(load))
@@ -36,13 +39,15 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
   access.shape.assign(buffer.getShape().begin(), buffer.getShape().end());
   // A start that is rounded down is as aligned as 0 is.
   OpBuilder detached(load.getContext());
-  OwningOpRef<arith::ConstantIntOp> zero = arith::ConstantIntOp::create(detached, load.getLoc(), 0, 32);
+  OwningOpRef<arith::ConstantIntOp> zero =
+      arith::ConstantIntOp::create(detached, load.getLoc(), 0, 32);
   if (getFetchAlignment(load) > 1)
     access.indices[*access.getViewDim(buffer.getMinor())] = *zero;
   if (transfer == Transfer::Staged)
     return "";
   if (transfer == Transfer::CpAsync) {
-    int64_t bytes = getCopyVectorWidth(access, buffer, transfer) * tile::getElementBytes(load.getType());
+    int64_t bytes =
+        getCopyVectorWidth(access, buffer, transfer) * tile::getElementBytes(load.getType());
     return bytes >= 4 ? "" : "it has no aligned runs of 4 bytes along the tile's rows";
   }
   int64_t ctas = 1;
@@ -69,7 +74,8 @@ static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
   if (feedsMma(load) && load.getAccess().isGather())
     return {Transfer::Tma, Transfer::CpAsync, Transfer::Direct};
   if (feedsMma(load))
-    return {Transfer::Multicast, Transfer::Tma, Transfer::CpAsync, Transfer::Staged, Transfer::Direct};
+    return {Transfer::Multicast, Transfer::Tma, Transfer::CpAsync, Transfer::Staged,
+            Transfer::Direct};
   // A staged copy would hold up its producer for a whole trip to memory, and gain nothing.
   if (isNeededAmongMmas(load))
     return {Transfer::Tma, Transfer::CpAsync, Transfer::Direct};
@@ -91,7 +97,7 @@ static LogicalResult plan(tile::LoadOp load) {
     return success();
   }
 
-  std::string reason = feedsMma(load) ? "the CTAs of a cluster share the tile"
+  std::string reason = feedsMma(load)            ? "the CTAs of a cluster share the tile"
                        : isNeededAmongMmas(load) ? "the ring fetches it ahead of the MMAs"
                                                  : "no MMA waits for it";
   for (Transfer transfer : getPreferences(load)) {
@@ -101,12 +107,15 @@ static LogicalResult plan(tile::LoadOp load) {
       continue;
     }
     load.setTransfer(transfer);
+    if (!usesTma(transfer) && tile::Schedule::of(load).getEviction(load.getView()))
+      reason += "; only TMA takes its eviction hint";
     pipe::explain(load, "`{0}` loads by {1}: {2}", name, stringifyEnum(transfer), reason);
     bool isEmpty = llvm::is_contained(load.getView().getType().getShape(), 0);
     Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
     if (feedsMma(load) && !usesTma(transfer) && transfer != fast && !isEmpty)
-      emitWarning(load.getLoc(), "`") << name << "` is loaded the slow way, without "
-                                      << (usesTma(fast) ? "TMA" : "cp.async") << ", as " << findObstacle(load, fast);
+      emitWarning(load.getLoc(), "`")
+          << name << "` is loaded the slow way, without " << (usesTma(fast) ? "TMA" : "cp.async")
+          << ", as " << findObstacle(load, fast);
     break;
   }
   return success();
@@ -145,7 +154,8 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
     if (!gathers.empty())
       eraseDeadCode(getOperation());
     for (tile::LoadOp load : collect<tile::LoadOp>(getOperation()))
-      if (isa<TensorType>(load.getType()) && !gathers.contains(load) && !isAddressTile(load) && failed(plan(load)))
+      if (isa<TensorType>(load.getType()) && !gathers.contains(load) && !isAddressTile(load) &&
+          failed(plan(load)))
         return signalPassFailure();
   }
 };

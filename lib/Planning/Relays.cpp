@@ -44,21 +44,24 @@ std::optional<Relay> Relay::find(MmaStartOp start) {
 }
 
 void Relay::carrySlots(RingOp ring, ArrayRef<Value> slots) const {
-  // Uses outlive the loops that are rebuilt to carry more; values do not. So each slot is found again
-  // through a marker that holds it and its MMA side by side.
+  // Uses outlive the loops that are rebuilt to carry more; values do not. So each slot is found
+  // again through a marker that holds it and its MMA side by side.
   OpBuilder builder(ring);
   SmallVector<Operation *> markers;
   auto mark = [&](Value mma, Value slot) {
     builder.setInsertionPoint(ring);
-    markers.push_back(UnrealizedConversionCastOp::create(builder, ring.getLoc(), TypeRange(), {mma, slot}));
+    markers.push_back(
+        UnrealizedConversionCastOp::create(builder, ring.getLoc(), TypeRange(), {mma, slot}));
   };
   for (auto [start, slot] : llvm::zip_equal(starts, slots))
     mark(start->getResult(0), slot);
 
   auto findUse = [](Operation *marker) -> OpOperand & {
-    return *llvm::find_if(marker->getOperand(0).getUses(), [&](OpOperand &use) { return use.getOwner() != marker; });
+    return *llvm::find_if(marker->getOperand(0).getUses(),
+                          [&](OpOperand &use) { return use.getOwner() != marker; });
   };
-  // Each loop variable gets a slot beside it when its first value arrives, which is before it is read.
+  // Each loop variable gets a slot beside it when its first value arrives, which is before it is
+  // read.
   SmallVector<std::pair<Operation *, std::array<unsigned, 2>>> yields;
   for (size_t next = 0; next < markers.size(); ++next) {
     OpOperand &use = findUse(markers[next]);

@@ -45,6 +45,9 @@ public:
     if (schedule.cluster.size() != axes)
       return kernel.emitError("`cluster` needs one entry for each of the work loop's ")
              << axes << " axes";
+    if (schedule.piece && !hasScaledDot())
+      return kernel.emitError(
+          "`piece` is the width of a scaled dot's partial sum, and there is none");
     if (dots.empty())
       resolveWithoutDots();
     else if (failed(resolveDots()))
@@ -108,12 +111,14 @@ private:
   int64_t getRegisterLimit(int64_t warpgroups) {
     tile::Schedule trial = schedule;
     trial.warpgroups = warpgroups;
-    return RegisterPlan::get(getTarget(kernel), trial, /*producerWarps=*/4, /*wanted=*/255).consumer;
+    return RegisterPlan::get(getTarget(kernel), trial, /*producerWarps=*/4, /*wanted=*/255)
+        .consumer;
   }
 
-  /// With partial sums `piece` wide. 
+  /// With partial sums `piece` wide.
   int64_t getRegisterNeed(int64_t warpgroups, int64_t piece, int64_t inFlight) {
-    int64_t partial = hasScaledDot() ? inFlight * piece / 2 + (hasColumnScales() ? piece / 4 : 0) : 0;
+    int64_t partial =
+        hasScaledDot() ? inFlight * piece / 2 + (hasColumnScales() ? piece / 4 : 0) : 0;
     return getSumRegisters(warpgroups) + partial + kSpareRegisters;
   }
 
@@ -125,7 +130,8 @@ private:
         auto load = dyn_cast<tile::LoadOp>(source);
         return load && load.getAccess().isBlocked();
       };
-      return dot && !dependsOn(*schedule.swap ? dot.getLhsScale() : dot.getRhsScale(), isBlockedLoad);
+      return dot &&
+             !dependsOn(*schedule.swap ? dot.getLhsScale() : dot.getRhsScale(), isBlockedLoad);
     });
   }
 
@@ -206,7 +212,8 @@ private:
     explain(dot, "warpgroups = {0}: {1} along wgmma's rows and {2} along its columns", warpgroups,
             tiling.rowGroups, tiling.columnGroups);
     if (schedule.piece)
-      explain(dot, "piece = {0}, in_flight = {1}: with the running sums they need {2} of {3} registers",
+      explain(dot,
+              "piece = {0}, in_flight = {1}: with the running sums they need {2} of {3} registers",
               *schedule.piece, *schedule.inFlight,
               getRegisterNeed(warpgroups, *schedule.piece, *schedule.inFlight),
               getRegisterLimit(warpgroups));

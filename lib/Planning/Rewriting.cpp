@@ -7,7 +7,8 @@ using namespace gemmc;
 
 scf::ForOp gemmc::getWorkLoop(func::FuncOp kernel) {
   for (scf::ForOp loop : kernel.getOps<scf::ForOp>())
-    if (loop.getLowerBound().getDefiningOp<pipe::ClusterIdOp>() && !contains<pipe::PrefetchOp>(loop))
+    if (loop.getLowerBound().getDefiningOp<pipe::ClusterIdOp>() &&
+        !contains<pipe::PrefetchOp>(loop))
       return loop;
   return nullptr;
 }
@@ -93,8 +94,8 @@ ProgramSlice::ProgramSlice(ArrayRef<Operation *> roots) {
 
 static SmallVector<Value> pick(ValueRange values, ArrayRef<unsigned> indices,
                                const IRMapping &mapping = {}) {
-  return llvm::map_to_vector(indices,
-                             [&](unsigned index) { return mapping.lookupOrDefault(values[index]); });
+  return llvm::map_to_vector(
+      indices, [&](unsigned index) { return mapping.lookupOrDefault(values[index]); });
 }
 
 void ProgramSlice::cloneBlock(OpBuilder &builder, Block &block, ArrayRef<unsigned> results,
@@ -120,16 +121,17 @@ void ProgramSlice::clone(OpBuilder &builder, Operation *op, IRMapping &mapping) 
 
   Operation *copy = nullptr;
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    copy = scf::ForOp::create(
-        builder, loop.getLoc(), mapped(loop.getLowerBound()), mapped(loop.getUpperBound()),
-        mapped(loop.getStep()), pick(loop.getInitArgs(), kept, mapping),
-        [&](OpBuilder &body, Location, Value position, ValueRange carried) {
-          mapping.map(loop.getInductionVar(), position);
-          mapping.map(pick(loop.getRegionIterArgs(), kept), carried);
-          cloneBlock(body, *loop.getBody(), kept, mapping);
-        });
+    copy = scf::ForOp::create(builder, loop.getLoc(), mapped(loop.getLowerBound()),
+                              mapped(loop.getUpperBound()), mapped(loop.getStep()),
+                              pick(loop.getInitArgs(), kept, mapping),
+                              [&](OpBuilder &body, Location, Value position, ValueRange carried) {
+                                mapping.map(loop.getInductionVar(), position);
+                                mapping.map(pick(loop.getRegionIterArgs(), kept), carried);
+                                cloneBlock(body, *loop.getBody(), kept, mapping);
+                              });
   } else {
-    copy = scf::IfOp::create(builder, op->getLoc(), ValueRange(pick(op->getResults(), kept)).getTypes(),
+    copy = scf::IfOp::create(builder, op->getLoc(),
+                             ValueRange(pick(op->getResults(), kept)).getTypes(),
                              mapped(op->getOperand(0)), /*addThenBlock=*/false,
                              /*addElseBlock=*/false);
     for (auto [from, to] : llvm::zip_equal(op->getRegions(), copy->getRegions())) {

@@ -20,7 +20,8 @@ template <typename... Ops> bool contains(Operation *root) {
 /// Refuses a kernel that still holds one of `Ops`, which `pass` would have replaced.
 template <typename... Ops> LogicalResult expectDone(func::FuncOp kernel, StringRef pass) {
   if (kernel.isExternal() || contains<Ops...>(kernel))
-    return kernel.emitError("this pass needs a kernel that has been through --") << pass << " first";
+    return kernel.emitError("this pass needs a kernel that has been through --")
+           << pass << " first";
   return success();
 }
 
@@ -42,8 +43,8 @@ bool isMovable(Operation *op);
 LogicalResult hoistAbove(ArrayRef<Operation *> ops, Operation *anchor);
 
 /// Clones one trip of `loop` at the builder, and returns what it yields.
-SmallVector<Value> cloneTrip(OpBuilder &builder, scf::ForOp loop, Value position, ValueRange carried,
-                             IRMapping &mapping);
+SmallVector<Value> cloneTrip(OpBuilder &builder, scf::ForOp loop, Value position,
+                             ValueRange carried, IRMapping &mapping);
 
 /// Makes a store happen only if `condition` holds too.
 void restrictStore(Operation *store, Value condition);

@@ -1,6 +1,6 @@
 // Folds what the planner would otherwise have to see through.
-// Needs: a checked kernel. Leaves: constants folded, transposes folded into loads, no repeated work.
-// A kernel that is already planned is left as its author wrote it.
+// Needs: a checked kernel. Leaves: constants folded, transposes folded into loads, no repeated
+// work. A kernel that is already planned is left as its author wrote it.
 //
 // This runs folders and tile's own patterns only. arith's patterns would bring in operations that
 // the launch plan and the analyses of scalars do not know.

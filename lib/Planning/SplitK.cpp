@@ -1,6 +1,6 @@
 // Gives each CTA along `split_k` a share of the trips of each loop that only accumulates dots.
-// Needs: work distributed. Leaves: a pipe.cluster_sum after each such loop, and stores that only the
-// sums' owners make. Refuses: a split where there is no such loop.
+// Needs: work distributed. Leaves: a pipe.cluster_sum after each such loop, and stores that only
+// the sums' owners make. Refuses: a split where there is no such loop.
 
 #include "Rewriting.h"
 

@@ -51,7 +51,8 @@ static int64_t countThreads(ArrayRef<Operation *> ops, int64_t maxWarps) {
   }
   if (vectors > kWarpThreads * vectorsPerThread)
     return kWarpThreads * llvm::bit_floor(uint64_t(maxWarps));
-  return llvm::any_of(ops, llvm::IsaPred<PrefetchOp>) ? kWarpThreads : std::min(vectors, kWarpThreads);
+  return llvm::any_of(ops, llvm::IsaPred<PrefetchOp>) ? kWarpThreads
+                                                      : std::min(vectors, kWarpThreads);
 }
 
 /// Whether `op` belongs above the roles: a declaration, or a scalar that depends on no role.
@@ -61,8 +62,9 @@ static bool staysAbove(Operation *op, const DenseSet<Operation *> &above) {
   auto isAbove = [&](Value value) {
     return isa<BlockArgument>(value) || above.contains(value.getDefiningOp());
   };
-  return op->getNumResults() == 1 && op->getResult(0).getType().isIntOrFloat() && isMemoryEffectFree(op) &&
-         op->getNumRegions() == 0 && !isa<OwnsSumOp>(op) && llvm::all_of(op->getOperands(), isAbove);
+  return op->getNumResults() == 1 && op->getResult(0).getType().isIntOrFloat() &&
+         isMemoryEffectFree(op) && op->getNumRegions() == 0 && !isa<OwnsSumOp>(op) &&
+         llvm::all_of(op->getOperands(), isAbove);
 }
 
 /// Moves a producer's wait into its work loop, so that it finds its first item before the wait.
@@ -107,7 +109,9 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
     int64_t spareWarps = 4 - (int64_t(effects.size()) - 1);
     for (auto &[producer, own] : effects) {
       ProgramSlice unwaited(own);
-      auto needsWait = [&](Operation *op) { return unwaited.contains(op) && needsPreviousKernel(op); };
+      auto needsWait = [&](Operation *op) {
+        return unwaited.contains(op) && needsPreviousKernel(op);
+      };
       // The consumer always waits, or this kernel could end before the previous one.
       if (!producer || llvm::any_of(collect<Operation *>(kernel), needsWait))
         llvm::append_range(own, waits);

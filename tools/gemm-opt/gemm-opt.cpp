@@ -26,20 +26,25 @@ enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle };
 
 cl::OptionCategory category("gemmc options");
 cl::opt<Output> emit(
-    "emit", cl::desc("Run the whole compiler and write:"), cl::cat(category), cl::init(Output::None),
+    "emit", cl::desc("Run the whole compiler and write:"), cl::cat(category),
+    cl::init(Output::None),
     cl::values(clEnumValN(Output::Pipe, "pipe", "the planned kernel, in the pipe dialect"),
                clEnumValN(Output::Llvm, "llvm", "LLVM IR"), clEnumValN(Output::Ptx, "ptx", "PTX"),
                clEnumValN(Output::Cubin, "cubin", "machine code"),
                clEnumValN(Output::Plan, "plan", "the launch plan"),
-               clEnumValN(Output::Bundle, "bundle", "the last three and --explain's text, in folder -o")));
+               clEnumValN(Output::Bundle, "bundle",
+                          "the last three and --explain's text, in folder -o")));
 cl::opt<bool> explain("explain", cl::desc("Print each choice made, and why"), cl::cat(category));
 cl::opt<bool> report("report", cl::desc("Print what ptxas made of each loop"), cl::cat(category));
-cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"), cl::init("h100"),
-                            cl::cat(category));
+cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"),
+                            cl::init("h100"), cl::cat(category));
 cl::opt<unsigned> maxSharedMemory("max-shared-memory", cl::value_desc("bytes"),
-                                  cl::desc("The most shared memory a CTA may take"), cl::cat(category));
-cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"), cl::desc("The ptxas to run"), cl::cat(category));
-cl::opt<bool> noCubin("no-cubin", cl::desc("Do not run ptxas, nor check its report"), cl::cat(category));
+                                  cl::desc("The most shared memory a CTA may take"),
+                                  cl::cat(category));
+cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"), cl::desc("The ptxas to run"),
+                           cl::cat(category));
+cl::opt<bool> noCubin("no-cubin", cl::desc("Do not run ptxas, nor check its report"),
+                      cl::cat(category));
 cl::opt<bool> skipVerifiers("unsafe-skip-verifiers", cl::desc("For tests only"), cl::Hidden);
 
 LogicalResult complain(const Twine &message) {
@@ -93,7 +98,8 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
   StringRef text = file->getBuffer();
   text.consume_front("\xEF\xBB\xBF");
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBuffer(text, file->getBufferIdentifier()), {});
+  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBuffer(text, file->getBufferIdentifier()),
+                             {});
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
   SourceMgrDiagnosticHandler handler(sources, &context);
@@ -137,7 +143,9 @@ LogicalResult run(int argc, char **argv) {
   if (maxSharedMemory.getNumOccurrences() > 0)
     options.maxSharedMemory = maxSharedMemory;
   if (explain)
-    options.explain = [](Location loc, StringRef choice) { llvm::errs() << formatChoice(loc, choice); };
+    options.explain = [](Location loc, StringRef choice) {
+      llvm::errs() << formatChoice(loc, choice);
+    };
   DialectRegistry registry;
   registerDialects(registry, options);
 

@@ -1,5 +1,5 @@
-// The shared memory and registers that a kernel takes. Planning and verifying share these functions,
-// so a choice is made knowing that it fits.
+// The shared memory and registers that a kernel takes. Planning and verifying share these
+// functions, so a choice is made knowing that it fits.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
@@ -59,7 +59,8 @@ struct RegisterPlan {
                           int64_t producerWarps, int64_t wanted);
 };
 
-/// What a consumer thread holds while MMAs run: their accumulators, and the sums carried round them.
+/// What a consumer thread holds while MMAs run: their accumulators, and the sums carried round
+/// them.
 int64_t getAccumulatorRegisters(func::FuncOp kernel);
 
 /// The registers that a tile or an MMA in flight takes in each thread, by its layout.

@@ -9,7 +9,8 @@ namespace gemmc {
 /// On a lowered kernel: its launch plan, as JSON.
 inline constexpr llvm::StringLiteral kLaunchPlanAttr = "launch_plan";
 
-/// On a kernel: each partial sum gets registers of its own. ptxas needs that where part of one is dead.
+/// On a kernel: each partial sum gets registers of its own. ptxas needs that where part of one is
+/// dead.
 inline constexpr llvm::StringLiteral kFreshSumsAttr = "fresh_sums";
 
 void registerBackendDialects(mlir::DialectRegistry &registry);

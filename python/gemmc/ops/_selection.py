@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
-from ._cost import GPUS, STEP, Gpu, Tiles, estimate_ns, usable_sms
+from ._cost import RATES, STEP, Gpu, Tiles, estimate_ns, usable_sms
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Problem(NamedTuple):
 
     @classmethod
     def of(cls, n: int, k: int, *, sms: int, target: str = "h100", **options: Any) -> _Problem:
-        return cls(n, k, GPUS[target]._replace(sms=sms), **options)
+        return cls(n, k, Gpu(sms, *RATES[target]), **options)
 
     def cost(self, tiles: Tiles, m: int) -> float:
         return estimate_ns(tiles, m, self.n, self.k, self.gpu, self.constant_weights)
