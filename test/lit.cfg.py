@@ -15,7 +15,7 @@ tools = Path(lit_config.params.get("bin", build / "bin")).resolve()
 config.name = "gemmc"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test", ".ptx"]
-config.excludes = ["Inputs", "python"]
+config.excludes = ["Inputs", "data", "python"]
 config.test_source_root = str(tests)
 config.test_exec_root = str(tools.parent / "test")
 

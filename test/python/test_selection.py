@@ -1,0 +1,68 @@
+"""The cost model's choices for the dense kernel."""
+
+import pytest
+
+import gemmc as g
+from gemmc.kernels.dense import dense
+from gemmc.ops import _selection
+
+H100 = {
+    "sms": 132,
+    "shared_memory": 232448,
+    "constant_weights": False,
+    "batch_invariant": False,
+    "out_bytes": 2,
+}
+WEIGHTS = [(7168, 2048), (512, 7168), (28672, 4096), (1000, 1168), (8, 16)]
+MS = [*range(1, 300, 7), *range(300, 9000, 211), 10**6]
+
+
+def first(m, n, k, **options):
+    return next(_selection.rank(m, n, k, **H100 | options))
+
+
+@pytest.mark.parametrize(("n", "k"), WEIGHTS)
+def test_a_short_list_covers_every_m(n, k):
+    cover = _selection.cover(n, k, **H100)
+    assert {first(m, n, k) for m in MS} <= set(cover)
+    assert len(cover) <= 14
+
+
+def test_few_rows_swap_and_narrow_weights_split():
+    assert first(1, 7168, 2048).schedule.swap
+    assert first(16, 512, 7168).schedule.split_k >= 4
+    assert first(4096, 7168, 2048).schedule.split_k == 1
+
+
+def test_the_tile_width_fills_the_last_wave():
+    # 128 x 256 tiles would take three waves here, the last of them a fifth full.
+    assert first(4096, 2112, 7168).bn == 192
+    assert first(512, 7168, 16384).bn == 224
+
+
+def test_the_example_has_the_large_tiles():
+    choice = first(4096, 7168, 2048)
+    assert (choice.bm, choice.bn, choice.schedule.cluster) == (128, 256, (2, 1))
+
+
+@pytest.mark.parametrize(("n", "k"), WEIGHTS)
+def test_batch_invariance_never_splits(n, k):
+    assert {first(m, n, k, batch_invariant=True).schedule.split_k for m in MS} == {1}
+
+
+@pytest.mark.parametrize("sms", [1, 2, 3, 7])
+def test_a_cluster_keeps_within_the_sms(sms):
+    for choice in _selection.cover(512, 7168, **H100 | {"sms": sms}):
+        rows, columns = choice.schedule.cluster
+        assert rows * columns * choice.schedule.split_k <= sms
+
+
+@pytest.mark.parametrize("cap", [64 << 10, 128 << 10])
+def test_choices_fit_a_cap_on_shared_memory(cap):
+    tensors = g.e4m3[256, 1024], g.f32[256, 8], g.e4m3[512, 1024], g.f32[4, 8], None
+    for choice in _selection.cover(512, 1024, **H100 | {"shared_memory": cap}):
+        with g.Target(max_shared_memory=cap):
+            compiled = dense.compile(
+                *tensors, g.bf16[256, 512], BM=choice.bm, BN=choice.bn, schedule=choice.schedule
+            )
+        assert compiled.plan["launches"][0]["shared_memory"] <= cap
