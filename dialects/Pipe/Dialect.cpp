@@ -8,8 +8,8 @@
 
 using namespace gemmc;
 using namespace gemmc::pipe;
-using tile::parseIndices;
-using tile::printIndices;
+using tile::parseIndices; // NOLINT(misc-unused-using-decls): the generated parsers call it.
+using tile::printIndices; // NOLINT(misc-unused-using-decls)
 
 #include "dialects/Pipe/Dialect.cpp.inc"
 #define GET_ATTRDEF_CLASSES

@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
 
     def count_ctas(self, m: int, n: int) -> int:
         rows, columns = self.bm * self.cluster[0], self.bn * self.cluster[1]
-        return cdiv(m, rows) * cdiv(n, columns) * self.cluster_size
+        return int(cdiv(m, rows) * cdiv(n, columns)) * self.cluster_size
 
 
 def usable_sms(sms: int, cluster_size: int) -> int:

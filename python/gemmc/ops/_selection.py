@@ -63,7 +63,7 @@ class _Problem(NamedTuple):
 
     def count_waves(self, tiles: Tiles, m: int) -> int:
         resident = usable_sms(self.gpu.sms, tiles.cluster_size) * tiles.ctas_per_sm
-        return cdiv(tiles.count_ctas(m, self.n), resident)
+        return int(cdiv(tiles.count_ctas(m, self.n), resident))
 
     def fits(self, tiles: Tiles) -> bool:
         area = tiles.bm * tiles.bn
