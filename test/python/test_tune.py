@@ -257,7 +257,7 @@ def test_the_command_line_gives_the_gap_of_scaled_mm(clock, monkeypatch, capsys)
 
     choices = [_selection.Choice(bm, 64, 128, g.Schedule(swap=True)) for bm in (16, 32, 12)]
     monkeypatch.setattr(_selection, "rank", lambda *sizes, **options: iter(choices[:1]))
-    monkeypatch.setattr(_selection, "candidates", lambda *sizes, **options: choices, raising=False)
+    monkeypatch.setattr(_selection, "candidates", lambda *sizes, **options: choices)
     assert _cli.main(["--dense", "5,64,256", "--emulate"]) == 0
     output = capsys.readouterr()
     assert "3 candidates, 1 refused, 0 wrong" in output.err

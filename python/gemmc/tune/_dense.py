@@ -74,7 +74,7 @@ def _submit(
         return Candidate({"BM": choice.bm, "BN": choice.bn, "BK": choice.bk}, choice.schedule)
 
     ranked = list(map(candidate, _selection.rank(m, n, k, **options)))
-    offered = map(candidate, getattr(_selection, "candidates", _selection.rank)(m, n, k, **options))
+    offered = map(candidate, _selection.candidates(m, n, k, **options))
     jobs = {
         c: builder.submit(forms, c.constants | {"CONSTANT_WEIGHTS": constant}, c.schedule)
         for c in (*ranked[:1], *offered)
