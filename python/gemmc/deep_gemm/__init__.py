@@ -1,0 +1,84 @@
+"""DeepGEMM 2.6's Hopper interface on gemmc's kernels.
+
+To make `import deep_gemm` give this package, start the program with
+`PYTHONPATH="$(python -m gemmc.deep_gemm)"`.
+"""
+
+# Every name imported here is public.
+# ruff: noqa: F401
+
+from . import utils
+from ._attention import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
+from ._checks import BLACKWELL as _BLACKWELL
+from ._checks import not_offered as _not_offered
+from ._dense import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    fp8_fp4_gemm_nn,
+    fp8_fp4_gemm_nt,
+    fp8_fp4_gemm_tn,
+    fp8_fp4_gemm_tt,
+    fp8_gemm_nt_skip_head_mid,
+)
+from ._einsum import einsum, fp8_einsum
+from ._k_grouped import k_grouped_bf16_gemm_tn_contiguous, k_grouped_fp8_gemm_nt_contiguous
+from ._m_grouped import (
+    m_grouped_bf16_gemm_nn_contiguous,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp8_fp4_gemm_nn_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_masked,
+)
+from ._settings import (
+    get_compile_mode,
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    set_block_size_multiple_of,
+    set_compile_mode,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+)
+from .utils.layout import *  # noqa: F403
+from .utils.layout import transform_sf_into_required_layout
+from .utils.math import *  # noqa: F403
+
+# Of the interface, which engines compare. gemmc's own is `gemmc.__version__`.
+__version__ = "2.6.1"
+
+fp8_gemm_nt, fp8_gemm_nn = fp8_fp4_gemm_nt, fp8_fp4_gemm_nn
+fp8_gemm_tn, fp8_gemm_tt = fp8_fp4_gemm_tn, fp8_fp4_gemm_tt
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
+m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
+m_grouped_fp8_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
+
+_NOT_OFFERED = {
+    _BLACKWELL: (
+        "k_grouped_fp8_gemm_tn_contiguous",
+        "SymmBuffer",
+        "bf16_mega_moe",
+        "fp8_fp4_mega_moe",
+        "get_symm_buffer_for_mega_moe",
+        "transform_weights_for_mega_moe",
+    ),
+    "gemmc does not call cuBLAS; use torch.matmul": tuple(
+        f"cublaslt_gemm_{layout}" for layout in ("nt", "nn", "tn", "tt")
+    ),
+    "gemmc has no TF32 products": ("tf32_hc_prenorm_gemm",),
+    "gemmc runs on one GPU at a time": ("init_dist", "uneven_all_gather"),
+}
+globals().update(
+    {name: _not_offered(name, why) for why, names in _NOT_OFFERED.items() for name in names}
+)
