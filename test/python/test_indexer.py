@@ -164,7 +164,6 @@ def test_paged_queries_heads_and_depths(device, queries, heads, depth):
     assert_exact(device(paged_indexer_logits, *problem), problem.logits())
 
 
-@slow_loads
 @pytest.mark.parametrize("page", [1, 7, 16, 100, 192, 256])
 def test_page_sizes(device, page):
     problem = Paged.draw([530, 0, page, page + 1], page=page)
@@ -184,7 +183,6 @@ def test_a_batch_of_4096(device):
     assert_exact(out, problem.logits(0))
 
 
-@slow_loads
 @pytest.mark.parametrize("page", [16, 64])
 def test_a_page_outside_the_cache_gives_zeros(device, page):
     problem = Paged.draw([5 * page], page=page)
@@ -234,7 +232,6 @@ def test_any_shares_give_the_right_values(device, count):
     assert_exact(device(paged_indexer_logits, *problem, shares=shares), problem.logits())
 
 
-@slow_loads
 @pytest.mark.parametrize("seed", range(10))
 def test_random_problems(device, seed):
     rng = np.random.default_rng(seed)

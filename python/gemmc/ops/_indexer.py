@@ -129,7 +129,9 @@ def paged_indexer_logits(
     return out
 
 
-def paged_indexer_shares(context_lens: Any, *, heads: int = 64, num_sms: int | None = None) -> Any:
+def paged_indexer_shares(
+    context_lens: Any, *, heads: int = 64, page: int = 64, num_sms: int | None = None
+) -> Any:
     """How `paged_indexer_logits` should split these contexts among the SMs.
 
     One result serves every layer of a step. Shares made for other arguments only cost speed.
@@ -137,18 +139,21 @@ def paged_indexer_shares(context_lens: Any, *, heads: int = 64, num_sms: int | N
     Args:
         context_lens: int32 `[B, Q]`.
         heads: H.
+        page: The keys in a page.
         num_sms: The most SMs to use.
     """
     batch, queries = _shape(context_lens, "context_lens", 2)
     heads, num_sms = count_in("heads", heads, 1, _MAX_HEADS), _checked_sms(num_sms)
+    gathers = count_in("page", page, 1, _MAX_PAGE) % KEYS != 0
     if batch == 0:
         return empty(context_lens, (2, 0), "i32")
     ranges, call = (None, None, context_lens, _MAX_KEYS), bind(context_lens)
-    key = (call.key, heads, num_sms, _targets())
+    key = (call.key, heads, gathers, num_sms, _targets())
     if (known := _balances.get(key)) is None:
         _check_queries("context_lens", queries)
         device = _target.restricted(_runtime.device_of(call, ["context_lens"]))
-        choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), device.shared_memory))
+        room = device.shared_memory
+        choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), room, gathers=gathers))
         count = _count_shares(choice, device, num_sms)
         known = remember(_balances, key, (_load_balance(ranges, choice, device), count))
     shares = empty(context_lens, (2, known[1]), "i32")

@@ -89,7 +89,9 @@ def rank(
         queries = tiling.group * tiling.heads * row
         # Contiguous keys may come with a mask.
         slot = KEYS * (row + (4 * tiling.group if tokens is None else 0))
-        for ctas in range(best.ctas, best.ctas // 2, -1):
+        # The warps that gather need registers too.
+        most = best.ctas - 1 if gathers and best.ctas > 2 else best.ctas
+        for ctas in range(most, most // 2, -1):
             room = min(shared_memory, _SM_BYTES // ctas - _RESERVED_BYTES) - _SPARE_BYTES - queries
             # Several tokens change their order on the way, and so need a second buffer.
             second = queries if tiling.group > 1 else 0
