@@ -319,3 +319,17 @@ def test_pytorch_tensors_on_the_emulator():
 
 def test_the_manual():
     run_page("indexer.md", "python")
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("mqa", (9, 70)), ("paged", (2, 2, 70))])
+def test_the_benchmark_checks_what_it_times(monkeypatch, kind, shape):
+    pytest.importorskip("torch")
+    from gemmc.bench import _data, _timing, _work
+
+    monkeypatch.setattr(_timing, "ROTATED_BYTES", 1)
+    work = _work.load_kind(kind).workload(shape, ["gemmc"], _data.Pool("cpu"))
+    ours = work.contenders["gemmc"]
+    on_emulator(ours.variants["default"], 0)
+    assert _data.relative_error(ours.result(), ours.expected()) < 1e-5
+    work.output[0, 0] = np.nan
+    assert np.isnan(_data.relative_error(ours.result(), ours.expected()))

@@ -22,16 +22,18 @@ class _Tuning(NamedTuple):
     stages: int
     """0 leaves them to the compiler."""
     setup: int
-    unroll: int = 1
-    evicts: bool = False
-    ahead: bool = True
+    streams: bool = False
+    """For work that memory bounds: keys leave L2 first, and only they are worth fetching ahead."""
 
 
 # Two warpgroups take turns on the tensor cores. Lone ones, listed by their most columns, need as
 # many CTAs as the registers hold.
-_PAIRED = _Tuning(1, 8, 2)
-_LONE = {64: _Tuning(5, 3, 2), 128: _Tuning(3, 3, 2), 256: _Tuning(2, 8, 2)}
-_IN_PASSES = _Tuning(3, 0, 0)
+_PAIRED = _Tuning(ctas=1, stages=4, setup=2)
+_LONE = {
+    64: _Tuning(ctas=5, stages=2, setup=1, streams=True),
+    128: _Tuning(ctas=3, stages=3, setup=3, streams=True),
+    256: _Tuning(ctas=2, stages=4, setup=4),
+}
 
 
 class Choice(NamedTuple):
@@ -57,10 +59,10 @@ def _choice(tiling: Tiling, tuning: _Tuning, by_tma: Collection[str] = ()) -> Ch
         ctas_per_sm=tuning.ctas,
         stages=tuning.stages or None,
         in_flight=tiling.pieces,
-        unroll=tuning.unroll,
+        unroll=1,
         prefetch=0,
         transfers=dict.fromkeys(by_tma, "tma") or None,
-        eviction={"k": "first", "k_scale": "first"} if tuning.evicts else None,
+        eviction={"k": "first", "k_scale": "first"} if tuning.streams else None,
     )
     return Choice(tiling, schedule, tuning.setup)
 
@@ -86,6 +88,8 @@ def rank(
             continue
         columns = own * tiling.heads
         best = _PAIRED if warpgroups > 1 else _LONE[min(top for top in _LONE if columns <= top)]
+        # Every group reads the same contiguous keys, so they should stay in L2.
+        best = best if tokens else best._replace(streams=False)
         queries = tiling.group * tiling.heads * row
         # Contiguous keys may come with a mask.
         slot = KEYS * (row + (4 * tiling.group if tokens is None else 0))
@@ -95,7 +99,7 @@ def rank(
             room = min(shared_memory, _SM_BYTES // ctas - _RESERVED_BYTES) - _SPARE_BYTES - queries
             # Several tokens change their order on the way, and so need a second buffer.
             second = queries if tiling.group > 1 else 0
-            ahead = by_tma if best.ahead and room - second >= 3 * slot else ()
+            ahead = by_tma if not best.streams and room - second >= 3 * slot else ()
             # Shallower keys need more slots to keep as many bytes in flight.
             stages = min(best.stages * 128 // depth, (room - (second if ahead else 0)) // slot)
             if stages >= 2:
@@ -103,4 +107,5 @@ def rank(
                 yield _choice(tiling, tuning, ahead)
     # One token's heads go in passes, through two slots if there is room.
     fitting = (shared_memory - _SPARE_BYTES - KEYS * row) // (2 * row) // 8 * 8
-    yield _choice(_tiling(1, 1, max(1, min(fitting, heads, 64))), _IN_PASSES)
+    for ctas in (3, 2, 1):
+        yield _choice(_tiling(1, 1, max(1, min(fitting, heads, 64))), _Tuning(ctas, 0, 0))
