@@ -13,10 +13,10 @@ from pathlib import Path
 
 from . import _chart, _host, _machine, _report, _results
 from ._results import Results, shape_text
-from ._work import KINDS, OURS, PEERS, BenchError, Case, Shape, describe, load_kind
+from ._work import KINDS, OURS, PEERS, REFERENCES, BenchError, Case, Shape, describe, load_kind
 
 _PROGRAM = "python -m gemmc.bench"
-_RIVALS = (*PEERS, "unscaled")
+_RIVALS = (*PEERS, *REFERENCES)
 _DEFAULT_SUITES = ("baseline", "large")
 
 

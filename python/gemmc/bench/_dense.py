@@ -77,7 +77,7 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     sets, rotation = dense_sets(pool, *shape)
     expected = functools.cache(lambda: dense_reference(sets[0]))
     contenders = {}
-    for name in names:
+    for name in filter(_VARIANTS.__contains__, names):
         variants = _VARIANTS[name](sets)
         if name == "unscaled":
             unscaled = functools.cache(lambda: sets[0].a.double() @ sets[0].b.double().T)

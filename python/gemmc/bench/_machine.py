@@ -16,7 +16,9 @@ _MODULES = {
     "deepgemm": "deep_gemm",
     "cublaslt": "torch",
     "triton": "triton.tools.tensor_descriptor",
+    "torch": "torch",
     "unscaled": "torch",
+    "bf16": "torch",
 }
 _WITHOUT_GPU = "Without one, --from-json prints and charts saved results."
 

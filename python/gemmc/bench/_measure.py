@@ -82,7 +82,8 @@ def _checked_graph(
     def check(run: Callable[[], object], how: str) -> float:
         work.output.fill_(float("nan"))
         run()
-        error = relative_error(work.output, contender.expected())
+        result = contender.result() if contender.result else work.output
+        error = relative_error(result, contender.expected())
         if not error <= contender.tolerance:
             raise _WrongResult(f"relative error {error:.2e} {how}, over {contender.tolerance:.0e}")
         return error

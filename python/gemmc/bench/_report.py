@@ -65,6 +65,10 @@ def _case_section(cases: Sequence[CaseResult]) -> list[str]:
         notes.append("Columns marked * are with `constant_weights=True`.")
     if "unscaled" in names:
         notes.append("Unscaled FP8 (cuBLASLt, one scale a tensor) is an easier job, and no peer.")
+    if "bf16" in names:
+        notes.append(
+            "cuBLAS BF16 multiplies operands that were widened beforehand, and is no peer."
+        )
     return ["### Cases", "\n".join(notes), _table(header, rows)]
 
 

@@ -16,7 +16,19 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-KINDS = {"dense": "._dense"}
+KINDS = {
+    "dense": "._dense",
+    "scales32": "._scales32",
+    "wgrad": "._wgrad",
+    "contig": "._contig",
+    "offsets": "._offsets",
+    "masked": "._masked",
+    "moe": "._moe",
+    "mqa": "._mqa",
+    "paged": "._paged",
+    "quantize": "._quantize",
+    "argmin": "._argmin",
+}
 
 # Every contender's key in the JSON and on the command line, and its heading in tables.
 LABELS = {
@@ -25,11 +37,14 @@ LABELS = {
     "deepgemm": "DeepGEMM",
     "cublaslt": "cuBLASLt",
     "triton": "Triton",
+    "torch": "PyTorch",
     "unscaled": "unscaled FP8",
+    "bf16": "cuBLAS BF16",
 }
 OURS = ("gemmc", "gemmc_constant")
-# Unscaled FP8 does an easier job, so it is shown but never counts as the fastest peer.
-PEERS = ("deepgemm", "cublaslt", "triton")
+PEERS = ("deepgemm", "cublaslt", "triton", "torch")
+# These do another job, so they are shown but never count as the fastest peer.
+REFERENCES = ("unscaled", "bf16")
 
 # Rounding to BF16 alone gives 1.7e-3.
 TOLERANCE = 2e-3
@@ -53,6 +68,8 @@ class Contender:
     variants: Mapping[str, Call]
     expected: Callable[[], Tensor]
     tolerance: float = TOLERANCE
+    result: Callable[[], Tensor] | None = None
+    """What to check after call 0, where that is not simply the workload's `output`."""
 
 
 @dataclass(frozen=True)
