@@ -73,10 +73,10 @@ class _GpuArray(ctypes.Structure):
     )
 
     def __init__(self, address, array):
-        code = {"float32": 2, "bfloat16": 4, "float8_e4m3fn": 10}[array.dtype.name]
+        codes = {"int8": 0, "int32": 0, "float32": 2, "bfloat16": 4, "float8_e4m3fn": 10}
         counts = ctypes.c_int64 * array.ndim
         strides = counts(*(stride // array.itemsize for stride in array.strides))
-        dtype = (code, 8 * array.itemsize, 1, 0)
+        dtype = (codes[array.dtype.name], 8 * array.itemsize, 1, 0)
         super().__init__(address, (2, 0), array.ndim, dtype, counts(*array.shape), strides)
 
     def __dlpack_device__(self):

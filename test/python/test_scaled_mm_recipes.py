@@ -95,6 +95,7 @@ def test_operands_of_16_bits(device, m, dtype):
 
 
 @slow_loads
+@pytest.mark.filterwarnings("ignore:scaled_mm passes over")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_recipes(device, seed):
     rng = np.random.default_rng(seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -104,7 +105,10 @@ def rank(
     # The scales of an FP8 result need whole blocks of it in a tile.
     narrow = 128 if out.dtype in FP8 else 64
     has_scales = b_scale.kind != "none" and recipe.block[1] is not None
-    scales_each_column = has_scales and (recipe.block[0] == 1 or recipe.offset[0] % 8 != 0)
+    # A scale holds for this many columns, and this much of K.
+    width = math.gcd(recipe.block[0] or 0, recipe.offset[0]) if has_scales else 256
+    run = math.gcd(recipe.block[1] or 0, recipe.offset[1], depth) if has_scales else depth
+    scales_each_column = width < 8
 
     def choice(bm: int, bn: int, bk: int = depth, **schedule: Any) -> Choice:
         return Choice(bm, bn, bk, Schedule(**schedule))
@@ -114,18 +118,27 @@ def rank(
 
     pair = (*[1] * len(batch), 2, 1) if sms > 1 and m > 128 else None
     if m > 64:
-        if tiles(128, 256) >= 0.8 * sms and not scales_each_column:
+        if tiles(128, 256) >= 0.8 * sms and width >= 64 and run == depth:
             yield choice(128, 256, cluster=pair)
+        # Reading the columns' scales is then the limit, and a tall tile shares them.
+        if tiles(256, 64) >= 0.8 * sms and scales_each_column and 2 * run < depth and narrow == 64:
+            yield choice(256, 64, cluster=pair)
         if tiles(128, 128) >= 0.5 * sms:
-            yield choice(128, 128, cluster=pair, in_flight=1 if scales_each_column else None)
+            # All the scales of a step are held in registers at once.
+            bk = min(depth, 2 * run) if scales_each_column else depth
+            yield choice(128, 128, bk, cluster=pair, in_flight=1 if scales_each_column else None)
     if m > 32:
         yield choice(64, narrow)
     else:
-        rows = 16 if m <= 16 else 32
+        rows = 16 if m <= 16 or (scales_each_column and run < depth) else 32
         split = 1
         while split < 8 and tiles(rows, narrow) * split < sms and k >= 8 * split * depth:
             split *= 2
         split = 1 if batch_invariant or sms < 8 else split
-        yield choice(rows, narrow, swap=True, split_k=split, ctas_per_sm=2)
+        bk = 2 * depth if run < depth and (rows, narrow) == (16, 64) and k >= 1024 else depth
+        hints = {"b": "first"} if m <= rows else None
+        yield choice(
+            rows, narrow, bk, swap=True, split_k=split, ctas_per_sm=128 // narrow, eviction=hints
+        )
     for bk in (depth, depth // 2, depth // 4):
         yield choice(16, narrow, bk, swap=True)

@@ -135,16 +135,31 @@ def _is_column_major(x: Argument) -> bool:
 
 
 def _tilings(rows: int, columns: int | None, x: Argument) -> Iterator[Tiling]:
-    k = x.shape[-1]
+    m, k = x.shape[-2:]
+
+    def tiling(bm: int, bk: int, run: int = 1, **schedule: Any) -> Tiling:
+        return Tiling({"BM": bm, "BK": bk, "RUN": run}, Schedule(**schedule))
+
+    # Many CTAs keep memory busy, but leave registers only for packed vectors of 16-bit elements.
+    is_packed = (
+        x.dtype != "f32"
+        and x.address % MAX_ALIGNMENT == k % 128 == 0
+        and all(stride == 1 or stride % 8 == 0 for stride in x.strides)
+        and 1 in x.strides[-2:]
+    )
     if _is_column_major(x):
-        yield Tiling(
-            {"BM": max(rows, 64), "BK": 128, "RUN": 8}, Schedule(warpgroups=1 + (rows > 64))
-        )
+        if is_packed and m % 128 == 0 and columns is not None:
+            yield tiling(128, 128, 16, warpgroups=1, ctas_per_sm=3)
+        yield tiling(max(rows, 64), 128, 8, warpgroups=1 + (rows > 64))
     elif columns is None:
         width = min(max(1 << (k - 1).bit_length(), 256), 4096)
-        yield Tiling({"BM": 4096 // width, "BK": width, "RUN": 1}, Schedule())
+        if is_packed and width == 4096:
+            yield tiling(1, width, ctas_per_sm=8)
+        yield tiling(4096 // width, width)
     else:
-        yield Tiling({"BM": max(rows, 32), "BK": 128, "RUN": 1}, Schedule())
+        if is_packed and rows == 128:
+            yield tiling(rows, 128, warpgroups=4, ctas_per_sm=2)
+        yield tiling(max(rows, 32), 128)
 
 
 def _prepare(

@@ -76,8 +76,10 @@ def _explain_bad_input(call: Call) -> None:
 def _tilings(groups: int | None, m: int, n: int, sms: int) -> Iterator[Tiling]:
     lead = () if groups is None else (1,)
     pair = (*lead, 2, 1) if sms > 1 and m > 128 else None
-    if (groups or 1) * cdiv(m, 128) * cdiv(n, 192) >= sms:
-        yield Tiling({"BM": 128, "BN": 192}, Schedule(cluster=pair, piece=96, in_flight=1))
+    narrow, wide = (cdiv((groups or 1) * cdiv(m, 128) * cdiv(n, bn), sms) for bn in (128, 256))
+    # A wide tile takes a little less time than two narrow ones.
+    if 1.9 * wide < narrow:
+        yield Tiling({"BM": 128, "BN": 256}, Schedule(cluster=pair, in_flight=1))
     yield Tiling({"BM": 128, "BN": 128}, Schedule(cluster=pair, in_flight=1))
     yield Tiling({"BM": 64, "BN": 64}, Schedule())
 
