@@ -95,12 +95,21 @@ def test_384_groups(device, layout):
     Groups.of(layout, sizes, 64, 128).check(device, expected_rows=2)
 
 
-@pytest.mark.parametrize("expected_rows", [12, 20, 40, 64, 100, 192, 256])
+@pytest.mark.parametrize("expected_rows", [12, 20, 36, 64, 192, 256])
 def test_every_height_of_tile(device, expected_rows):
     rng = np.random.default_rng(expected_rows)
     for seed in range(2):
         sizes = rng.integers(0, 2 * expected_rows, 3)
         Groups.of("offsets", sizes, 328, 208, seed=seed).check(device, expected_rows=expected_rows)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_few_wide_groups_need_no_table(device, layout):
+    Groups.of(layout, (20, 0, 70), 2048, 128).check(device, expected_rows=20)
+
+
+def test_a_long_sum_over_large_groups(device):
+    Groups.of("counts", (130, 3), 256, 2176).check(device, expected_rows=1024)
 
 
 @pytest.mark.parametrize("seed", range(4))

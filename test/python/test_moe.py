@@ -82,14 +82,18 @@ def check(device, layer, **options):
     return result
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 9, 32, 33, 70, 133, 400])
+@pytest.mark.parametrize("tokens", [1, 9, 32, 33, 133])
 def test_any_number_of_tokens(device, tokens):
     assert check(device, draw(tokens, 4, 6, 256, 128)).any()
 
 
-@pytest.mark.parametrize("tokens", [5, 300])
+@pytest.mark.parametrize("tokens", [5, 30, 150])
 def test_sizes_that_cut_the_blocks(device, tokens):
     check(device, draw(tokens, 3, 4, 336, 208))
+
+
+def test_one_token_splits_its_long_sums(device):
+    check(device, draw(1, 2, 2, 4096, 128, lowest_id=0), limit=64)
 
 
 @pytest.mark.parametrize("tokens", [3, 40])

@@ -29,20 +29,6 @@ def items(tiles: Any, bounds: Any, height: int, columns: Any, counted: bool) -> 
                 yield group, m, n
 
 
-def products(x: Any, w: Any, group: Any, m: g.Block, n: g.Block, parts: int) -> list[Any]:
-    """Each of `parts` equal parts of the rows, with its sum. An empty part costs no MMAs."""
-    batch, height = (group,) * (len(x.shape) - 2), m.size // parts
-    spans = [g.span(m.start + part * height, height, stop=m.stop) for part in range(parts)]
-    sums = [g.accumulator(span, n) for span in spans]
-    for k in g.steps(K, 128):
-        weights = w[group, n, k].T
-        sums[0] += g.dot(x[(*batch, spans[0], k)], weights)
-        for part in range(1, parts):
-            with g.when(spans[part].start < m.stop):
-                sums[part] += g.dot(x[(*batch, spans[part], k)], weights)
-    return list(zip(spans, sums, strict=True))
-
-
 @g.kernel
 def grouped(
     a: fp8[R, K],
@@ -56,13 +42,14 @@ def grouped(
     *,
     BM: int,
     BN: int,
-    PARTS: int = 1,
 ) -> None:
     """The groups' rows lie one after another."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
     for group, m, n in items(tiles, offsets, BM, g.blocks(N, BN), counted=False):
-        for rows, acc in products(x, w, group, m, n, PARTS):
-            out[rows, n] = acc if bias is None else acc + bias[group, n]
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, 128):
+            acc += g.dot(x[m, k], w[group, n, k].T)
+        out[m, n] = acc if bias is None else acc + bias[group, n]
 
 
 @g.kernel
@@ -78,12 +65,13 @@ def masked(
     *,
     BM: int,
     BN: int,
-    PARTS: int = 1,
 ) -> None:
     """Each group has room for R rows, and uses the first few."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
     for group, m, n in items(tiles, counts, BM, g.blocks(N, BN), counted=True):
         # Spelling out that tiles start at multiples of BM lets TMA carry `a_scale`.
         m = g.span(m.start // BM * BM, BM, stop=m.stop)
-        for rows, acc in products(x, w, group, m, n, PARTS):
-            out[group, rows, n] = acc if bias is None else acc + bias[group, n]
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, 128):
+            acc += g.dot(x[group, m, k], w[group, n, k].T)
+        out[group, m, n] = acc if bias is None else acc + bias[group, n]

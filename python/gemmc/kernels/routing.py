@@ -15,7 +15,7 @@ from .grouped import real
 from .quantize import quantized
 from .tiling import Table, integer, write_tiles
 
-T, P, C = (g.Size(name, dynamic=True) for name in "TPC")
+T, P, C, R = (g.Size(name, dynamic=True) for name in "TPCR")
 H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "TOP", "ALL"))
 
 
@@ -29,11 +29,20 @@ def experts_of(ids: g.View, expert_map: Any, token: Any, choice: Any) -> g.Tile:
     return g.where(known & (expert >= 0) & (expert < E), expert, E).to(g.i32)
 
 
-def copy_token(x: g.View, token: Any, h: g.Block, places: Any, rows: Any, scales: Any) -> None:
-    """Quantises part of a token once, and stores it at each of its places."""
+def send_token(
+    x: g.View, token: Any, h: g.Block, places: Any, rows: Any, scales: Any, sources: Any
+) -> None:
+    """Quantises part of a token, and stores it at each of its places.
+
+    With `sources`, it is stored once, in the token's own row, and its places name that row.
+    """
     values, scale = quantized(x[token, h].reshape(-1, 128), g.e4m3, 1, 128)
-    for place in places:
-        rows[place, h], scales[place, h // 128] = values.to(g.e4m3).reshape(-1), scale.reshape(-1)
+    for row in places if sources is None else [token]:
+        rows[row, h], scales[row, h // 128] = values.to(g.e4m3).reshape(-1), scale.reshape(-1)
+    if sources is not None:
+        with g.when(h.start == 0):
+            for place in places:
+                sources[place] = token
 
 
 @g.kernel
@@ -43,8 +52,9 @@ def route_few(
     expert_map: integer[ALL] | None,
     places: g.i32[T, TOP],
     tiles: Table,
-    rows: g.e4m3[P, H],
-    scales: g.f32[P, g.cdiv(H, 128)],
+    rows: g.e4m3[R, H],
+    scales: g.f32[R, g.cdiv(H, 128)],
+    sources: g.i32[P] | None,
     *,
     E: int,
     BM: int,
@@ -62,7 +72,7 @@ def route_few(
             own = experts_of(ids, expert_map, token, choice)
             own_key = own * PAIRS + token * TOP + choice
             found = g.where(own < E, (key[None, :] < own_key[:, None]).sum(axis=1), -1)
-            copy_token(x, token, g.span(part * BH, BH, stop=H), [found], rows, scales)
+            send_token(x, token, g.span(part * BH, BH, stop=H), [found], rows, scales, sources)
             with g.when(part == 0):
                 places[token, :] = found
         with g.when(item == 0):
@@ -120,8 +130,9 @@ def route_many(
     firsts: g.i32[E + 1, C],
     ranks: g.i32[T, TOP],
     places: g.i32[T, TOP],
-    rows: g.e4m3[P, H],
-    scales: g.f32[P, g.cdiv(H, 128)],
+    rows: g.e4m3[R, H],
+    scales: g.f32[R, g.cdiv(H, 128)],
+    sources: g.i32[P] | None,
     *,
     E: int,
     BH: int,
@@ -134,7 +145,7 @@ def route_many(
             expert = experts_of(ids, expert_map, token, choice)
             first = firsts[expert, (token * TOP + choice) // CHUNK]
             found.append(g.where(expert < E, first + ranks[token, choice], -1))
-        copy_token(x, token, h, found, rows, scales)
+        send_token(x, token, h, found, rows, scales, sources)
         with g.when(h.index == 0):
             for choice, place in enumerate(found):
                 places[token, choice] = place

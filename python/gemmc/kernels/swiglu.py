@@ -11,7 +11,7 @@ from .grouped import fp8, real, scale
 from .quantize import quantized
 from .tiling import Table, read_tile
 
-R = g.Size("R", dynamic=True)
+T, R = g.Size("T", dynamic=True), g.Size("R", dynamic=True)
 E, F, H = g.Size("E"), g.Size("F"), g.Size("H")
 
 
@@ -24,8 +24,9 @@ def activated(gate: Any, up: Any, alpha: float, beta: float, limit: float | None
 
 @g.kernel
 def swiglu(
-    a: fp8[R, H],
-    a_scale: scale[R, g.cdiv(H, 128)],
+    a: fp8[T, H],
+    a_scale: scale[T, g.cdiv(H, 128)],
+    sources: g.i32[R] | None,
     b: fp8[E, 2 * F, H],
     b_scale: scale[E, g.cdiv(2 * F, 128), g.cdiv(H, 128)],
     bias: real[E, 2 * F] | None,
@@ -36,12 +37,14 @@ def swiglu(
     BM: int,
     ACTIVATION: tuple[float, float, float | None] = (1.0, 0.0, None),
 ) -> None:
+    """Row `r` of the result comes from row `sources[r]` of `a`, or else from row `r`."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
     for number, f in g.work(tiles[0, 0], g.blocks(F, 128)):
         expert, m = read_tile(tiles, number, BM)
+        rows = m if sources is None else sources[m]
         gate, up = g.accumulator(m, f), g.accumulator(m, f)
         for k in g.steps(H, 128):
-            tokens = x[m, k]
+            tokens = x[rows, k]
             gate += g.dot(tokens, w[expert, f, k].T)
             up += g.dot(tokens, w[expert, f + F, k].T)
         if bias is not None:

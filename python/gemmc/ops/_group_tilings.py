@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import _compiler
 from .._errors import CompileError
 from ..lang._schedule import Schedule
+from ..lang._sizes import cdiv
 
 _Plan = TypeVar("_Plan")
 
@@ -16,27 +17,70 @@ class Tiling(NamedTuple):
     bm: int
     bn: int
     schedule: Schedule
-    parts: int = 1
-    """Parts of a tile's rows that are skipped when empty."""
     listed: bool = True
     """Whether a kernel first lists the tiles. If not, one CTA takes all the rows of a group."""
+    gathers: bool = False
+    """Whether an expert's tokens are read where they lie, and not from a sorted copy."""
 
 
-def for_product(rows: float, groups: int, n: int, k: int, sms: int) -> Iterator[Tiling]:
+_READ_ONCE = {"b": "first"}
+_SMALLEST = Tiling(16, 64, Schedule())
+
+
+def _height(rows: float, heights: Iterable[int]) -> int:
+    """The least height that holds the rows, or else the one that multiplies fastest."""
+    return next((height for height in heights if rows <= height), 128)
+
+
+def _wide(height: int, width: int, sms: int, **options: Any) -> Tiling:
+    """Two CTAs side by side share a tile's rows, so they never straddle two groups."""
+    return Tiling(height, width, Schedule(cluster=(1, min(sms, 2)), stages=4, **options))
+
+
+def for_product(
+    rows: float, groups: int, n: int, k: int, sms: int, *, by_ids: bool
+) -> Iterator[Tiling]:
     """Tilings for groups of about `rows` rows, from the best to the smallest."""
-    if rows > 48:
-        yield Tiling(128, 256, Schedule(cluster=(1, min(sms, 2)), prefetch=0))
-    yield Tiling(32, 64, Schedule(prefetch=0))
+    most = 1.3 * rows
+    height = _height(most, (16, 32, 48, 96))
+    if height <= 32:
+        # Listing costs a launch, which pays only if work would otherwise be spread unevenly.
+        is_even = groups <= 32 and rows >= 8 and n >= 2048
+        yield Tiling(height, 64, Schedule(ctas_per_sm=2, eviction=_READ_ONCE), listed=not is_even)
+    elif height == 48:
+        yield Tiling(height, 128, Schedule(eviction=_READ_ONCE))
+    elif height == 96:
+        yield _wide(height, 256, sms)
+    elif 192 < most <= 256 and not by_ids:
+        yield _wide(256, 128, sms)
+    elif rows >= 512 and k >= 2048:
+        yield _wide(128, 256, sms, unroll=8)
+    else:
+        yield _wide(128, 256, sms, band=16)
+    if height > 48:
+        yield Tiling(64, 128, Schedule())
+    yield _SMALLEST
 
 
 def for_experts(
     pairs: int, experts: int, h: int, f: int, sms: int
 ) -> Iterator[tuple[Tiling, Tiling]]:
     """Tilings of one height for the gate and up projections, and for the down projection."""
-    if pairs > 48 * experts:
-        wide = Tiling(128, 256, Schedule(cluster=(1, min(sms, 2)), prefetch=0))
-        yield wide, wide
-    yield Tiling(16, 256, Schedule(prefetch=0)), Tiling(16, 64, Schedule(prefetch=0))
+    mean = pairs / experts
+    # Under random routing, few experts get more than this.
+    height = _height(mean + 2.5 * mean**0.5, (8, 16, 32, 48))
+    if height == 128:
+        yield _wide(height, 256, sms), _wide(height, 256 if f > 256 else 128, sms)
+    else:
+        is_sparse = 4 * min(pairs, experts) * cdiv(f, 128) <= sms and h >= 4096
+        schedule = Schedule(split_k=2 if is_sparse else 1, eviction=_READ_ONCE)
+        yield (
+            Tiling(height, 256, schedule, gathers=pairs > 64),
+            Tiling(
+                height, 128, Schedule(ctas_per_sm=2 if height <= 16 else 1, eviction=_READ_ONCE)
+            ),
+        )
+    yield _SMALLEST, _SMALLEST
 
 
 def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None]) -> _Plan:

@@ -121,7 +121,7 @@ def grouped_scaled_mm(
         return out
     most = a.shape[0] / groups if counts is None else a.shape[1]
     rows = most if expected_rows is None else expected_rows
-    choices = _group_tilings.for_product(rows, groups, n, k, sms)
+    choices = _group_tilings.for_product(rows, groups, n, k, sms, by_ids=group_ids is not None)
     remember(_tilings, key, first_that_fits("grouped_scaled_mm", choices, run))
     return out
 
@@ -170,7 +170,6 @@ def multiply(
         *(a, a_scale, b, b_scale, bias, bounds, tiles, out),
         BM=height,
         BN=tiling.bn,
-        PARTS=tiling.parts,
         schedule=tiling.schedule,
         num_sms=num_sms,
     )
@@ -182,9 +181,14 @@ def most_tiles(rows: int, groups: int, height: int) -> int:
 
 
 def _tiles_by_ids(like: Any, ids: Any, groups: int, height: int, num_sms: int | None) -> Any:
-    rows, window = ids.shape[0], max(_WINDOW, height)
-    counts, tiles = empty(like, (cdiv(rows, window),), "i32"), empty(like, (rows + 1, 3), "i32")
-    options: dict[str, Any] = {"BM": height, "WINDOW": window, "GROUPS": groups, "num_sms": num_sms}
+    rows = ids.shape[0]
+    counts, tiles = empty(like, (cdiv(rows, _WINDOW),), "i32"), empty(like, (rows + 1, 3), "i32")
+    options: dict[str, Any] = {
+        "BM": height,
+        "WINDOW": _WINDOW,
+        "GROUPS": groups,
+        "num_sms": num_sms,
+    }
     tables.count_runs(ids, counts, **options)
     tables.tiles_from_runs(ids, counts, tiles, **options)
     return tiles

@@ -155,13 +155,16 @@ def _quantised_rows(like: Any, count: int, width: int) -> tuple[Any, Any]:
     return _rows(like, count, width, "e4m3"), scales
 
 
-def route(layer: Layer, height: int, num_sms: int | None) -> tuple[Any, Any, tuple[Any, Any]]:
-    """Each pair's place, the table of tiles, and the quantised tokens in order of expert."""
+def route(layer: Layer, tiling: Tiling, num_sms: int | None) -> tuple[Any, Any, tuple[Any, ...]]:
+    """Each pair's place, the table of tiles, and the tokens' values, scales and sources."""
     x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
-    pairs, h = math.prod(ids.shape), x.shape[1]
+    pairs, h, height = math.prod(ids.shape), x.shape[1], tiling.bm
     places = empty(x, ids.shape, "i32")
     tiles = empty(x, (most_tiles(pairs, experts, height) + 1, 3), "i32")
-    tokens = _quantised_rows(x, pairs, h)
+    if tiling.gathers:
+        tokens = *_quantised_rows(x, x.shape[0], h), empty(x, (pairs,), "i32")
+    else:
+        tokens = *_quantised_rows(x, pairs, h), None
     common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
     if pairs <= _FEW_PAIRS and ids.shape[1] <= _FEW_CHOICES:
         routing.route_few(
@@ -197,7 +200,7 @@ def launch(
     num_sms: int | None,
 ) -> None:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
-    places, tiles, tokens = route(layer, first.bm, num_sms)
+    places, tiles, tokens = route(layer, first, num_sms)
     hidden, results = _quantised_rows(out, pairs, f), _rows(out, pairs, h, "bf16")
     swiglu(
         *(*tokens, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
@@ -210,7 +213,6 @@ def launch(
         *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, None, tiles, results),
         BM=second.bm,
         BN=second.bn,
-        PARTS=second.parts,
         schedule=second.schedule,
         num_sms=num_sms,
     )
