@@ -25,7 +25,7 @@ def first(m, n, k, **options):
 def test_a_short_list_covers_every_m(n, k):
     cover = _selection.cover(n, k, **H100)
     assert {first(m, n, k) for m in MS} <= set(cover)
-    assert len(cover) <= 14
+    assert len(cover) <= 12
 
 
 def test_few_rows_swap_and_narrow_weights_split():
@@ -38,6 +38,11 @@ def test_the_tile_width_fills_the_last_wave():
     # 128 x 256 tiles would take three waves here, the last of them a fifth full.
     assert first(4096, 2112, 7168).bn == 192
     assert first(512, 7168, 16384).bn == 224
+
+
+def test_few_rows_are_left_empty():
+    assert first(16, 2112, 7168).bm == 16
+    assert first(257, 3584, 18944).bm != 128
 
 
 def test_the_example_has_the_large_tiles():

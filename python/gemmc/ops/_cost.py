@@ -1,7 +1,7 @@
 """Estimates the time of the dense kernel from its tiles and the GPU's description.
 
 A CTA's step along K is bound by the tensor cores or by its loads, and the whole kernel by its steps
-or by memory. The coefficients are least-squares fits to sweeps on an H200; docs/performance.md says
+or by memory. The coefficients are least-squares fits to sweeps on an H100 and an H200; docs/performance.md says
 how well they rank.
 """
 
@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import math
 from typing import NamedTuple
-
-from ..lang._sizes import cdiv
 
 STEP = 128
 """Elements of K in one step."""
@@ -56,7 +54,7 @@ class Tiles(NamedTuple):
 
     def count_ctas(self, m: int, n: int) -> int:
         rows, columns = self.bm * self.cluster[0], self.bn * self.cluster[1]
-        return int(cdiv(m, rows) * cdiv(n, columns)) * self.cluster_size
+        return math.ceil(m / rows) * math.ceil(n / columns) * self.cluster_size
 
 
 def usable_sms(sms: int, cluster_size: int) -> int:
@@ -82,36 +80,43 @@ def _tensor_ns(tiles: Tiles, gpu: Gpu) -> float:
     cycles = max(2 * width / gpu.tensor_rate, 1.2 * (64 + width))
     # Each distinct scale along wgmma's columns costs a read and two multiplications.
     if tiles.swap:
-        cycles += 1.09 * width
+        cycles += 1.19 * width
     elif 128 % columns:
-        cycles += 2.75 * columns / math.gcd(columns, 128)
-    return mmas * cycles / 2.56 * (1.016 if tiles.bm == 256 else 1)
+        cycles += 3.09 * columns / math.gcd(columns, 128)
+    return mmas * cycles / 2.45 * (1.019 if tiles.bm == 256 else 1)
+
+
+def _step_ns(tiles: Tiles, m: int, gpu: Gpu, waves: int, busy: float) -> float:
+    """The mean time of a step in the CTA that ends last."""
+    is_alone = tiles.warpgroups * min(tiles.ctas_per_sm, waves) == 1
+    load = tiles.slot_bytes / 204
+    step = _bottleneck(_tensor_ns(tiles, gpu) * (1.08 if is_alone else 1), load)
+    # Busy SMs slow one another, through L2 and through the power limit.
+    from_l2 = (tiles.bm / tiles.cluster[1] + tiles.bn / tiles.cluster[0]) * STEP
+    step = (step + 3 * (tiles.cluster != (1, 1))) * (1 + 0.528 * busy) + 0.0013 * busy * from_l2
+    # TMA takes several times as long to fill a row outside the tensor as to load one.
+    if missing_rows := -m % tiles.bm:
+        at_edge = math.pow(step**4 + (load + 3.2 * missing_rows) ** 4, 1 / 4)
+        step += (at_edge - step) / min(waves, math.ceil(m / tiles.bm))
+    return step
 
 
 def estimate_ns(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool) -> float:
-    ctas, usable = tiles.count_ctas(m, n), usable_sms(gpu.sms, tiles.cluster_size)
-    waves = cdiv(ctas, usable)
-    busy = ctas / waves / gpu.sms
-    multicasts = tiles.cluster != (1, 1)
-    rows, area = min(tiles.bm, m), tiles.bm * tiles.bn
+    ctas = tiles.count_ctas(m, n)
+    waves = math.ceil(ctas / usable_sms(gpu.sms, tiles.cluster_size))
+    busy, area = ctas / waves / gpu.sms, tiles.bm * tiles.bn
 
-    is_alone = tiles.warpgroups * min(tiles.ctas_per_sm, waves) == 1
-    tensor = _tensor_ns(tiles, gpu) * (1.08 if is_alone else 1)
-    step = _bottleneck(tensor, (rows + tiles.bn) * STEP / 236) + 1.9 * multicasts
-    # Busy SMs slow one another, through L2 and through the power limit.
-    from_l2 = (rows / tiles.cluster[1] + tiles.bn / tiles.cluster[0]) * STEP
-    step = step * (1 + 0.726 * busy) + 0.0007 * busy * from_l2
-    compute = waves * (cdiv(cdiv(k, STEP), tiles.split_k) * step + 0.028 * area + 10)
+    steps = math.ceil(k / (STEP * tiles.split_k))
+    compute = waves * (steps * _step_ns(tiles, m, gpu, waves, busy) + 0.0264 * area + 100)
     # With room for a second CTA, the next kernel's can start early, but may also pair up on an SM.
     starts_early = tiles.ctas_per_sm > 1 and waves == 1
-    compute *= 1 + 0.546 * busy * starts_early
+    compute *= 1 + 0.654 * busy * starts_early
 
-    weights = n * k * (1.28 if m > tiles.bm * tiles.cluster[0] else 1)
-    memory = (m * k + weights + m * n) / gpu.bytes_per_ns * (1 + 0.21 * (1 - busy))
+    weights = n * k * (1.21 if m > tiles.bm * tiles.cluster[0] else 1)
+    memory = (m * k + weights + 1.68 * m * n) / gpu.bytes_per_ns * (0.976 + 0.162 * (1 - busy))
 
-    ends = 1830 + 0.0273 * area + 80 * multicasts + 138 * (tiles.bn % 32 != 0) - 157 * starts_early
+    ends = 1975 + 0.0243 * area + 75 * (tiles.cluster != (1, 1)) + 133 * (tiles.bn % 32 != 0)
     if tiles.split_k > 1:
-        ends += 0.0755 * area + 42 * tiles.split_k
-    if constant_weights:
-        ends -= 420 + 166 * starts_early
+        ends += 0.0925 * area + 56 * tiles.split_k
+    ends -= 216 * starts_early + constant_weights * (219 + 204 * starts_early)
     return ends + _bottleneck(compute, memory)

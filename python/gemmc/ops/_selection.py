@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,13 +36,12 @@ _SHAPES = [
     (256, 96, False, 2),
 ]
 _SPLITS = (1, 2, 3, 4, 6, 8)
-# Each M at which a kernel may join the list, and how much time it must save there. The largest come
-# first, as their kernels serve the longest ranges.
-_ANCHORS = [
-    *((m, 0.01) for m in (4096, 1024, 512, 256, 128, 64, 16)),
-    *((m, 0.04) for m in (16384, 2048, 32, 8)),
-    *((m, 0.08) for m in (3072, 1536, 768, 384, 192, 96)),
-]
+# The usual batch sizes each get their best kernel, unless a larger one's is as good. The rest of the
+# list goes to the values of M that lose most without one, such as those just past a whole tile.
+_USUAL_MS = (4096, 1024, 512, 256, 128, 64, 16)
+_OTHER_MS = (1, 8, 24, 32, 48, 65, 96, 129, 192, 257, 320, 384, 448, 513, 640, 768, 896, 1025, 1280)
+_LARGE_MS = (1536, 1792, 2049, 2560, 3072, 3584, 4097, 6144, 16384)
+_MAX_KERNELS = 12
 _LEAST_SLOTS = 4
 
 
@@ -90,9 +90,9 @@ class _Problem(NamedTuple):
         for bm, bn, swap, warpgroups in _SHAPES:
             if (m > 2 * bm if swap else m <= 32) or bm >= 2 * m + 8:
                 continue
-            # Multicast the larger operand.
+            # Multicast the larger tile. Where few weights meet many rows, L2 holds them anyway.
             shared = (1, 2) if bm > 128 else (2, 1)
-            has_peer = self.n > bn if bm > 128 else m > bm
+            has_peer = self.n > bn if bm > 128 else bm < m and (m <= self.n or bn > 192)
             clusters = [(1, 1), shared] if has_peer else [(1, 1)]
             for cluster, split_k, ctas in itertools.product(clusters, _SPLITS, (1, 2)):
                 tiles = Tiles(bm, bn, swap, warpgroups, cluster, split_k, ctas)
@@ -137,6 +137,9 @@ def _cost_at(problem: _Problem, entry: _Entry, m: int) -> float:
     cost = problem.cost(entry.tiles, m)
     if _reads_weights_once(entry.tiles, m) != _reads_weights_once(entry.tiles, entry.made_for):
         cost *= 1.25 if m > entry.made_for else 1.02
+    # The model is blind to idle rows where memory is the limit, but they delay each step.
+    if entry.tiles.bm >= 2 * m + 16:
+        cost *= 1.1
     if entry.choice.schedule.overlap_epilogue is False and problem.count_waves(entry.tiles, m) > 1:
         cost *= 1.03
     return cost
@@ -144,13 +147,22 @@ def _cost_at(problem: _Problem, entry: _Entry, m: int) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _short_list(problem: _Problem) -> list[_Entry]:
+    best = {
+        m: _Entry(tiles, m, problem.complete(tiles, m))
+        for m in (*_USUAL_MS, *_OTHER_MS, *_LARGE_MS)
+        for tiles in problem.best_first(m)[:1]
+    }
     entries: list[_Entry] = []
-    for m, saving in _ANCHORS:
-        for tiles in problem.best_first(m)[:1]:
-            entry = _Entry(tiles, m, problem.complete(tiles, m))
-            worth = _cost_at(problem, entry, m) * (1 + saving)
-            if all(_cost_at(problem, other, m) > worth for other in entries):
-                entries.append(entry)
+
+    def loss(m: int) -> float:
+        now = min((_cost_at(problem, entry, m) for entry in entries), default=math.inf)
+        return now / _cost_at(problem, best[m], m)
+
+    for m in _USUAL_MS:
+        if m in best and loss(m) > 1.005:
+            entries.append(best[m])
+    while best and len(entries) < _MAX_KERNELS and loss(worst := max(best, key=loss)) > 1.04:
+        entries.append(best[worst])
     return entries
 
 
