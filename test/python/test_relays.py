@@ -14,7 +14,7 @@ M, K = g.Size("M"), g.Size("K", dynamic=True)
 def wait_then_issue(a: bf16[M, K], b: bf16[64, K], out: f32[M, 64]):
     for m in g.work(g.blocks(M, 64)):
 
-        def start(k):
+        def start(k, m=m):
             return g.dot_start(a[m, k], b[:, k].T)
 
         total = g.accumulator(m, 64)

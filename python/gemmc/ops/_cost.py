@@ -1,8 +1,8 @@
 """Estimates the time of the dense kernel from its tiles and the GPU's description.
 
 A CTA's step along K is bound by the tensor cores or by its loads, and the whole kernel by its steps
-or by memory. The coefficients are least-squares fits to sweeps on an H100 and an H200; docs/performance.md says
-how well they rank.
+or by memory. The coefficients are least-squares fits to sweeps on an H100 and an H200;
+docs/performance.md says how well they rank.
 """
 
 from __future__ import annotations

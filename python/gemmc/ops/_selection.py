@@ -36,8 +36,8 @@ _SHAPES = [
     (256, 96, False, 2),
 ]
 _SPLITS = (1, 2, 3, 4, 6, 8)
-# The usual batch sizes each get their best kernel, unless a larger one's is as good. The rest of the
-# list goes to the values of M that lose most without one, such as those just past a whole tile.
+# The usual batch sizes each get their best kernel, unless a larger one's is as good. The rest of
+# the list goes to the values of M that lose most without one, such as those just past a whole tile.
 _USUAL_MS = (4096, 1024, 512, 256, 128, 64, 16)
 _OTHER_MS = (1, 8, 24, 32, 48, 65, 96, 129, 192, 257, 320, 384, 448, 513, 640, 768, 896, 1025, 1280)
 _LARGE_MS = (1536, 1792, 2049, 2560, 3072, 3584, 4097, 6144, 16384)
