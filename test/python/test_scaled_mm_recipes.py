@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -95,9 +96,10 @@ def test_operands_of_16_bits(device, m, dtype):
 
 
 @slow_loads
-@pytest.mark.filterwarnings("ignore:scaled_mm passes over")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_recipes(device, seed):
+    # Unaligned operands need more registers, so the first tiles may not fit.
+    warnings.filterwarnings("ignore", "scaled_mm passes over")
     rng = np.random.default_rng(seed)
 
     def pick(*choices):

@@ -51,7 +51,8 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     inputs = pool.outputs(count, *((m, k) if layout == 1 else (k, m)))
     inputs = [x.normal_() if layout == 1 else x.normal_().T for x in inputs]
     outputs = [empty_quantized(x, (m, k), *block, "e4m3", "f32") for x in inputs]
-    sources = [torch.randn(-(-traffic // 1024) * 128, device=inputs[0].device) for _ in inputs]
+    # A copy of anything but whole pages of 4 KB is a fifth slower, which would flatter gemmc.
+    sources = [torch.randn(-(-traffic // 8192) * 1024, device=inputs[0].device) for _ in inputs]
     copies = [torch.empty_like(source) for source in sources]
 
     def ours(index: int) -> None:
