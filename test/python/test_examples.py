@@ -1,13 +1,16 @@
 """The examples, which check themselves against NumPy, and the code in the manual."""
 
 import importlib
+import math
 import re
 import runpy
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from dsl_support import on_emulator, on_gpu
+from test_language_dots import operand
 
 import gemmc
 
@@ -49,11 +52,24 @@ def run_page(page, language):
     for block in blocks:
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, str(path), "exec"), names)
+    return names
 
 
 @pytest.mark.parametrize("page", ["dsl.md", "ops.md"])
 def test_the_manual(page):
     run_page(page, "python")
+
+
+def test_the_readme(device):
+    linear = run_page("../README.md", "python")["linear"]
+    rng = np.random.default_rng(0)
+    a, a_scale, x = operand(rng, (133, 256), (1, 128))
+    b, b_scale, w = operand(rng, (256, 256), (128, 128))
+    bias, out = np.ones(256, np.float32), np.zeros((133, 256), ml_dtypes.bfloat16)
+    device(linear, a, a_scale, b, b_scale, bias, out)
+    y = x @ w.T + 1
+    expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
+    np.testing.assert_allclose(out.astype(np.float64), expected, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -52,6 +52,12 @@ def is_accepted(seed, folder):
 
 
 @pytest.mark.skipif(_tools.find_ptxas() is None, reason="needs ptxas")
+@pytest.mark.parametrize("seed", [287, 1501])
+def test_a_result_that_is_still_needed_keeps_its_registers(seed, tmp_path):
+    assert is_accepted(seed, tmp_path)
+
+
+@pytest.mark.skipif(_tools.find_ptxas() is None, reason="needs ptxas")
 def test_accepted_programs_are_safe(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMC_CACHE_DIR", str(tmp_path / "cache"))
     accepted = 0
