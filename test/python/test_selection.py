@@ -11,7 +11,6 @@ H100 = {
     "shared_memory": 232448,
     "constant_weights": False,
     "batch_invariant": False,
-    "out_bytes": 2,
 }
 WEIGHTS = [(7168, 2048), (512, 7168), (28672, 4096), (1000, 1168), (8, 16)]
 MS = [*range(1, 300, 7), *range(300, 9000, 211), 10**6]

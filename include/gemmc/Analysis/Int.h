@@ -32,7 +32,6 @@ public:
   template <typename T> Int unsignedMin(T other) const { return apply<arith::MinUIOp>(other); }
 
   template <typename T> Int operator<(T other) const { return compare(Predicate::slt, other); }
-  template <typename T> Int operator>=(T other) const { return compare(Predicate::sge, other); }
   template <typename T> Int equals(T other) const { return compare(Predicate::eq, other); }
   /// Whether 0 <= this < size.
   template <typename T> Int within(T size) const { return compare(Predicate::ult, size); }

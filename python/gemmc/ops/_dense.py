@@ -15,7 +15,7 @@ from .._runtime import Argument, Call, Device, bind, empty
 from ..kernels.dense import dense
 from ..kernels.matmul import matmul
 from ..lang import _target
-from ..lang._dtypes import BY_NAME, Annotation, bf16, e4m3, f32
+from ..lang._dtypes import Annotation, bf16, e4m3, f32
 from ..lang._kernel import Kernel, remember
 from ..lang._layouts import MAX_ALIGNMENT, Layout
 from ..lang._schedule import count_in
@@ -172,7 +172,6 @@ class _Problem:
             "shared_memory": self.device.shared_memory,
             "constant_weights": switch(constant_weights, "constant_weights"),
             "batch_invariant": switch(batch_invariant, "batch_invariant"),
-            "out_bytes": BY_NAME[arguments[5].dtype].itemsize,
         }
         self.recipe, self.arguments = recipe, _with_out_scale(arguments)
         self.is_usual = _has_usual_operands(arguments, recipe)

@@ -52,7 +52,6 @@ class _Problem(NamedTuple):
     shared_memory: int
     constant_weights: bool
     batch_invariant: bool
-    out_bytes: int
 
     @classmethod
     def of(cls, n: int, k: int, *, sms: int, target: str = "h100", **options: Any) -> _Problem:
