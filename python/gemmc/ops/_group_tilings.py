@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 from .. import _compiler
 from .._errors import CompileError
 from ..lang._schedule import Schedule
-from ..lang._sizes import cdiv
 
 _Plan = TypeVar("_Plan")
 
@@ -19,8 +18,6 @@ class Tiling(NamedTuple):
     schedule: Schedule
     listed: bool = True
     """Whether a kernel first lists the tiles. If not, one CTA takes all the rows of a group."""
-    gathers: bool = False
-    """Whether an expert's tokens are read where they lie, and not from a sorted copy."""
 
 
 _READ_ONCE = {"b": "first"}
@@ -60,27 +57,6 @@ def for_product(
     if height > 48:
         yield Tiling(64, 128, Schedule())
     yield _SMALLEST
-
-
-def for_experts(
-    pairs: int, experts: int, h: int, f: int, sms: int
-) -> Iterator[tuple[Tiling, Tiling]]:
-    """Tilings of one height for the gate and up projections, and for the down projection."""
-    mean = pairs / experts
-    # Under random routing, few experts get more than this.
-    height = _height(mean + 2.5 * mean**0.5, (8, 16, 32, 48))
-    if height == 128:
-        yield _wide(height, 256, sms), _wide(height, 256 if f > 256 else 128, sms)
-    else:
-        is_sparse = 4 * min(pairs, experts) * cdiv(f, 128) <= sms and h >= 4096
-        schedule = Schedule(split_k=2 if is_sparse else 1, eviction=_READ_ONCE)
-        yield (
-            Tiling(height, 256, schedule, gathers=pairs > 64),
-            Tiling(
-                height, 128, Schedule(ctas_per_sm=2 if height <= 16 else 1, eviction=_READ_ONCE)
-            ),
-        )
-    yield _SMALLEST, _SMALLEST
 
 
 def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None]) -> _Plan:

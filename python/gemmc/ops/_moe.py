@@ -20,9 +20,9 @@ from ..lang._kernel import remember
 from ..lang._schedule import Schedule
 from ..lang._signature import Signature
 from ..lang._sizes import cdiv
-from . import _group_tilings
-from ._group_tilings import Tiling, first_that_fits
+from ._group_tilings import first_that_fits
 from ._grouped import check, most_tiles, recall
+from ._moe_tilings import Tiling, for_experts
 
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
 _FEW_PAIRS = 128
@@ -132,7 +132,7 @@ def moe(
     # A rank can expect its share of the pairs.
     everywhere = experts if expert_map is None else max(experts, expert_map.shape[0])
     pairs = cdiv(math.prod(topk_ids.shape) * experts, everywhere)
-    choices = _group_tilings.for_experts(pairs, experts, h, f, sms)
+    choices = for_experts(pairs, experts, h, f, sms)
     remember(_tilings, key, first_that_fits("moe", choices, run))
     return out
 
