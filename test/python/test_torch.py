@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import library_calls
 import pytest
 from dsl_support import M, N, Problem, on_emulator
 from test_examples import run_page
@@ -10,6 +11,8 @@ from test_examples import run_page
 import gemmc as g
 
 torch = pytest.importorskip("torch")
+
+from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from gemmc.nn import Linear, QuantizedLinear  # noqa: E402
 
@@ -47,49 +50,82 @@ def opcheck(op, arguments, keywords=None, only=None):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_the_ops_pass_opcheck(place):
+def test_options_pass_opcheck(place):
     ops, (tensors, _) = torch.ops.gemmc, operands(place)
     bias = torch.ones(64, device=place, requires_grad=True)
     opcheck(ops.scaled_mm, tensors, {"bias": bias, "out_dtype": torch.float32})
     opcheck(ops.scaled_mm_out, (torch.zeros(5, 64, device=place), *tensors), {"bias": bias})
-    x = torch.randn(5, 256, device=place)
-    opcheck(ops.quantize, (x,))
     ragged = torch.randn(2, 5, 200, device=place)
     opcheck(ops.quantize, (ragged,), {"scale_dtype": torch.float8_e8m0fnu}, only="test_faketensor")
     opcheck(ops.quantize, (ragged[0],), {"block": [128, 128]}, only="test_faketensor")
-    opcheck(ops.quantize_out, (list(ops.quantize(x * 2)), x))
-    pair = (*ops.quantize(x), *ops.quantize(torch.randn(64, 256, device=place)))
-    opcheck(ops.weight_gradient, pair)
+    pair = [x for rows in (5, 64) for x in ops.quantize(torch.randn(rows, 256, device=place))]
     total = torch.ones(5, 64, device=place)
     opcheck(ops.weight_gradient_out, (total, *pair), {"accumulate": True})
 
 
-def test_every_other_op_is_traced_as_it_runs(place):
-    def zeros(*shape, dtype=torch.float32):
-        return torch.zeros(shape, device=place).to(dtype)
+# Each custom op, and the call that tries it.
+CUSTOM_OPS = {
+    "scaled_mm": "scaled_mm",
+    "scaled_mm_fp8": "scaled_mm to fp8",
+    "quantize": "quantize",
+    "weight_gradient": "weight_gradient in groups",
+    "grouped_scaled_mm": "grouped by offsets",
+    "moe": "moe",
+    "indexer_logits": "indexer_logits",
+    "paged_indexer_logits": "paged_indexer_logits",
+}
 
-    a, b, ids = zeros(4, 128, dtype=E4M3), zeros(1, 256, 128, dtype=E4M3), zeros(4, dtype=torch.int)
-    q, rows, scales = zeros(4, 16, 128, dtype=E4M3), zeros(4, 1), zeros(1, 2, 1)
-    cache, experts = zeros(1, 64, 1, 132, dtype=torch.uint8), (b, scales, b[:, :128], scales[:, :1])
 
-    def others(x):
-        return (
-            *g.ops.scaled_mm(a, rows, b[0], scales[0], out_dtype=g.e4m3, scale_offset=(0, 0)),
-            g.ops.grouped_scaled_mm(a, rows, b, scales, ids[:2], out_dtype=torch.half),
-            g.ops.moe(x, ids[:, None], rows, *experts, limit=7.0),
-            g.ops.indexer_logits(q, a, rows[:, 0], weights, ids, ids),
-            g.ops.paged_indexer_logits(q[:, None], cache, weights, ids[:, None], ids[:, None]),
-        )
+def library_call(name, place, seed=0):
+    call = library_calls.calls(seed)[name].to(place)
+    call.keywords.pop("out", None)
+    return call
 
-    def backend(graph, inputs):
-        (results,) = graph.graph.output_node().args
-        traced.extend(node.meta["example_value"] for node in results)
-        return graph
 
-    traced, weights = [], zeros(4, 16)
-    real = torch.compile(others, fullgraph=True, backend=backend)(zeros(4, 128))
-    traced, real = ([(x.dtype, x.shape, x.stride()) for x in xs] for xs in (traced, real))
-    assert traced == real and len(real) == 6
+def bits(results):
+    return [x.contiguous().view(torch.uint8).tolist() for x in results]
+
+
+def test_the_list_has_every_op():
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmc::")}
+    assert names == {f"gemmc::{name}{form}" for name in CUSTOM_OPS for form in ("", "_out")}
+    assert set(g.ops.__all__) - {"precompile", "paged_indexer_shares"} <= set(CUSTOM_OPS)
+
+
+@pytest.mark.parametrize("name", CUSTOM_OPS)
+def test_each_op_passes_opcheck(place, name):
+    call, op = library_call(CUSTOM_OPS[name], place), getattr(torch.ops.gemmc, name)
+    keywords = {key: E4M3 if x is g.e4m3 else x for key, x in call.keywords.items()}
+    opcheck(op, call.arguments, keywords)
+    out = op(*call.arguments, **keywords)
+    out = list(out) if isinstance(out, tuple) else out
+    opcheck(getattr(torch.ops.gemmc, f"{name}_out"), (out, *call.arguments), keywords)
+
+
+def test_every_op_compiles_into_one_graph(place):
+    def everything():
+        return [call.function(*call.arguments, **call.keywords) for call in calls]
+
+    calls = [library_call(name, place) for name in CUSTOM_OPS.values()]
+    traced, eager = (tree_leaves(run()) for run in (compiled(everything, place), everything))
+    assert [x.stride() for x in traced] == [x.stride() for x in eager]
+    assert bits(traced) == bits(eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", library_calls.calls())
+def test_every_call_replays_in_a_graph_with_new_data(name):
+    def tensors(call):
+        return [x for x in tree_leaves((call.arguments, call.keywords)) if torch.is_tensor(x)]
+
+    call, other = (library_calls.calls(seed)[name].to("cuda") for seed in range(2))
+    stale, graph = bits(call()), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    for captured, new in zip(tensors(call), tensors(other), strict=True):
+        captured.copy_(new)
+    graph.replay()
+    assert bits(results) == bits(other()) != stale
 
 
 def test_scaled_mm_compiles_whole_for_every_m(place):
