@@ -26,6 +26,8 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
 
     - `tma` issues one copy for each box of `map`.
     - `multicast` shares the boxes among the CTAs along cluster axis `axis`, and each sends its own to all.
+    - `dsm` shares them likewise, but each CTA loads its own into its own buffer. Once they have landed, its
+      role's forwarding warp copies them to the others through distributed shared memory.
     - `cp_async` and `staged` spread vectors over the producer's threads. They can gather: an index tile
       has no layout, and each thread computes the elements that it needs.
 
@@ -84,15 +86,17 @@ def Pipe_StagedStoreOp : Pipe_Op<"staged_store", [AttrSizedOperandSegments]> {
     Each team writes its share of the tile, which is a box, to a buffer of type `share`. It then stores the
     box by TMA if there is a `map`, and otherwise by the widest stores that the view allows. TMA clips only
     at the view's own edge, so a box that reaches `until` goes by those stores too.
+
+    With `adds`, TMA adds the `f32` tile to what the view holds.
   }];
   let arguments = (ins Tile_Tile:$value, Tile_View:$view, Variadic<I32>:$indices, DenseI64ArrayAttr:$along,
                        Pipe_StagingType:$staging, Pipe_BufferTypeAttr:$share,
                        Optional<Pipe_TensorMapType>:$map, Optional<I1>:$when,
                        OptionalAttr<Tile_Eviction>:$eviction, Optional<I32>:$until,
-                       OptionalAttr<I64Attr>:$until_dim);
+                       OptionalAttr<I64Attr>:$until_dim, UnitAttr:$adds);
   let assemblyFormat = [{
     $value `,` $view `[` $indices `]` `along` $along `through` $staging `as` $share (`map` $map^)?
-    (`until` $until^ `dim` $until_dim)? (`when` $when^)? (`evict` $eviction^)? attr-dict `:`
+    (`until` $until^ `dim` $until_dim)? (`when` $when^)? (`evict` $eviction^)? (`adds` $adds^)? attr-dict `:`
     type($value) `,` type($view)
   }];
   let extraClassDeclaration = "tile::Access getAccess();";

@@ -35,6 +35,8 @@ def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments,
   let description = [{
     A kernel has one consumer role of whole warpgroups, and any number of producer roles, each with its
     own warps. A producer that issues TMA copies has one thread. `registers` is set with `setmaxnreg`.
+    A producer with `dsm` copies `forwards`: one more warp follows its steps, and passes each of those
+    copies on to the other CTAs.
 
     ```mlir
     pipe.role producer 0 threads 1 { ... }
@@ -43,12 +45,14 @@ def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments,
   }];
   let arguments = (ins OptionalAttr<Pipe_Within<0, 7>>:$producer, Pipe_Within<1, 512>:$threads,
                        OptionalAttr<Pipe_Within<0, 31>>:$first_warp,
-                       OptionalAttr<Pipe_Within<24, 256>>:$registers);
+                       OptionalAttr<Pipe_Within<24, 256>>:$registers, UnitAttr:$forwards);
   let regions = (region SizedRegion<1>:$region);
-  let assemblyFormat = "(`producer` $producer^)? `threads` $threads attr-dict-with-keyword $region";
+  let assemblyFormat = [{
+    (`producer` $producer^)? `threads` $threads (`forwards` $forwards^)? attr-dict-with-keyword $region
+  }];
   let extraClassDeclaration = [{
     bool isConsumer() { return !getProducer(); }
-    int64_t getWarps() { return (getThreads() + 31) / 32; }
+    int64_t getWarps() { return (getThreads() + 31) / 32 + getForwards(); }
   }];
 }
 

@@ -81,10 +81,11 @@ LogicalResult CopyOp::verify() {
     return emitOpError("must fill a pipe.field that holds the view's elements");
   if (getTransfer() == tile::Transfer::Direct)
     return emitOpError("cannot be direct; use tile.load");
-  bool multicast = getTransfer() == tile::Transfer::Multicast;
-  if (multicast != getAxis().has_value() ||
-      (multicast && *getAxis() >= tile::Schedule::of(*this).cluster.size()))
-    return emitOpError("takes an `axis` of the schedule's cluster if, and only if, it multicasts");
+  bool shares = tile::sharesAmongPeers(getTransfer());
+  if (shares != getAxis().has_value() ||
+      (shares && *getAxis() >= tile::Schedule::of(*this).cluster.size()))
+    return emitOpError("takes an `axis` of the schedule's cluster if, and only if, it multicasts "
+                       "or goes by dsm");
   if (getMap() && !usesTma())
     return emitOpError("takes a tensor map only for TMA");
   return getMap() ? verifyBoxes(*this, getMap(), getAccess(), buffer) : success();
@@ -118,6 +119,8 @@ LogicalResult StagedStoreOp::verify() {
     return emitOpError("needs a tile, share and view of one element type");
   if (tile::Argument(getView()).isConstant())
     return emitOpError("writes a view that is declared constant");
+  if (getAdds() && (!getMap() || getUntil() || !share.getElementType().isF32()))
+    return emitOpError("can add only f32, by TMA, and with no `until`");
   return getMap() ? verifyBoxes(*this, getMap(), getAccess(), share) : success();
 }
 

@@ -69,7 +69,7 @@ def Tile_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two elemen
 def Tile_Transfer : I32EnumAttr<"Transfer", "how a tile moves between global memory and the SM", [
     I32EnumAttrCase<"Tma", 0, "tma">, I32EnumAttrCase<"Multicast", 1, "multicast">,
     I32EnumAttrCase<"CpAsync", 2, "cp_async">, I32EnumAttrCase<"Staged", 3, "staged">,
-    I32EnumAttrCase<"Direct", 4, "direct">]> {
+    I32EnumAttrCase<"Direct", 4, "direct">, I32EnumAttrCase<"Dsm", 5, "dsm">]> {
   let cppNamespace = "::gemmc::tile";
 }
 

@@ -62,7 +62,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     size *= ctas;
   }
   if (failed(verifyChoices<Transfer>(emitError, transfers, "transfer",
-                                     "tma, multicast, cp_async, staged or direct")))
+                                     "tma, multicast, dsm, cp_async, staged or direct")))
     return failure();
   return verifyChoices<Eviction>(emitError, eviction, "eviction", "normal, first or last");
 }

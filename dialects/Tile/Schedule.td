@@ -22,8 +22,9 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     #tile.schedule<cluster = [2, 1], stages = 4, transfers = {a_scale = "cp_async"}>
     ```
 
-    A load's transfer is `tma`, `multicast`, `cp_async`, `staged` (ordinary loads into shared memory) or
-    `direct` (into registers). A store's is `tma`, `staged` or `direct`.
+    A load's transfer is `tma`, `multicast`, `dsm` (one CTA loads by TMA, and copies to its peers),
+    `cp_async`, `staged` (ordinary loads into shared memory) or `direct` (into registers). A store's is
+    `tma`, `staged` or `direct`.
   }];
   let parameters = (ins
     Tile_Count<"Consumer warpgroups, 1 to 4">:$warpgroups,

@@ -102,8 +102,13 @@ struct Schedule {
   std::optional<Eviction> getEviction(Value view) const;
 };
 
+/// Whether the CTAs along an axis of the cluster each load a part of the tile, for all of them.
+inline bool sharesAmongPeers(Transfer transfer) {
+  return transfer == Transfer::Multicast || transfer == Transfer::Dsm;
+}
+
 inline bool usesTma(Transfer transfer) {
-  return transfer == Transfer::Tma || transfer == Transfer::Multicast;
+  return transfer == Transfer::Tma || sharesAmongPeers(transfer);
 }
 
 /// The kernel that is, or holds, `op`.

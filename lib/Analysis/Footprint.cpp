@@ -26,7 +26,22 @@ static int64_t getBufferBytes(RingOp ring) {
   return bytes;
 }
 
-int64_t gemmc::getSlotBytes(RingOp ring) { return getBufferBytes(ring) + 2 * kBarrierBytes; }
+SmallVector<CopyOp> gemmc::getForwardedCopies(RingOp ring) {
+  SmallVector<CopyOp> copies(ring.getFields().size());
+  for (Operation *user : ring->getUsers())
+    if (auto field = dyn_cast<FieldOp>(user))
+      for (Operation *access : field->getUsers())
+        if (auto copy = dyn_cast<CopyOp>(access); copy && copy.getTransfer() == tile::Transfer::Dsm)
+          copies[field.getIndex()] = copy;
+  llvm::erase(copies, CopyOp());
+  return copies;
+}
+
+static int64_t countSlotBarriers(RingOp ring) { return 2 + getForwardedCopies(ring).size(); }
+
+int64_t gemmc::getSlotBytes(RingOp ring) {
+  return getBufferBytes(ring) + countSlotBarriers(ring) * kBarrierBytes;
+}
 
 int64_t gemmc::getFieldOffset(RingOp ring, int64_t field) {
   // The most strictly aligned fields come first, so none needs padding.
@@ -61,7 +76,7 @@ static Allocation measure(RingOp ring) {
     if (copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring)
       names.insert(tile::Argument(copy.getView()).getName());
   });
-  return {ring, depth * getBufferBytes(ring), alignment, 2 * depth,
+  return {ring, depth * getBufferBytes(ring), alignment, countSlotBarriers(ring) * depth,
           llvm::formatv("{0} slot{1} of {2} bytes for {3}", depth, depth == 1 ? "" : "s",
                         getBufferBytes(ring), llvm::join(names, ", "))};
 }

@@ -19,7 +19,7 @@ void KernelLowering::lower(ClusterSumOp op) {
   Registers part = get(op.getPart());
   int64_t ctas = *schedule.splitK, senders = ctas - 1, warpBytes = part.size() * 4 * kWarpThreads;
   Int rank = getClusterRank(schedule.cluster.size()), owner = getSumOwner();
-  Int firstPeer = gpu.integer(cta) % schedule.getClusterSize() - rank;
+  Int firstPeer = getFirstPeer(schedule.cluster.size());
   Int barrier = getBarrier(op, gpu.integer(warp)), parity = advance(op, 1).second;
   Int parts = getAddress(op) + gpu.integer(warp) / getSumOwners(kernel) * (senders * warpBytes) +
               gpu.integer(lane) * vectorBytes;

@@ -99,16 +99,18 @@ void KernelLowering::lower(CopyOp op) {
   if (!op.usesTma())
     return copyByThreads(op);
   Value ctaMask;
-  if (std::optional<uint64_t> axis = op.getAxis()) {
-    int64_t stride = getClusterStride(*axis), pattern = 0;
-    for (int64_t peer = 0; peer < schedule.cluster[*axis]; ++peer)
-      pattern |= int64_t(1) << (peer * stride);
-    Int firstPeer = gpu.integer(cta) % schedule.getClusterSize() - getClusterRank(*axis) * stride;
-    ctaMask = arith::TruncIOp::create(gpu, gpu.getI16Type(),
-                                      arith::ShLIOp::create(gpu, gpu.integer(pattern), firstPeer));
+  if (op.getTransfer() == Transfer::Multicast) {
+    int64_t axis = *op.getAxis(), pattern = 0;
+    for (int64_t peer = 0; peer < schedule.cluster[axis]; ++peer)
+      pattern |= int64_t(1) << (peer * getClusterStride(axis));
+    ctaMask = arith::TruncIOp::create(
+        gpu, gpu.getI16Type(),
+        arith::ShLIOp::create(gpu, gpu.integer(pattern), getFirstPeer(axis)));
   }
   auto field = op.getBuffer().getDefiningOp<FieldOp>();
-  Int barrier = getFullBarrier(field.getRingOp(), getInt(field.getSlot()));
+  Int barrier = op.getTransfer() == Transfer::Dsm
+                    ? expectLanding(op)
+                    : getFullBarrier(field.getRingOp(), getInt(field.getSlot()));
   Value map = plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>());
   tile::Access access = op.getAccess();
   forEachBox(access, getIndices(access), field.getType(), op.getMap(), op.getAxis(),
@@ -177,7 +179,7 @@ void KernelLowering::lower(StagedStoreOp op) {
         forEachBox(access, starts, share, op.getMap(), std::nullopt,
                    [&](Int offset, ValueRange coordinates) {
                      gpu.tmaStore(plan.getTensorMap(op.getMap().getDefiningOp<TensorMapOp>()),
-                                  coordinates, address + offset, op.getEviction());
+                                  coordinates, address + offset, op.getEviction(), op.getAdds());
                    });
       });
       gpu.commitStores();

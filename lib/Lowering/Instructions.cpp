@@ -322,10 +322,22 @@ void Gpu::tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier
 }
 
 void Gpu::tmaStore(Value map, ValueRange coordinates, Value shared,
-                   std::optional<tile::Eviction> eviction) {
-  NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(*this, map, sharedPointer(shared), coordinates,
-                                                     cachePolicy(eviction),
-                                                     NVVM::TMAStoreMode::TILE, Value());
+                   std::optional<tile::Eviction> eviction, bool adds) {
+  if (adds)
+    NVVM::CpAsyncBulkTensorReduceOp::create(*this, map, sharedPointer(shared),
+                                            NVVM::TMAReduxKind::ADD, NVVM::TMAStoreMode::TILE,
+                                            coordinates, cachePolicy(eviction));
+  else
+    NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(*this, map, sharedPointer(shared),
+                                                       coordinates, cachePolicy(eviction),
+                                                       NVVM::TMAStoreMode::TILE, Value());
+}
+
+void Gpu::copyToPeer(Value shared, int64_t bytes, Value barrier, Value rank) {
+  assemble(formatv("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$0], "
+                   "[$1], {0}, [$2];",
+                   bytes),
+           {}, {peerAddress(shared, rank), shared, peerAddress(barrier, rank)});
 }
 
 void Gpu::commitStores() { NVVM::CpAsyncBulkCommitGroupOp::create(*this); }

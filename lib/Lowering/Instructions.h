@@ -95,7 +95,9 @@ public:
   void tmaLoad(Value shared, Value map, ValueRange coordinates, Value barrier, Value ctaMask,
                std::optional<tile::Eviction> eviction);
   void tmaStore(Value map, ValueRange coordinates, Value shared,
-                std::optional<tile::Eviction> eviction);
+                std::optional<tile::Eviction> eviction, bool adds);
+  /// To the same address in the CTA of this rank, whose barrier at `barrier` counts the bytes.
+  void copyToPeer(Value shared, int64_t bytes, Value barrier, Value rank);
   void commitStores();
   void waitUntilStoresRead(int64_t pending);
 

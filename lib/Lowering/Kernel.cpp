@@ -131,9 +131,15 @@ void KernelLowering::lowerRole(RoleOp op) {
   llvm::SaveAndRestore inRole(warp, Value(gpu.integer(warp) - int64_t(*op.getFirstWarp())));
   gpu.when(gpu.integer(warp).within(op.getWarps()), [&] {
     if (op.getThreads() == 1) {
+      Int ownWarp = gpu.integer(warp);
       Value zero = gpu.integer(0);
       llvm::SaveAndRestore onlyWarp(warp, zero), onlyLane(lane, zero);
-      return gpu.when(gpu.elect(), runBody);
+      if (!op.getForwards())
+        return gpu.when(gpu.elect(), runBody);
+      gpu.when(ownWarp.equals(0), [&] { gpu.when(gpu.elect(), runBody); });
+      llvm::SaveAndRestore forwarding(isForwarder, true);
+      return gpu.when(ownWarp.equals(1),
+                      [&] { gpu.when(gpu.elect(), [&] { lowerBlock(*op.getBody()); }); });
     }
     Int thread = gpu.integer(warp) * kWarpThreads + lane;
     gpu.when(op.getThreads() % kWarpThreads ? Value(thread < int64_t(op.getThreads())) : nullptr,
@@ -194,6 +200,11 @@ Int KernelLowering::getClusterRank(int64_t axis) {
   return gpu.integer(cta) / getClusterStride(axis) % schedule.getClusterShape()[axis];
 }
 
+Int KernelLowering::getFirstPeer(int64_t axis) {
+  return gpu.integer(cta) % schedule.getClusterSize() -
+         getClusterRank(axis) * getClusterStride(axis);
+}
+
 Value KernelLowering::makeVariable(Type type, bool zeroed) {
   OpBuilder::InsertionGuard guard(gpu);
   gpu.setInsertionPointToStart(&entry.front());
@@ -228,6 +239,8 @@ void KernelLowering::lowerBlock(Block &block) {
 void KernelLowering::lowerOperation(Operation *op) {
   // A producer's tiles are indices, of which each copy computes what it needs.
   if (role && !role.isConsumer() && llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>))
+    return;
+  if (isForwarder && lowerInForwarder(op))
     return;
   auto give = [&](Value value) {
     int64_t count = std::max<int64_t>(getRegisterCount(op->getResult(0).getType()), 1);

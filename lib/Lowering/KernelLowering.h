@@ -53,6 +53,8 @@ private:
   Int getClusterRank(int64_t axis);
   /// The distance in rank between neighbours along an axis of the cluster.
   int64_t getClusterStride(int64_t axis) const;
+  /// The rank in the cluster of the first CTA in this one's line along `axis`.
+  Int getFirstPeer(int64_t axis);
   /// A variable of the whole kernel, which LLVM keeps in a register. It starts at 0 if `zeroed`.
   Value makeVariable(Type type, bool zeroed);
   /// Returns the cursor's index and parity, and moves it on.
@@ -135,6 +137,18 @@ private:
   void lower(pipe::DrainOp op);
   void lower(pipe::FieldOp op);
 
+  // Forwarding.cpp: dsm copies, which a role's second warp passes on.
+  /// The bytes of a slot that this role loads for its peers too; 0 if it has no dsm copy there.
+  int64_t getForwardedBytes(pipe::RingOp ring);
+  Int getLandingBarrier(pipe::RingOp ring, int64_t place, Int slot) {
+    return getBarrier(ring, slot + (2 + place) * int64_t(*ring.getDepth()));
+  }
+  /// Announces this CTA's part of a dsm copy, and returns the barrier that it is to land on.
+  Int expectLanding(pipe::CopyOp op);
+  void forward(pipe::CopyOp op);
+  /// Lowers what the forwarding warp does differently; false for any other operation.
+  bool lowerInForwarder(Operation *op);
+
   // ClusterSum.cpp
   Int getSumOwner();
   void lower(pipe::OwnsSumOp op);
@@ -167,6 +181,9 @@ private:
   /// The current role, its cursors, and this thread's warp and lane within it.
   pipe::RoleOp role;
   DenseMap<Operation *, Cursor> cursors;
+  bool isForwarder = false;
+  /// For each field that is forwarded, a variable with the parity of each slot's next landing.
+  DenseMap<Operation *, Value> landingParities;
   SmallVector<SpareSum> spareSums;
   /// For each owner of shared memory, a variable that depends on the loads from it.
   DenseMap<Operation *, Value> loadWitnesses;

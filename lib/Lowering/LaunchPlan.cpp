@@ -137,6 +137,10 @@ Value LaunchPlan::getStride(Value view, int64_t dim) {
                       Object{{"kind", "i64"}, {"value", actualStride(view, dim)}});
 }
 
+static bool addsToMemory(Operation *op) {
+  return isa<pipe::StagedStoreOp>(op) && cast<pipe::StagedStoreOp>(op).getAdds();
+}
+
 Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
   Value view = map.getView();
   tile::Argument argument(view);
@@ -155,15 +159,17 @@ Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
       strides.push_back(Array{"select", apply("==", sizes.back(), 1), 16,
                               apply("*", actualStride(view, dim), elementBytes)});
   }
-  return getParameter(LLVM::LLVMPointerType::get(view.getContext()),
-                      Object{{"kind", "tensor_map"},
-                             {"address", addressOf(view)},
-                             {"element_bytes", elementBytes},
-                             {"sizes", std::move(sizes)},
-                             {"strides", std::move(strides)},
-                             {"box", std::move(box)},
-                             {"swizzle", int64_t(map.getSwizzle())},
-                             {"l2_promotion", 256}},
+  Object recipe{{"kind", "tensor_map"},
+                {"address", addressOf(view)},
+                {"element_bytes", elementBytes},
+                {"sizes", std::move(sizes)},
+                {"strides", std::move(strides)},
+                {"box", std::move(box)},
+                {"swizzle", int64_t(map.getSwizzle())},
+                {"l2_promotion", 256}};
+  if (llvm::any_of(map->getUsers(), addsToMemory))
+    recipe["adds_f32"] = true;
+  return getParameter(LLVM::LLVMPointerType::get(view.getContext()), std::move(recipe),
                       Gpu::getTensorMapAttributes(view.getContext()));
 }
 
@@ -244,7 +250,8 @@ static Json describeArgument(Value argument) {
                      {"kind", "scalar"},
                      {"dtype", spellType(getElementTypeOrSelf(argument))}};
   if (auto view = dyn_cast<MemRefType>(argument.getType())) {
-    bool read = llvm::any_of(argument.getUsers(), llvm::IsaPred<tile::LoadOp, pipe::CopyOp>);
+    bool read = llvm::any_of(argument.getUsers(), llvm::IsaPred<tile::LoadOp, pipe::CopyOp>) ||
+                llvm::any_of(argument.getUsers(), addsToMemory);
     description["kind"] = "tensor";
     description["rank"] = view.getRank();
     bool written = isWritten(argument) || isTimelineLog(argument);

@@ -29,6 +29,8 @@ void KernelLowering::initialize(RingOp ring) {
   gpu.when(slot < int64_t(*ring.getDepth()), [&] {
     gpu.initBarrier(getFullBarrier(ring, slot), *ring.getFullArrivals());
     gpu.initBarrier(getEmptyBarrier(ring, slot), *ring.getEmptyArrivals());
+    for (int64_t place : llvm::seq<int64_t>(getForwardedCopies(ring).size()))
+      gpu.initBarrier(getLandingBarrier(ring, place, slot), 1);
   });
 }
 
@@ -37,9 +39,11 @@ void KernelLowering::lower(AcquireOp op) {
   auto [slot, parity] = advance(ring, *ring.getDepth());
   // A new barrier counts as having finished the phase before its first, so the first round passes.
   gpu.waitBarrier(getEmptyBarrier(ring, slot), parity ^ 1);
-  bool arrives = arrivesOnAcquire(role, ring);
-  if (arrives || *op.getBytes() > 0)
-    gpu.expectBytes(getFullBarrier(ring, slot), *op.getBytes(), arrives);
+  // What is forwarded lands on a barrier of its own, and the forwarder then arrives for the role.
+  int64_t forwarded = getForwardedBytes(ring), bytes = *op.getBytes() - forwarded;
+  bool arrives = arrivesOnAcquire(role, ring) && forwarded == 0;
+  if (arrives || bytes > 0)
+    gpu.expectBytes(getFullBarrier(ring, slot), bytes, arrives);
   define(op, {slot});
 }
 

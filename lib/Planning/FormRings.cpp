@@ -63,7 +63,7 @@ static void fill(ImplicitLocOpBuilder &builder, RingOp ring, Value slot, int64_t
   Value buffer = FieldOp::create(builder, ring.getField(field), ring, slot, field);
   auto copy = CopyOp::create(builder, *load.getTransfer(), access.view, access.indices,
                              access.along, nullptr, buffer, nullptr, nullptr);
-  if (load.getTransfer() == tile::Transfer::Multicast)
+  if (sharesAmongPeers(*load.getTransfer()))
     copy.setAxis(findSharedAxis(load));
   copy.setEviction(tile::Schedule::of(load).getEviction(access.view));
 }
@@ -159,8 +159,8 @@ static RingOp declareRing(ArrayRef<tile::LoadOp> loads) {
                                tile::getKernel(first).front().findAncestorOpInBlock(*first));
   SmallVector<Type> fields =
       llvm::map_to_vector(loads, [](tile::LoadOp load) -> Type { return getBufferType(load); });
-  bool multicast = llvm::any_of(
-      loads, [](tile::LoadOp load) { return load.getTransfer() == tile::Transfer::Multicast; });
+  bool multicast =
+      llvm::any_of(loads, [](tile::LoadOp load) { return sharesAmongPeers(*load.getTransfer()); });
   return RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr,
                         nullptr);
 }

@@ -56,6 +56,24 @@ static BufferType getShareType(ArrayRef<int64_t> shape, Type element, int64_t mi
   return share;
 }
 
+/// For `view[i] = view[i] + x` in f32, the use of `x`; otherwise null. The kernel's check has shown
+/// that any load of a written view reads just what the store writes.
+static OpOperand *findAddend(tile::StoreOp store) {
+  auto sum = store.getValue().getDefiningOp<arith::AddFOp>();
+  if (!sum || !getElementTypeOrSelf(sum).isF32() || store.getUntil() || !sum->hasOneUse())
+    return nullptr;
+  for (OpOperand &term : sum->getOpOperands()) {
+    auto load = term.get().getDefiningOp<tile::LoadOp>();
+    auto isOtherAccess = [&](Operation *user) {
+      return user != load && user != store && !isa<tile::DimOp>(user);
+    };
+    if (load && load.getView() == store.getView() && load->hasOneUse() &&
+        llvm::none_of(store.getView().getUsers(), isOtherAccess))
+      return &sum->getOpOperand(1 - term.getOperandNumber());
+  }
+  return nullptr;
+}
+
 /// The best way to stage a store in at most `budget` bytes for each warp.
 static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget) {
   tile::Access access = store.getAccess();
@@ -63,7 +81,8 @@ static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget)
   Layout layout = getLayout(store.getValue());
   int64_t minor = *access.getContiguousTileDim(), warps = schedule.getConsumerWarps();
   // Loads in the epilogue hold registers for a whole chunk.
-  bool loads = llvm::any_of(findPrivateWork(store), llvm::IsaPred<tile::LoadOp>);
+  bool loads = llvm::count_if(findPrivateWork(store), llvm::IsaPred<tile::LoadOp>) >
+               (findAddend(store) ? 1 : 0);
   constexpr int64_t maxRegistersWithLoads = 32;
 
   std::optional<StorePlan> best;
@@ -179,7 +198,7 @@ private:
     if (!getLayoutAttr(store.getValue().getType()))
       return store.emitError("this tile has no layout; run --pipe-assign-layouts first");
     std::optional<Transfer> requested = schedule.getTransfer(store.getView());
-    if (requested == Transfer::Multicast || requested == Transfer::CpAsync)
+    if (requested && (sharesAmongPeers(*requested) || requested == Transfer::CpAsync))
       return refuse(store, "a store goes by tma, staged or direct");
     StringRef reason = findStagingObstacle(store);
     if (requested == Transfer::Direct)
@@ -238,6 +257,15 @@ private:
     } else if (byTma) {
       how = "by tma";
     }
+    OpOperand *addend = byTma ? findAddend(whole) : nullptr;
+    if (addend) {
+      how += ", which adds it to memory in place of a load";
+      Operation *sum = addend->getOwner();
+      Operation *load = sum->getOperand(1 - addend->getOperandNumber()).getDefiningOp();
+      whole.getValueMutable().assign(addend->get());
+      sum->erase();
+      load->erase();
+    }
     explain(whole,
             "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
             "within staging = {5}",
@@ -250,7 +278,8 @@ private:
       ImplicitLocOpBuilder builder(store.getLoc(), store);
       StagedStoreOp::create(builder, store.getValue(), store.getView(), store.getIndices(),
                             store.getAccess().along, staging, TypeAttr::get(plan.share), map,
-                            store.getWhen(), nullptr, store.getUntil(), store.getUntilDimAttr())
+                            store.getWhen(), nullptr, store.getUntil(), store.getUntilDimAttr(),
+                            addend != nullptr)
           .setEviction(schedule.getEviction(store.getView()));
       store.erase();
     }

@@ -1,5 +1,5 @@
 // Gives each TMA copy a tensor map: its boxes, their order and their swizzle.
-// Needs: rings formed. Leaves: a `map` on every tma and multicast copy.
+// Needs: rings formed. Leaves: a `map` on every tma, multicast and dsm copy.
 // Refuses: a hand-written copy that TMA cannot make.
 
 #include "Rewriting.h"

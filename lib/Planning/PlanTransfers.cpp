@@ -51,7 +51,7 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
     return bytes >= 4 ? "" : "it has no aligned runs of 4 bytes along the tile's rows";
   }
   int64_t ctas = 1;
-  if (transfer == Transfer::Multicast) {
+  if (sharesAmongPeers(transfer)) {
     std::optional<int64_t> axis = findSharedAxis(load);
     if (!axis)
       return "no other CTA of the cluster loads the same tile";

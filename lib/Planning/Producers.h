@@ -15,7 +15,15 @@ inline bool isAddressedEarly(Operation *op, ValueRange indices) {
 }
 
 inline int64_t chooseProducer(tile::LoadOp load) {
-  bool early = tile::Schedule::of(load).dependentLaunch.value_or(false) &&
+  // The producers have four warps between them, and forwarding takes one that an early one needs.
+  bool forwards = false;
+  tile::getKernel(load).walk([&](Operation *op) {
+    if (auto other = dyn_cast<tile::LoadOp>(op))
+      forwards |= other.getTransfer() == tile::Transfer::Dsm;
+    if (auto copy = dyn_cast<pipe::CopyOp>(op))
+      forwards |= copy.getTransfer() == tile::Transfer::Dsm;
+  });
+  bool early = !forwards && tile::Schedule::of(load).dependentLaunch.value_or(false) &&
                !needsPreviousKernel(load) && isAddressedEarly(load, load.getIndices());
   return getProducer(usesTma(*load.getTransfer()), early);
 }

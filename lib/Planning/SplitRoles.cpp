@@ -55,6 +55,12 @@ static int64_t countThreads(ArrayRef<Operation *> ops, int64_t maxWarps) {
                                                       : std::min(vectors, kWarpThreads);
 }
 
+static bool needsForwarder(ArrayRef<Operation *> ops) {
+  return llvm::any_of(ops, [](Operation *op) {
+    return isa<CopyOp>(op) && cast<CopyOp>(op).getTransfer() == tile::Transfer::Dsm;
+  });
+}
+
 /// Whether `op` belongs above the roles: a declaration, or a scalar that depends on no role.
 static bool staysAbove(Operation *op, const DenseSet<Operation *> &above) {
   if (isa<RingOp, StagingOp, TensorMapOp, GridOp, tile::RequireOp>(op))
@@ -106,7 +112,8 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
 
     ImplicitLocOpBuilder builder(kernel.getLoc(), kernel.front().getTerminator());
     // The producers keep within one warpgroup, which is what the schedule's registers allow for.
-    int64_t spareWarps = 4 - (int64_t(effects.size()) - 1);
+    int64_t spareWarps = 4 - (int64_t(effects.size()) - 1) -
+                         llvm::count_if(llvm::make_second_range(effects), needsForwarder);
     for (auto &[producer, own] : effects) {
       ProgramSlice unwaited(own);
       auto needsWait = [&](Operation *op) {
@@ -121,6 +128,7 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
       auto role = RoleOp::create(builder, nullptr, threads, nullptr, nullptr);
       role.setProducer(producer);
       spareWarps -= producer ? role.getWarps() - 1 : 0;
+      role.setForwards(needsForwarder(own));
       OpBuilder body = OpBuilder::atBlockEnd(&role.getRegion().emplaceBlock());
       ProgramSlice slice(own);
       IRMapping mapping;

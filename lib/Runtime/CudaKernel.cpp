@@ -7,15 +7,15 @@
 namespace gemmc::runtime {
 namespace {
 
-/// A tensor map's element type matters only to reductions, which plans do not use.
-int elementType(uint32_t bytes) {
-  switch (bytes) {
+/// A tensor map's element type matters only to a store that adds.
+int elementType(const TensorMapRecipe &recipe) {
+  switch (recipe.elementBytes) {
   case 1:
     return cuda::tensorMapU8;
   case 2:
     return cuda::tensorMapU16;
   case 4:
-    return cuda::tensorMapU32;
+    return recipe.addsF32 ? cuda::tensorMapF32 : cuda::tensorMapU32;
   default:
     return cuda::tensorMapU64;
   }
@@ -85,7 +85,7 @@ public:
     static constexpr uint32_t everyElement[maxTensorMapRank] = {1, 1, 1, 1, 1};
     const TensorMapRecipe &recipe = map.recipe;
     if (cuda::Result result = driver.cuTensorMapEncodeTiled(
-            descriptor, elementType(recipe.elementBytes), recipe.box.size(),
+            descriptor, elementType(recipe), recipe.box.size(),
             reinterpret_cast<void *>(map.address), map.sizes.data(), map.strides.data(),
             recipe.box.data(), everyElement, cuda::interleaveNone, swizzleMode(recipe.swizzle),
             promotionMode(recipe.l2Promotion), cuda::fillWithZero))

@@ -61,6 +61,8 @@ public:
                                  .box = map.recipe.box,
                                  .swizzle = map.recipe.swizzle,
                                  .l2Promotion = map.recipe.l2Promotion};
+    if (map.recipe.addsF32)
+      spec.element = emulator::TensorMapSpec::Element::Float;
     emulator::TensorMapBytes encoded{};
     emulator::Error error = emulator::encodeTensorMap(spec, encoded);
     std::memcpy(descriptor, encoded.data(), encoded.size());

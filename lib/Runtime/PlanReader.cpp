@@ -239,6 +239,9 @@ private:
   TensorMapRecipe readTensorMap(const Field &field) const {
     TensorMapRecipe recipe;
     recipe.elementBytes = field["element_bytes"].oneOf({1, 2, 4, 8});
+    recipe.addsF32 = field.flag("adds_f32");
+    if (recipe.addsF32 && recipe.elementBytes != 4)
+      field.reject("adds f32, so its \"element_bytes\" must be 4");
     recipe.swizzle = field["swizzle"].oneOf({0, 32, 64, 128});
     recipe.l2Promotion = field["l2_promotion"].oneOf({0, 64, 128, 256});
     for (const Field &size : field["sizes"].list(1, maxTensorMapRank))

@@ -147,8 +147,13 @@ static LogicalResult verifyCopy(CopyOp copy) {
   for (Value index : copy.getIndices())
     if (isTile(index) && !canComputePointwise(index))
       return copy.emitError("a producer cannot compute this copy's index tile");
+  auto role = copy->getParentOfType<RoleOp>();
+  if (copy.getTransfer() == tile::Transfer::Dsm && !role.getForwards())
+    return copy.emitError("a dsm copy needs a producer that `forwards`");
+  if (role.getForwards() && !copy.usesTma())
+    return copy.emitError("a producer that `forwards` can copy only by TMA");
   if (copy.usesTma()) {
-    if (copy->getParentOfType<RoleOp>().getThreads() != 1)
+    if (role.getThreads() != 1)
       return copy.emitError("a producer that issues TMA copies must have 1 thread");
     if (!copy.getMap())
       return copy.emitError("a TMA copy needs a `map`");
@@ -228,6 +233,11 @@ static LogicalResult verifyOperation(Operation *op, int64_t threads) {
       .Case<CopyOp>(verifyCopy)
       .Case<StagedStoreOp>(verifyStagedStore)
       .Case<ClusterSumOp>(verifyClusterSum)
+      .Case([](RoleOp role) -> LogicalResult {
+        if (role.getForwards() && (role.isConsumer() || role.getThreads() != 1))
+          return role.emitError("only a producer of 1 thread `forwards`");
+        return success();
+      })
       .Case([](RingOp ring) -> LogicalResult {
         if (!ring.getDepth() || !ring.getFullArrivals() || !ring.getEmptyArrivals())
           return ring.emitOpError("needs a `depth`, `full_arrivals` and `empty_arrivals`");

@@ -66,6 +66,15 @@ static FailureOr<RingUse> survey(RingOp ring) {
       error.attachNote(first.getLoc()) << "it is also filled here";
       return error;
     }
+    auto getDsmAxis = [](CopyOp each) {
+      return each.getTransfer() == tile::Transfer::Dsm ? each.getAxis() : std::nullopt;
+    };
+    if (getDsmAxis(first) != getDsmAxis(copy)) {
+      InFlightDiagnostic error = copy.emitError("field ") << field;
+      error << " must be filled by dsm along one axis every time, or never";
+      error.attachNote(first.getLoc()) << "it is also filled here";
+      return error;
+    }
   }
   if (use.producers.empty())
     for (Operation *user : ring->getUsers())

@@ -195,3 +195,38 @@ func.func @staging_of_a_small_tile(%t: !t, %out: !out, %n: i32)
   }
   return
 }
+
+// -----
+
+// CHECK-LABEL: @tma_adds_in_place_of_a_load
+// CHECK-NOT: tile.load
+// CHECK: pipe.staged_store {{.*}} adds :
+!out = memref<?x64xf32>
+!t = tensor<64x64xf32, #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:8, lane:4, reg:2]>>
+func.func @tma_adds_in_place_of_a_load(%t: !t, %out: !out, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  tile.work (%i) in (%n) {
+    %old = tile.load %out[%c0, %c0] : !out -> !t
+    %new = arith.addf %t, %old : !t
+    tile.store %new, %out[%c0, %c0] : !t, !out
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @a_sum_that_is_needed_again_is_loaded
+// CHECK: tile.load
+// CHECK-NOT: adds
+!out = memref<?x64xf32>
+!t = tensor<64x64xf32, #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:8, lane:4, reg:2]>>
+func.func @a_sum_that_is_needed_again_is_loaded(%t: !t, %out: !out, %copy: !out, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  tile.work (%i) in (%n) {
+    %old = tile.load %out[%c0, %c0] : !out -> !t
+    %new = arith.addf %t, %old : !t
+    tile.store %new, %out[%c0, %c0] : !t, !out
+    tile.store %new, %copy[%c0, %c0] : !t, !out
+  }
+  return
+}

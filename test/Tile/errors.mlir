@@ -25,7 +25,7 @@
 
 // -----
 
-// expected-error @below {{the transfer of `a` must be tma, multicast, cp_async, staged or direct, not "dma"}}
+// expected-error @below {{the transfer of `a` must be tma, multicast, dsm, cp_async, staged or direct, not "dma"}}
 #schedule = #tile.schedule<transfers = {a = "dma"}>
 
 // -----

@@ -31,6 +31,9 @@ SCHEDULES = [
     Schedule(warpgroups=2, in_flight=2, piece=64),
     Schedule(cluster=(1, 2), band=2),
     Schedule(cluster=(2, 2), transfers={"a": "multicast", "b": "tma"}),
+    Schedule(cluster=(2, 2), transfers={"a": "dsm", "b": "dsm"}),
+    Schedule(cluster=(1, 4), transfers={"a": "dsm", "b": "cp_async"}, stages=1),
+    Schedule(cluster=(2, 1), transfers={"b": "dsm"}, split_k=2),
     Schedule(split_k=2),
     Schedule(split_k=3, swap=True),
     Schedule(stages=1, in_flight=1, staging=0),
@@ -98,7 +101,7 @@ def test_equal_schedules_are_one_key():
 
 
 def draw_schedule(rng):
-    transfers = ["tma", "multicast", "cp_async", "staged", "direct"]
+    transfers = ["tma", "multicast", "dsm", "cp_async", "staged", "direct"]
     options = {
         "warpgroups": [1, 2, 4],
         "cluster": [(2, 1), (1, 2), (1, 1)],

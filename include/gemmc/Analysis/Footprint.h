@@ -38,6 +38,9 @@ struct SharedMemoryMap {
   int64_t bytes = 0;
 };
 
+/// One copy into each field that is filled by dsm. Each such field has a third barrier in every
+/// slot, on which the CTA's own part lands.
+SmallVector<pipe::CopyOp> getForwardedCopies(pipe::RingOp ring);
 /// One slot's buffers and barriers.
 int64_t getSlotBytes(pipe::RingOp ring);
 /// Where a field's first buffer lies in its ring; the buffers of later slots follow it.

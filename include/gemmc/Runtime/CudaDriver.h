@@ -38,6 +38,7 @@ using Handle = void *;
   X(tensorMapU16, 1, CU_TENSOR_MAP_DATA_TYPE_UINT16)                                               \
   X(tensorMapU32, 2, CU_TENSOR_MAP_DATA_TYPE_UINT32)                                               \
   X(tensorMapU64, 4, CU_TENSOR_MAP_DATA_TYPE_UINT64)                                               \
+  X(tensorMapF32, 7, CU_TENSOR_MAP_DATA_TYPE_FLOAT32)                                              \
   X(interleaveNone, 0, CU_TENSOR_MAP_INTERLEAVE_NONE)                                              \
   X(swizzleNone, 0, CU_TENSOR_MAP_SWIZZLE_NONE)                                                    \
   X(swizzle32, 1, CU_TENSOR_MAP_SWIZZLE_32B)                                                       \

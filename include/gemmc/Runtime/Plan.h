@@ -45,6 +45,7 @@ struct Workspace {
 
 struct TensorMapRecipe {
   uint32_t elementBytes = 0;
+  bool addsF32 = false;
   std::vector<Expression> sizes;
   std::vector<Expression> strides;
   std::vector<uint32_t> box;

@@ -25,11 +25,10 @@ def weight_gradient(
 ) -> None:
     x, y = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (1, 128))
     for m, n in g.work(g.blocks(M, BM), g.blocks(N, BN)):
-        # Loaded first, all of `out` is in flight at once, and needs no registers of its own.
-        acc = g.var(out[m, n]) if ACCUMULATE else g.accumulator(m, n)
+        acc = g.accumulator(m, n)
         for k in g.steps(K, 128):
             acc += g.dot(x[m, k], y[n, k].T)
-        out[m, n] = acc
+        out[m, n] = out[m, n] + acc if ACCUMULATE else acc
 
 
 @g.kernel
@@ -48,7 +47,7 @@ def grouped_weight_gradient(
     x, y = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (1, 128))
     for group, m, n in g.work(G, g.blocks(M, BM), g.blocks(N, BN)):
         first, last = (g.clamp(block_offsets[group + i], 0, g.cdiv(K, 128)) for i in (0, 1))
-        acc = g.var(out[group, m, n]) if ACCUMULATE else g.accumulator(m, n)
+        acc = g.accumulator(m, n)
         for k in g.steps(last * 128, 128, start=first * 128):
             acc += g.dot(x[m, k], y[n, k].T)
-        out[group, m, n] = acc
+        out[group, m, n] = out[group, m, n] + acc if ACCUMULATE else acc

@@ -26,7 +26,7 @@ _COUNTS = {
 }
 _SWITCHES = ("swap", "overlap_epilogue", "dependent_launch")
 _PER_ARGUMENT = {
-    "transfers": ("tma", "multicast", "cp_async", "staged", "direct"),
+    "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
     "eviction": ("normal", "first", "last"),
 }
 
