@@ -69,8 +69,8 @@ class Call:
 
         return self.map(move)
 
-    def __call__(self):
-        """All that the call writes or returns."""
+    def prepared(self):
+        """A function that makes the call once, and gives all that it writes or returns."""
         written = []
 
         def fresh(value):
@@ -80,9 +80,15 @@ class Call:
             written.append(start.copy() if isinstance(start, np.ndarray) else start.clone())
             return written[-1]
 
+        def run():
+            result = call.function(*call.arguments, **call.keywords)
+            return tuple(written) or (result if isinstance(result, tuple) else (result,))
+
         call = self.map(fresh)
-        result = call.function(*call.arguments, **call.keywords)
-        return tuple(written) or (result if isinstance(result, tuple) else (result,))
+        return run
+
+    def __call__(self):
+        return self.prepared()()
 
 
 class Draw:
@@ -234,7 +240,7 @@ def library_kernels():
     }
 
 
-def record_launches():
+def record_launches(num_sms):
     """A set that gains each kernel as it is launched. Call it before any is loaded."""
     launched, load = set(), g.Kernel._load
 
@@ -243,8 +249,9 @@ def record_launches():
             code, self.loaded = kernel._function.__code__, load(kernel, *arguments)
             self.name = Path(code.co_filename).name, code.co_name
 
-        def launch(self, *arguments):
-            self.loaded.launch(*arguments)
+        def launch(self, call, limit=None):
+            assert limit == num_sms, f"{self.name} was given {limit} SMs"
+            self.loaded.launch(call, limit)
             launched.add(self.name)
 
     g.Kernel._load = lambda *arguments: Recorder(*arguments)
@@ -255,8 +262,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", action="store_true", help="also larger and unaligned problems")
     parser.add_argument("--emulate", action="store_true", help="even if there is a GPU")
+    parser.add_argument("--num-sms", type=int, help="a limit that every launch must be given")
     options = parser.parse_args()
-    on_gpu, launched = not options.emulate and g.has_gpu(), record_launches()
+    on_gpu, launched = not options.emulate and g.has_gpu(), record_launches(options.num_sms)
     warnings.filterwarnings("ignore", ".*is loaded the slow way")
 
     def run(call):
@@ -266,6 +274,11 @@ def main():
         return (result.float().cpu().numpy() if on_gpu else result.astype(F32)).any()
 
     todo = calls(every=options.every)
+    if options.num_sms:
+        dg.set_num_sms(options.num_sms)
+        for call in todo.values():
+            if not call.function.__module__.startswith(dg.__name__):
+                call.keywords["num_sms"] = options.num_sms
     # Threads, so that the kernels compile side by side.
     with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
         for name, has_values in zip(todo, pool.map(run, todo.values()), strict=True):

@@ -40,8 +40,9 @@ def memcheck(*arguments):
     )
 
 
-def test_every_kernel_keeps_to_its_tensors_on_the_emulator():
-    run = subprocess.run([sys.executable, CALLS, "--emulate"], capture_output=True, text=True)
+def test_every_kernel_keeps_to_its_tensors_and_its_sms_on_the_emulator():
+    command = [sys.executable, CALLS, "--emulate", "--num-sms=5"]
+    run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0 and "launched all" in run.stdout, run.stderr
 
 

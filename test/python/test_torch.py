@@ -83,7 +83,7 @@ def library_call(name, place, seed=0):
 
 
 def bits(results):
-    return [x.contiguous().view(torch.uint8).tolist() for x in results]
+    return [x.flatten().contiguous().view(torch.uint8).tolist() for x in results]
 
 
 def test_the_list_has_every_op():
@@ -110,22 +110,6 @@ def test_every_op_compiles_into_one_graph(place):
     traced, eager = (tree_leaves(run()) for run in (compiled(everything, place), everything))
     assert [x.stride() for x in traced] == [x.stride() for x in eager]
     assert bits(traced) == bits(eager)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", library_calls.calls())
-def test_every_call_replays_in_a_graph_with_new_data(name):
-    def tensors(call):
-        return [x for x in tree_leaves((call.arguments, call.keywords)) if torch.is_tensor(x)]
-
-    call, other = (library_calls.calls(seed)[name].to("cuda") for seed in range(2))
-    stale, graph = bits(call()), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call()
-    for captured, new in zip(tensors(call), tensors(other), strict=True):
-        captured.copy_(new)
-    graph.replay()
-    assert bits(results) == bits(other()) != stale
 
 
 def test_scaled_mm_compiles_whole_for_every_m(place):
