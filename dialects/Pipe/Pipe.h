@@ -8,6 +8,10 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/Support/FormatVariadic.h"
 
+namespace gemmc {
+struct Measurements;
+} // namespace gemmc
+
 namespace gemmc::pipe {
 
 /// What the command line says about a compilation. Every pass finds it through the dialect, so a
@@ -19,6 +23,8 @@ struct CompileOptions {
   bool skipVerifiers = false;
   /// Receives each choice made, with its reason.
   std::function<void(Location, StringRef)> explain;
+  /// From --target-file; null for the built-in ones.
+  const Measurements *measurements = nullptr;
 };
 
 } // namespace gemmc::pipe
