@@ -14,6 +14,7 @@ from ._work import Shape
 # Up to this many tokens, every expert gets room for all of them, as in decoding.
 _MOST_MASKED_TOKENS = 128
 _MOST_COMPARED_PAIRS = 1024
+_CHUNK = 128
 
 
 def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,40 +23,57 @@ def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks / scales).flatten(-2), scales[..., 0]
 
 
-def _route(ids: Tensor, experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each pair's row, each expert's count, and without a capacity each row's expert."""
-    ids = ids.flatten().long()
-    pairs, every = (torch.arange(size, device=ids.device) for size in (len(ids), experts))
-    counts = (ids == every[:, None]).sum(1)
-    if len(ids) <= _MOST_COMPARED_PAIRS:
-        ranks = ((ids == ids[:, None]) & (pairs < pairs[:, None])).sum(1)
-    else:
-        ordered, order = ids.short().sort()
-        ranks = torch.empty_like(ids)
-        ranks[order] = pairs - (counts.cumsum(0) - counts)[ordered.long()]
-    if capacity:
-        return ids * capacity + ranks, counts.int(), counts.int()
-    padded = (counts + BLOCK - 1) // BLOCK * BLOCK
-    places = (padded.cumsum(0) - padded)[ids] + ranks
-    owners = ids.new_full((round_up(len(ids) + experts * (BLOCK - 1), BLOCK),), -1).int()
-    owners[places] = ids.int()
-    return places, counts.int(), owners
+def _ranks(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Each pair's rank among those of its expert, and each expert's count."""
+    size = len(ids) if len(ids) <= _MOST_COMPARED_PAIRS else _CHUNK
+    chunks = torch.nn.functional.pad(ids, (0, -len(ids) % size), value=-1).view(-1, size)
+    every, chunk, pair = (torch.arange(n, device=ids.device) for n in (experts, *chunks.shape))
+    counts = (chunks == every[:, None, None]).sum(2, dtype=torch.int32)
+    same = (chunks[:, None] == chunks[..., None]) & (pair < pair[:, None])
+    ranks = same.sum(2, dtype=torch.int32)
+    if len(chunks) > 1:
+        ranks = ranks + (counts.cumsum(1, dtype=torch.int32) - counts)[chunks, chunk[:, None]]
+    return ranks.flatten()[: len(ids)], counts.sum(1, dtype=torch.int32)
+
+
+def _route(ids: Tensor, experts: int, layout: str, room: int, rows: int) -> tuple[Tensor, Tensor]:
+    """Each pair's row, and the tensor that tells DeepGEMM the groups.
+
+    `room` is an expert's capacity, or the multiple to which its rows are padded.
+    """
+    if layout == "ids" and len(ids) == 1:
+        # One token's experts all differ, so there is nothing to sort.
+        row = torch.arange(rows, device=ids.device)
+        return row[::room].clone(), torch.where(row % room == 0, ids[0, row // room], -1)
+    ids = ids.flatten()
+    ranks, counts = _ranks(ids, experts)
+    if layout == "masked":
+        return ids * room + ranks, counts
+    padded = (counts + room - 1) // room * room
+    starts = padded.cumsum(0, dtype=torch.int32) - padded
+    places = starts[ids] + ranks
+    if layout == "ends":
+        return places, starts + counts
+    owners = ids.new_full((rows,), -1)
+    owners[places] = ids
+    return places, owners
 
 
 def _scatter(values: Tensor, scales: Tensor, places: Tensor, into: tuple[Tensor, Tensor]) -> None:
     """Writes only the routed rows of FP8 `[groups, rows, K]` and scales `[groups, K/128, rows]`."""
-    group, row = places // into[0].shape[1], places % into[0].shape[1]
+    groups, rows, _ = into[0].shape
+    group, row = (places // rows, places % rows) if groups > 1 else (places * 0, places)
     into[0][group, row] = values.to(torch.float8_e4m3fn).view(torch.uint8)
     into[1][group, :, row] = scales
 
 
 def _permute(
-    x: Tensor, ids: Tensor, experts: int, capacity: int, into: tuple[Tensor, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    places, counts, owners = _route(ids, experts, capacity)
+    x: Tensor, ids: Tensor, experts: int, layout: str, room: int, into: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    places, groups = _route(ids, experts, layout, room, into[0].shape[1])
     values, scales = _quantised(x)
     _scatter(values[:, None], scales[:, None], places.view(ids.shape), into)
-    return places, counts, owners
+    return places, groups
 
 
 def _activate(both: Tensor, places: Tensor, into: tuple[Tensor, Tensor]) -> None:
@@ -69,13 +87,16 @@ def _combine(results: Tensor, places: Tensor, weights: Tensor, out: Tensor) -> N
 
 
 def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
+    """Each of DeepGEMM's layouts that suits the batch, with and without dependent launch."""
     tokens, experts, h, f = shape
-    capacity = round_up(tokens, BLOCK) if tokens <= _MOST_MASKED_TOKENS else 0
-    size = (
-        (experts, capacity)
-        if capacity
-        else (1, round_up(tokens * TOP + experts * (BLOCK - 1), BLOCK))
-    )
+    pairs = tokens * TOP
+    if 1 < tokens <= _MOST_MASKED_TOKENS:
+        layouts, room = ["masked"], round_up(tokens, BLOCK)
+        size = experts, room
+    else:
+        layouts = ["ids"] if tokens == 1 else ["ids", "ends"]
+        room = 64 if pairs <= 48 * experts else BLOCK
+        size = 1, min(pairs, pairs // room + experts) * room
     zeros = functools.partial(torch.zeros, device="cuda")
     a, hidden = (
         (zeros(*size, k, dtype=torch.uint8), zeros(size[0], k // BLOCK, size[1])) for k in (h, f)
@@ -88,22 +109,29 @@ def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
         for function in (_permute, _activate, _combine)
     )
 
-    def run(pdl: bool, layer: Layer) -> None:
+    def run(layout: str, pdl: bool, layer: Layer) -> None:
         def multiply(x: tuple[Tensor, Tensor], w: tuple[Tensor, Tensor], out: Tensor) -> None:
             values, scales = x[0].view(torch.float8_e4m3fn), x[1].transpose(1, 2)
-            if capacity:
-                expected = cdiv(tokens * TOP, experts)
-                deep_gemm.m_grouped_fp8_gemm_nt_masked((values, scales), w, out, counts, expected)
-            else:
-                deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
-                    (values[0], scales[0]), w, out[0], owners
-                )
+            expected = cdiv(pairs, experts)
+            if layout == "masked":
+                deep_gemm.m_grouped_fp8_gemm_nt_masked((values, scales), w, out, groups, expected)
+                return
+            ends = {"use_psum_layout": True, "expected_m_for_psum_layout": expected}
+            deep_gemm.set_mk_alignment_for_contiguous_layout(room)
+            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+                (values[0], scales[0]), w, out[0], groups, **(ends if layout == "ends" else {})
+            )
+            deep_gemm.set_mk_alignment_for_contiguous_layout(BLOCK)
 
         deep_gemm.set_pdl(pdl)
-        places, counts, owners = permute(layer.x, layer.ids, experts, capacity, a)
+        places, groups = permute(layer.x, layer.ids, experts, layout, room, a)
         multiply(a, (layer.w13, layer.w13_scale), both)
         activate(both, places, hidden)
         multiply(hidden, (layer.w2, layer.w2_scale), results)
         combine(results, places, layer.weights, layer.out.detach())
 
-    return {"PDL off": functools.partial(run, False), "PDL on": functools.partial(run, True)}
+    return {
+        f"{layout}, PDL {'on' if pdl else 'off'}": functools.partial(run, layout, pdl)
+        for layout in layouts
+        for pdl in (False, True)
+    }

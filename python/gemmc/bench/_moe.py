@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import multiprocessing
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from ._timing import Call, plan_rotation
@@ -22,6 +25,10 @@ _LAYERS = ((32, 7168, 2048), (256, 7168, 256), (128, 2048, 768))
 SUITES: dict[str, list[Shape]] = {
     "baseline": [(tokens, *layer) for layer in _LAYERS for tokens in (1, 16, 128, 1024, 4096)]
 }
+
+_CONTENDERS = ("gemmc", "deepgemm", "triton")
+# What a process that builds kernels may come to hold on the GPU.
+_BUILDER_BYTES = 6 << 30
 
 # Whatever rounds before the requantisation tips some values to the next step of E4M3.
 _TOLERANCE = 1e-2
@@ -44,7 +51,47 @@ def rows(shape: Shape) -> int:
 
 
 def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """Each case's first call builds its kernels."""
+    """Runs the cases in other processes, whose kernels reach this one through the caches."""
+    import torch
+
+    jobs = [(shape, name) for name in _CONTENDERS if name in names for shape in shapes]
+    room = torch.cuda.mem_get_info()[0] // _BUILDER_BYTES
+    workers = min(len(shapes), len(os.sched_getaffinity(0)), room)
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as builders:
+            for job in [builders.submit(build, *job) for job in jobs]:
+                job.result()
+
+
+def build(shape: Shape, name: str) -> None:
+    """Calls each of a contender's variants once, on zeros."""
+    import torch
+
+    # The cores are already shared among cases.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.cuda.empty_cache()
+    tokens, experts, h, f = shape
+    zeros = functools.partial(torch.zeros, device="cuda")
+    layer = Layer(
+        zeros(tokens, h, dtype=torch.bfloat16),
+        torch.arange(tokens * TOP, dtype=torch.int32, device="cuda").view(-1, TOP) % experts,
+        zeros(tokens, TOP),
+        zeros(experts, 2 * f, h, dtype=torch.float8_e4m3fn),
+        zeros(experts, 2 * f // 128, h // 128),
+        zeros(experts, h, f, dtype=torch.float8_e4m3fn),
+        zeros(experts, h // 128, f // 128),
+        zeros(tokens, h, dtype=torch.bfloat16),
+    )
+    for run in _variants(name, shape).values():
+        run(layer)
+    torch.cuda.synchronize()
+
+
+def _variants(name: str, shape: Shape) -> Mapping[str, Callable[[Layer], object]]:
+    if name == "gemmc":
+        moe = importlib.import_module("gemmc.ops").moe
+        return {"default": lambda layer: moe(*layer[:-1], out=layer.out)}
+    return dict(importlib.import_module(f"._{name}_moe", __package__).variants(shape))
 
 
 def layers(pool: Pool, shape: Shape, count: int) -> list[Layer]:
@@ -113,13 +160,8 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         return lambda index: run(sets[index % len(sets)])
 
     contenders = {}
-    if "gemmc" in names:
-        moe = importlib.import_module("gemmc.ops").moe
-        ours = {"default": rotating(lambda layer: moe(*layer[:-1], out=layer.out))}
-        contenders["gemmc"] = Contender(ours, expected, _TOLERANCE)
-    for name in ("deepgemm", "triton"):
-        if name in names:
-            peer = importlib.import_module(f"._{name}_moe", __package__)
-            variants = {key: rotating(run) for key, run in peer.variants(shape).items()}
-            contenders[name] = Contender(variants, expected, _BF16_GATE_TOLERANCE)
+    for name in filter(names.__contains__, _CONTENDERS):
+        variants = {key: rotating(run) for key, run in _variants(name, shape).items()}
+        tolerance = _TOLERANCE if name == "gemmc" else _BF16_GATE_TOLERANCE
+        contenders[name] = Contender(variants, expected, tolerance)
     return Workload(contenders, sets[0].out, rotation)

@@ -1,8 +1,7 @@
 """An expert layer in Triton. Its products gather and scatter their rows, so nothing is permuted."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
 import triton
 import triton.language as tl
@@ -12,20 +11,17 @@ from ._moe import TOP, Layer
 from ._work import Shape
 
 _PAIRS_A_PROGRAM = 256
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int  # Divides 128, so a tile has one weight scale a K block.
-    warps: int
-    stages: int
-
-
-def _tilings(mean_rows: float) -> list[Tiling]:
-    always = [Tiling(64, 128, 4, 3), Tiling(64, 128, 4, 4)]
-    if mean_rows <= 16:
-        return [Tiling(16, 32, 2, 5), Tiling(16, 64, 4, 5), Tiling(16, 128, 4, 4), always[1]]
-    return [*always, Tiling(64, 64, 4, 4), Tiling(128, 128, 8, 4)]
+# For each height: columns, which divide 128 so that a tile has one weight scale a K block; whether
+# the weights are the dot's first operand; warps; stages.
+_TILINGS = {
+    16: [
+        *((32, False, 2, 5), (32, False, 4, 10), (64, False, 4, 5), (128, False, 4, 4)),
+        *((64, True, 4, 3), (64, True, 4, 5), (64, True, 4, 10), (128, True, 4, 4)),
+    ],
+    32: [(64, True, 4, 3), (64, True, 4, 5), (128, True, 4, 3), (128, True, 8, 5)],
+    64: [(64, False, 4, 4), (128, False, 4, 2), (128, False, 4, 3), (128, False, 4, 4)],
+    128: [(64, False, 4, 3), (128, False, 8, 2), (128, False, 8, 3), (128, False, 8, 4)],
+}
 
 
 def _count_program(
@@ -88,32 +84,46 @@ def _product_program(
     ids: tl.tensor,
     order: tl.tensor,
     heights: tl.tensor,
+    pairs: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SWAP: tl.constexpr,
 ) -> None:
+    """With no `order`, each pair has a tile to itself. `pairs` only keys the autotuner."""
     tile, first_column = tl.program_id(1), tl.program_id(0) * COLUMNS
-    height = tl.load(heights + tile)
-    if height == 0:
-        return
-    real = tl.arange(0, ROWS) < height
-    pair = tl.load(order + tile * ROWS + tl.arange(0, ROWS), real, 0)
-    expert = tl.load(ids + tl.load(order + tile * ROWS)).to(tl.int64)
+    if order is None:
+        real, pair = tl.arange(0, ROWS) < 1, tile + tl.zeros((ROWS,), tl.int32)
+        expert = tl.load(ids + tile).to(tl.int64)
+    else:
+        height = tl.load(heights + tile)
+        if height == 0:
+            return
+        real = tl.arange(0, ROWS) < height
+        pair = tl.load(order + tile * ROWS + tl.arange(0, ROWS), real, 0)
+        expert = tl.load(ids + tl.load(order + tile * ROWS)).to(tl.int64)
     row, column, depth = (
         pair // PAIRS_A_ROW,
         first_column + tl.arange(0, COLUMNS),
         tl.arange(0, 128),
     )
     x = a + row[:, None] * K + depth
-    w = b + expert * N * K + column * K + depth[:, None]
+    w = b + expert * N * K + column[:, None] * K + depth
     w_scale = b_scale + (expert * (N // 128) + first_column // 128) * (K // 128)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if SWAP:
+        total = total.T
     for block in range(K // 128):
         scales = tl.load(a_scale + row * (K // 128) + block, real, 0) * tl.load(w_scale + block)
-        part = tl.dot(tl.load(x + block * 128, real[:, None], 0.0), tl.load(w + block * 128))
-        total += part * scales[:, None]
+        tokens, weights = tl.load(x + block * 128, real[:, None], 0.0), tl.load(w + block * 128)
+        if SWAP:
+            total += tl.dot(weights, tokens.T) * scales[None, :]
+        else:
+            total += tl.dot(tokens, weights.T) * scales[:, None]
+    if SWAP:
+        total = total.T
     tl.store(out + pair[:, None] * N + column, total.to(tl.bfloat16), real[:, None])
 
 
@@ -132,19 +142,34 @@ _count, _place, _quantise, _product, _combine = map(
     triton.jit,
     (_count_program, _place_program, _quantise_program, _product_program, _combine_program),
 )
+_tuned_products = {
+    rows: triton.autotune(
+        [
+            triton.Config({"COLUMNS": columns, "SWAP": swap}, num_warps=warps, num_stages=stages)
+            for columns, swap, warps, stages in tilings
+        ],
+        key=["pairs", "N", "K"],
+        do_bench=functools.partial(triton.testing.do_bench, warmup=1, rep=4),
+    )(_product)
+    for rows, tilings in _TILINGS.items()
+}
 
 
-def _layer(tiling: Tiling, layer: Layer) -> None:
+def _layer(rows: int, layer: Layer) -> None:
     tokens, (experts, h, _) = len(layer.x), layer.w2.shape
     pairs, slots = tokens * TOP, triton.next_power_of_2(experts)
-    tiles = min(pairs, pairs // tiling.rows + experts)
-    counts, heights = layer.ids.new_zeros(slots + tiles).split([slots, tiles])
-    ranks, order = layer.ids.new_empty(pairs), layer.ids.new_empty(tiles * tiling.rows)
-    grid = (cdiv(pairs, _PAIRS_A_PROGRAM),)
-    _count[grid](layer.ids, counts, ranks, pairs, _PAIRS_A_PROGRAM)
-    _place[grid](
-        layer.ids, counts, ranks, order, heights, pairs, _PAIRS_A_PROGRAM, slots, tiling.rows
-    )
+    tiles = min(pairs, pairs // rows + experts)
+    order = heights = None
+    # One token's experts all differ, so there is nothing to sort.
+    if tokens > 1:
+        counts, heights = layer.ids.new_zeros(slots + tiles).split([slots, tiles])
+        ranks, order = layer.ids.new_empty(pairs), layer.ids.new_empty(tiles * rows)
+        grid = (cdiv(pairs, _PAIRS_A_PROGRAM),)
+        _count[grid](layer.ids, counts, ranks, pairs, _PAIRS_A_PROGRAM)
+        _place[grid](layer.ids, counts, ranks, order, heights, pairs, _PAIRS_A_PROGRAM, slots, rows)
+
+    def programs(arguments: Mapping[str, int]) -> tuple[int, int]:
+        return arguments["N"] // arguments["COLUMNS"], tiles
 
     x = layer.x
     for b, b_scale, gated in (
@@ -155,17 +180,15 @@ def _layer(tiling: Tiling, layer: Layer) -> None:
         a, a_scale = b.new_empty(len(x), k), b_scale.new_empty(len(x), k // BLOCK)
         _quantise[(cdiv(a_scale.numel(), 16),)](x, a, a_scale, a_scale.numel(), k, gated)
         x = x.new_empty(pairs, n)
-        _product[n // tiling.columns, tiles](
-            *(a, a_scale, b, b_scale, x, layer.ids, order, heights),
-            *(n, k, 1 if gated else TOP, tiling.rows, tiling.columns),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+        _tuned_products[rows][programs](
+            *(a, a_scale, b, b_scale, x, layer.ids, order, heights, pairs),
+            *(n, k, 1 if gated else TOP, rows),
         )
     _combine[cdiv(h, 1024), tokens](x, layer.weights, layer.out, h, TOP)
 
 
 def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
-    return {
-        f"{tiling.rows}x{tiling.columns}, {tiling.stages} stages": functools.partial(_layer, tiling)
-        for tiling in _tilings(shape[0] * TOP / shape[1])
-    }
+    """The two products share a height. The rest of each one's tiling is tuned at its first call."""
+    mean = shape[0] * TOP / shape[1]
+    heights = (16,) if mean <= 8 else (32, 64) if mean <= 32 else (64, 128)
+    return {f"{rows} rows": functools.partial(_layer, rows) for rows in heights}
