@@ -14,7 +14,8 @@ from ..lang._kernel import Kernel, remember
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Form
 
-_refusals: dict[Hashable, CompileError] = {}
+# Only the text: an exception would keep its callers' frames, and their tensors, alive.
+_refusals: dict[Hashable, str] = {}
 
 
 class Tiling(NamedTuple):
@@ -38,7 +39,7 @@ def first_that_fits(
     is_capped: bool,
 ) -> _runtime.Kernel:
     """`device` is as the active targets describe it. Only a cap excuses a misfit without a word."""
-    refusal = CompileError(f"`{op}` has no tiles for this call")
+    refusal = f"`{op}` has no tiles for this call"
     for sizes, schedule in tilings:
         chosen = {**sizes, **constants}
         key = (kernel, tuple(forms), tuple(chosen.items()), schedule, device)
@@ -52,11 +53,11 @@ def first_that_fits(
             lacks_registers = error._spills or "registers" in cause
             if not lacks_registers and "shared memory" not in cause:
                 raise
-            refusal = remember(_refusals, key, error)
+            refusal = remember(_refusals, key, str(error))
             if lacks_registers or not is_capped:
                 tiles = " x ".join(str(size) for name, size in sizes.items() if name[0] == "B")
                 _compiler._warn(f"{op} passes over tiles of {tiles}: {cause}")
-    raise CompileError(str(refusal))
+    raise CompileError(refusal)
 
 
 def restricted(device: Device) -> tuple[Device, bool]:

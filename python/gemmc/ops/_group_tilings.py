@@ -61,7 +61,7 @@ def for_product(
 
 def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None]) -> _Plan:
     """Runs the first plan whose kernels fit. `run` must write no result before its last kernel."""
-    refusal = CompileError(f"`{op}` has no tiles for this call")
+    refusal = f"`{op}` has no tiles for this call"
     for plan in plans:
         try:
             run(plan)
@@ -71,7 +71,7 @@ def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None
                 raise
             if error._spills:
                 _compiler._warn(f"{op} passes over its best tiles: {cause}")
-            refusal = error
+            refusal = str(error)
         else:
             return plan
-    raise refusal
+    raise CompileError(refusal)
