@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(gemmc VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GEMMC_BUILD_COMPILER "Build gemm-opt, which needs MLIR 22" ON)
+option(GEMMC_SANITIZE "Build with ASan, UBSan and assertions, for `./dev test --sanitize`" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -15,6 +16,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Wno-deprecated-declarations
                     -ffunction-sections -fdata-sections)
 include_directories(include)
+if(GEMMC_SANITIZE)
+  include(cmake/Sanitize.cmake)
+endif()
 
 add_subdirectory(lib/Ptx)
 add_subdirectory(lib/Lint)

@@ -32,7 +32,8 @@ target_include_directories(GemmcMlirOptions INTERFACE ${PROJECT_SOURCE_DIR})
 target_include_directories(GemmcMlirOptions SYSTEM INTERFACE
   ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS} ${PROJECT_BINARY_DIR})
 # The compiler's time goes to LLVM and ptxas, so its own code is optimised for build time.
-target_compile_options(GemmcMlirOptions INTERFACE -fno-exceptions $<$<CONFIG:Release>:-O1>
+target_compile_options(GemmcMlirOptions INTERFACE -fno-exceptions
+  $<$<CONFIG:Release>:$<IF:$<BOOL:${GEMMC_SANITIZE}>,-O0,-O1>>
   "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/Precompiled.cpp CONTENT "")

@@ -33,4 +33,5 @@ for tool in ("ptxas", "nvdisasm", "nvcc"):
     if shutil.which(tool, path=path):
         config.available_features.add(tool)
 
-config.substitutions += [("%root", str(root)), ("%bin", str(tools)), ("%python", sys.executable)]
+python = lit_config.params.get("python", sys.executable)
+config.substitutions += [("%root", str(root)), ("%bin", str(tools)), ("%python", python)]
