@@ -1,0 +1,31 @@
+"""The getting-started guide, from its first call to its C program."""
+
+import os
+import re
+import subprocess
+
+import pytest
+from test_examples import ROOT, run_page
+from test_export import prefix  # noqa: F401
+
+import gemmc as g
+
+pytest.importorskip("torch")
+
+
+def listing(language):
+    text = (ROOT / "docs/guide.md").read_text()
+    (code,) = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return code
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_guide(on_gpu, prefix, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(g, "has_gpu", lambda: on_gpu)
+    run_page("guide.md", "python")
+    assert (tmp_path / "tuning.json").exists() == on_gpu
+    (tmp_path / "main.c").write_text(listing("c"))
+    # From a wheel, the guide's own command finds the runtime.
+    settings = {} if str(prefix) == g.__path__[0] else {"PREFIX": str(prefix)}
+    subprocess.run(["sh", "-ec", listing("sh")], env=os.environ | settings, check=True)
