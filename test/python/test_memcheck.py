@@ -1,4 +1,7 @@
-"""No library kernel touches memory outside its tensors, by the emulator or compute-sanitizer."""
+"""No library kernel touches memory outside its tensors.
+
+compute-sanitizer does not see what TMA reads, so the emulator makes the same calls.
+"""
 
 import os
 import shutil
@@ -7,6 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from dsl_support import Problem, on_emulator, unwritten
+from runtime_support import kernel
+
+import gemmc as g
+from gemmc._runtime import bind
+from gemmc.kernels.dense import dense
 
 CALLS = Path(__file__).with_name("library_calls.py")
 # A tensor that claims more rows than were allocated.
@@ -41,7 +50,7 @@ def memcheck(*arguments):
 
 
 def test_every_kernel_keeps_to_its_tensors_and_its_sms_on_the_emulator():
-    command = [sys.executable, CALLS, "--emulate", "--num-sms=5"]
+    command = [sys.executable, CALLS, "--emulate", "--every", "--num-sms=61"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0 and "launched all" in run.stdout, run.stderr
 
@@ -60,3 +69,14 @@ def test_memcheck_sees_one_row_too_many():
     print(run.stdout[:1500])
     assert run.returncode != 0
     assert "Invalid __global__ read" in run.stdout and "quantize" in run.stdout
+
+
+def test_the_emulator_sees_a_tensor_map_with_one_row_too_many():
+    arguments = *Problem.draw(133, 128, 128), None, unwritten((133, 128))
+    compiled = dense.compile(*arguments)
+    for parameter in compiled.plan["launches"][0]["parameters"]:
+        if parameter["kind"] == "tensor_map" and parameter["address"] == ["address", "a"]:
+            parameter["sizes"][1] = 134
+    faulty, given = kernel(compiled.plan, compiled.ptx), [x for x in arguments if x is not None]
+    with pytest.raises(g.EmulationError, match="out of bounds"):
+        on_emulator(faulty.launch, bind(*given))

@@ -8,6 +8,7 @@ import os
 import random
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import library_calls
@@ -17,6 +18,7 @@ from dsl_support import BF16, Problem
 from library_calls import Call
 
 import gemmc as g
+from gemmc import _compiler
 
 THREADS = 4
 # Over 100,000 calls, leaking the smallest object in one call of ten would exceed this.
@@ -174,3 +176,28 @@ def test_the_soak_sees_one_wrong_bit_and_a_leak():
 
     wrong, host, _ = soak(Emulator(), lambda seed: {"faulty": Call(faulty)}, 40, 4)
     assert wrong == {"faulty": 1} and host > HOST_SLACK
+
+
+@pytest.mark.parametrize("name", ["scaled_mm", "grouped by offsets", "moe", "indexer_logits"])
+def test_tiles_that_are_passed_over_keep_no_tensor_alive(name, monkeypatch):
+    """An exception holds the frames of all its callers, and through them their tensors."""
+
+    def compile_for(source, device):
+        if "tile.dot" in source.replace("scaled_", "") and not refused:
+            refused.append(source)
+            # The compiler's own refusal, by way of a cap that nothing fits.
+            device = device._replace(shared_memory=1024)
+        return real(source, device)
+
+    def run():
+        call = library_calls.calls()[name]
+        # A cap of its own makes this a first call.
+        with g.emulate(sms=8), g.Target(max_shared_memory=200_000):
+            call()
+        return weakref.ref(call.arguments[0])
+
+    refused, real = [], _compiler.compile_for
+    monkeypatch.setattr(_compiler, "compile_for", compile_for)
+    tensor = run()
+    gc.collect()
+    assert refused and tensor() is None
