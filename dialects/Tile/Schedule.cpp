@@ -33,8 +33,8 @@ LogicalResult verifyChoices(function_ref<InFlightDiagnostic()> emitError, Dictio
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError, Count warpgroups,
                                    DenseI64ArrayAttr cluster, Count splitK, Switch, Count stages,
                                    Count piece, Count inFlight, Count unroll, Count band, Switch,
-                                   Count staging, Count ctasPerSm, Switch, Count prefetch, Switch,
-                                   DictionaryAttr transfers, DictionaryAttr eviction) {
+                                   Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
+                                   Switch, DictionaryAttr transfers, DictionaryAttr eviction) {
   struct Range {
     StringRef name;
     Count value;
@@ -86,6 +86,7 @@ Schedule Schedule::of(Operation *op) {
           attr.getStaging(),
           attr.getCtasPerSm(),
           attr.getDependentLaunch(),
+          attr.getLaunchAfterWait(),
           attr.getPrefetch(),
           attr.getTimeline(),
           attr.getTransfers(),
@@ -98,7 +99,8 @@ void Schedule::attachTo(func::FuncOp kernel) const {
   kernel->setAttr(kScheduleAttr,
                   ScheduleAttr::get(context, warpgroups, clusterAttr, splitK, swap, stages, piece,
                                     inFlight, unroll, band, overlapEpilogue, staging, ctasPerSm,
-                                    dependentLaunch, prefetch, timeline, transfers, eviction));
+                                    dependentLaunch, launchAfterWait, prefetch, timeline, transfers,
+                                    eviction));
 }
 
 SmallVector<int64_t> Schedule::getClusterShape() const {

@@ -40,6 +40,7 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Count<"Bytes of shared memory through which each warp stores">:$staging,
     Tile_Count<"CTAs that must fit on one SM">:$ctas_per_sm,
     Tile_Switch<"Start before the previous kernel ends, and wait for it inside">:$dependent_launch,
+    Tile_Switch<"Let the next kernel start only once the previous one has ended">:$launch_after_wait,
     Tile_Count<"Loop trips prefetched into L2 while the previous kernel ends">:$prefetch,
     Tile_Switch<"Record each role's waits, MMAs and stores in one more argument">:$timeline,
     OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,

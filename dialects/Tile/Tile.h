@@ -85,7 +85,7 @@ struct Schedule {
   std::optional<int64_t> stages, piece, inFlight, unroll, band;
   std::optional<bool> overlapEpilogue;
   std::optional<int64_t> staging, ctasPerSm;
-  std::optional<bool> dependentLaunch;
+  std::optional<bool> dependentLaunch, launchAfterWait;
   std::optional<int64_t> prefetch;
   std::optional<bool> timeline;
   DictionaryAttr transfers, eviction;

@@ -128,16 +128,13 @@ const Allocation &SharedMemoryMap::at(Operation *owner) const {
 }
 
 RegisterPlan RegisterPlan::get(const Target &target, const tile::Schedule &schedule,
-                               int64_t producerWarps, int64_t wanted) {
+                               int64_t producerWarps, int64_t wanted, int64_t producer) {
   int64_t ctas = schedule.ctasPerSm.value_or(1), consumerWarps = schedule.getConsumerWarps();
   int64_t even = target.getRegisterLimit((consumerWarps + producerWarps) * ctas);
   RegisterPlan plain{consumerWarps + producerWarps, even, even, false};
   if (even >= wanted || producerWarps == 0)
     return plain;
 
-  // A producer that only issues copies needs few; fewer than this and its address arithmetic
-  // spills.
-  constexpr int64_t producer = 40;
   int64_t padded = llvm::alignTo(producerWarps, 4), warps = consumerWarps + padded;
   int64_t pool = target.getRegisterLimit(warps * ctas) / 8 * 8 * warps;
   int64_t consumer = std::min<int64_t>((pool - producer * padded) / consumerWarps / 8 * 8, 248);

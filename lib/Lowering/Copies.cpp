@@ -32,28 +32,49 @@ void KernelLowering::forEachBox(const tile::Access &access, ArrayRef<Int> starts
   }
 }
 
+/// Where vector `number` starts in `buffer`, which is cut into vectors of `width` elements.
+static SmallVector<Int> getVectorPlace(BufferType buffer, int64_t width, Int number) {
+  int64_t minor = buffer.getMinor(), perRow = buffer.getShape()[minor] / width;
+  SmallVector<Int> place(buffer.getRank(), number % perRow * width);
+  Int row = number / perRow;
+  for (int64_t dim = buffer.getRank() - 1; dim >= 0; --dim) {
+    if (dim == minor)
+      continue;
+    place[dim] = row % buffer.getShape()[dim];
+    row = row / buffer.getShape()[dim];
+  }
+  return place;
+}
+
 /// Deals a buffer's vectors out to `threads`, and visits those of thread `number` with their offset
 /// in the buffer, and their place and coordinates in the view. The buffer starts at `origin` in the
 /// access's tile; none is all zeros.
 void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> origin,
                                    BufferType buffer, int64_t width, Int number, int64_t threads,
                                    VectorVisitor visit) {
-  auto visitVector = [&](Int vector) {
-    int64_t minor = buffer.getMinor(), perRow = buffer.getShape()[minor] / width;
-    SmallVector<Int> place(buffer.getRank(), vector % perRow * width);
-    Int row = vector / perRow;
-    for (int64_t dim = buffer.getRank() - 1; dim >= 0; --dim) {
-      if (dim == minor)
-        continue;
-      place[dim] = row % buffer.getShape()[dim];
-      row = row / buffer.getShape()[dim];
-    }
-    SmallVector<Int> inTile = place;
+  SmallVector<const HeldIndex *> held =
+      llvm::map_to_vector(access.indices, [&](Value index) { return findHeld(index, buffer); });
+  // Where the threads cover whole swizzle patterns, each one's vectors lie a fixed distance apart.
+  int64_t perRow = buffer.getShape()[buffer.getMinor()] / width;
+  bool isRegular = threads % (perRow * (buffer.getSwizzle() ? 8 : 1)) == 0;
+  auto visitVector = [&](Int first, int64_t turn, Value exists = nullptr) {
+    SmallVector<Int> place = getVectorPlace(buffer, width, first + turn * threads), inTile = place;
+    Int offset = isRegular ? getBufferOffset(gpu, buffer, getVectorPlace(buffer, width, first)) +
+                                 turn * threads / perRow * buffer.getPanelBytes()
+                           : getBufferOffset(gpu, buffer, place);
     for (auto [coordinate, start] : llvm::zip(inTile, origin))
       coordinate = coordinate + start;
-    SmallVector<Int> coordinates = getCoordinatesAt(access, inTile);
-    visit(getBufferOffset(gpu, buffer, place),
-          locate(access, coordinates, SmallVector<int64_t>(coordinates.size(), 0)), coordinates);
+    SmallVector<Value> fetched = llvm::map_to_vector(held, [&](const HeldIndex *index) {
+      return index ? Value(fetchHeld(*index, inTile)) : nullptr;
+    });
+    gpu.when(exists, [&] {
+      SmallVector<Int> starts;
+      for (auto [index, start] : llvm::zip_equal(access.indices, fetched))
+        starts.push_back(gpu.integer(start ? start : computeAt(index, inTile)));
+      SmallVector<Int> coordinates = getCoordinatesAt(access, starts, inTile);
+      visit(offset, locate(access, coordinates, SmallVector<int64_t>(coordinates.size(), 0)),
+            coordinates);
+    });
   };
 
   // Few enough at a time for a producer's registers.
@@ -64,12 +85,12 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> ori
     gpu.loop(gpu.integer(0), gpu.integer(looped), gpu.integer(batch * threads), {},
              [&](Value first, ValueRange) {
                for (int64_t index = 0; index < batch; ++index)
-                 visitVector(number + first + index * threads);
+                 visitVector(number + first, index);
                return Registers();
              });
   for (int64_t first = looped; first < vectors; first += threads)
-    gpu.when(first + threads > vectors ? Value(number < vectors - first) : nullptr,
-             [&] { visitVector(number + first); });
+    visitVector(number + looped, (first - looped) / threads,
+                first + threads > vectors ? Value(number < vectors - first) : nullptr);
 }
 
 void KernelLowering::copyByThreads(CopyOp op) {

@@ -152,17 +152,17 @@ void Gpu::waitForPreviousGrid() {
   NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
 }
 
-static Value shuffle(Gpu &gpu, Value value, int64_t offset, NVVM::ShflKind kind) {
-  return NVVM::ShflOp::create(gpu, value.getType(), gpu.integer(-1), value, gpu.integer(offset),
-                              gpu.integer(31), kind, UnitAttr());
+static Value shuffle(Gpu &gpu, Value value, Value offset, NVVM::ShflKind kind) {
+  return NVVM::ShflOp::create(gpu, value.getType(), gpu.integer(-1), value, offset, gpu.integer(31),
+                              kind, UnitAttr());
 }
 
 Value Gpu::shuffleXor(Value value, int64_t laneMask) {
-  return shuffle(*this, value, laneMask, NVVM::ShflKind::bfly);
+  return shuffle(*this, value, integer(laneMask), NVVM::ShflKind::bfly);
 }
 
-Value Gpu::broadcastFromFirstLane(Value value) {
-  return shuffle(*this, value, 0, NVVM::ShflKind::idx);
+Value Gpu::readFromLane(Value value, Value lane) {
+  return shuffle(*this, value, lane, NVVM::ShflKind::idx);
 }
 void Gpu::syncWarp() { NVVM::SyncWarpOp::create(*this, Value(integer(-1))); }
 void Gpu::syncCta() { NVVM::Barrier0Op::create(*this); }

@@ -61,7 +61,7 @@ public:
 
   // Meeting other threads.
   Value shuffleXor(Value value, int64_t laneMask);
-  Value broadcastFromFirstLane(Value value);
+  Value readFromLane(Value value, Value lane);
   void syncWarp();
   void syncCta();
   void syncThreads(Value barrier, int64_t threads);

@@ -25,7 +25,7 @@ FailureOr<std::string> KernelLowering::run() {
   sharedDescriptor = (gpu.integer(shared) & descriptorAddressMask) / 16;
   // The shuffle tells ptxas that the warp's number is uniform, which keeps descriptors in its
   // uniform registers.
-  warp = gpu.broadcastFromFirstLane(gpu.threadId() / kWarpThreads);
+  warp = gpu.readFromLane(gpu.threadId() / kWarpThreads, gpu.integer(0));
   lane = gpu.threadId() % kWarpThreads;
   initializeBarriers();
   lowerRoles();
@@ -79,7 +79,7 @@ void KernelLowering::lowerRoles() {
     gpu.arriveCluster();
   if (inCluster && multicasts)
     gpu.waitCluster();
-  if (schedule.dependentLaunch.value_or(false))
+  if (schedule.dependentLaunch.value_or(false) && schedule.launchAfterWait != true)
     gpu.launchDependents();
 
   SmallVector<RoleOp> producers(kernel.getOps<RoleOp>());
@@ -169,6 +169,9 @@ void KernelLowering::defineAll(ValueRange values, ValueRange flat) {
 }
 
 void KernelLowering::lower(scf::ForOp op) {
+  llvm::SaveAndRestore untilLoopEnds(heldIndices);
+  if (!isForwarder)
+    holdIndices(op);
   auto body = [&](Value position, ValueRange carried) {
     define(op.getInductionVar(), {position});
     defineAll(op.getRegionIterArgs(), carried);
@@ -259,7 +262,11 @@ void KernelLowering::lowerOperation(Operation *op) {
       .Case([&](ClusterIdOp) { give(gpu.integer(cta) / schedule.getClusterSize()); })
       .Case([&](ClusterCountOp) { give(gpu.ctaCount() / schedule.getClusterSize()); })
       .Case([&](ClusterRankOp rank) { give(getClusterRank(rank.getAxis())); })
-      .Case([&](GridWaitOp) { gpu.waitForPreviousGrid(); })
+      .Case([&](GridWaitOp) {
+        gpu.waitForPreviousGrid();
+        if (role.isConsumer() && schedule.launchAfterWait == true)
+          gpu.launchDependents();
+      })
       .Case<RoleOp, RingOp, StagingOp, TensorMapOp, GridOp, tile::RequireOp, scf::YieldOp,
             func::ReturnOp>([](Operation *) {})
       .Default([&](Operation *) { lowerElementwise(op); });

@@ -29,6 +29,13 @@ struct GlobalPlace {
   Int address, inside;
 };
 
+/// An index tile that each warp of a producer holds: element `e` is in register `e / 32` of lane
+/// `e % 32`.
+struct HeldIndex {
+  Value tile;
+  Registers elements;
+};
+
 class KernelLowering {
 public:
   KernelLowering(func::FuncOp kernel, LLVM::LLVMFuncOp entry, LLVM::GlobalOp sharedMemory);
@@ -93,7 +100,15 @@ private:
   Value computeAt(Value value, ArrayRef<Int> place);
   /// In the view, of the tile's element at `place`.
   SmallVector<Int> getCoordinatesAt(const tile::Access &access, ArrayRef<Int> place);
+  SmallVector<Int> getCoordinatesAt(const tile::Access &access, ArrayRef<Int> starts,
+                                    ArrayRef<Int> place);
   Value loadElement(const tile::Access &access, ArrayRef<Int> place);
+  /// Computes, before `loop`, the indices by which its copies gather on every trip.
+  void holdIndices(scf::ForOp loop);
+  /// Null unless `tile` is held, and the lanes of a copy into `buffer` can fetch from it together.
+  const HeldIndex *findHeld(Value tile, pipe::BufferType buffer) const;
+  /// Needs the whole warp.
+  Int fetchHeld(const HeldIndex &held, ArrayRef<Int> place);
 
   // SharedMemory.cpp: between registers and buffers.
   /// The buffer that starts `index` times `stride` bytes after `offset`.
@@ -181,6 +196,7 @@ private:
   /// The current role, its cursors, and this thread's warp and lane within it.
   pipe::RoleOp role;
   DenseMap<Operation *, Cursor> cursors;
+  SmallVector<HeldIndex> heldIndices;
   bool isForwarder = false;
   /// For each field that is forwarded, a variable with the parity of each slot's next landing.
   DenseMap<Operation *, Value> landingParities;

@@ -17,6 +17,16 @@ using namespace gemmc::pipe;
 /// Room for scales, addresses and an epilogue, beside the accumulators.
 static constexpr int64_t kComfortableSpare = 64;
 
+/// A lone thread that feeds TMA may do with fewer than usual, and threads that copy may need more.
+static int64_t getProducerShare(func::FuncOp kernel) {
+  if (!kernel->removeAttr(kOtherTradeAttr))
+    return RegisterPlan::kUsualProducer;
+  bool onlyFeedsTma = llvm::all_of(kernel.getOps<RoleOp>(), [](RoleOp role) {
+    return role.isConsumer() || role.getThreads() == 1;
+  });
+  return onlyFeedsTma ? 24 : 56;
+}
+
 namespace {
 struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters> {
   void runOnOperation() override {
@@ -32,9 +42,9 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
     }
 
     if (llvm::none_of(roles, [](RoleOp role) { return role.getRegisters().has_value(); })) {
-      auto plan =
-          RegisterPlan::get(getTarget(kernel), schedule, warps - schedule.getConsumerWarps(),
-                            getAccumulatorRegisters(kernel) + kComfortableSpare);
+      auto plan = RegisterPlan::get(
+          getTarget(kernel), schedule, warps - schedule.getConsumerWarps(),
+          getAccumulatorRegisters(kernel) + kComfortableSpare, getProducerShare(kernel));
       for (RoleOp role : plan.traded ? roles : SmallVector<RoleOp>())
         role.setRegisters(role.isConsumer() ? plan.consumer : plan.producer);
       explain(kernel, "{0} consumer warps with up to {1} registers, {2} producer warps with {3}",

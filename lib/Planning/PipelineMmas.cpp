@@ -40,6 +40,13 @@ static void unroll(scf::ForOp loop, int64_t factor) {
   loop.getInitArgsMutable().assign(unrolled.getResults());
 }
 
+/// Scales of rows or of blocks take a register or two. Those of columns take many.
+static bool isSmall(ReadOp read) {
+  constexpr int64_t fewRegisters = 8;
+  return getRegisterCount(read.getType()) <= fewRegisters ||
+         llvm::any_of(read.getBlock(), [](int64_t size) { return size > 1; });
+}
+
 /// The operations between `await` and `next` that fill and wait for slots; nothing if something
 /// there cannot be overtaken.
 static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaAwaitOp await) {
@@ -47,9 +54,8 @@ static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaA
   for (Operation *op = await; op != next; op = op->getNextNode()) {
     if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
       return std::nullopt;
-    // Scales of rows take a register or two. With `swap` they are of columns, and take many.
     if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) ||
-        (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty()))
+        (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty() && isSmall(cast<ReadOp>(op))))
       feeders.push_back(op);
   }
   return feeders;

@@ -41,7 +41,7 @@ SCHEDULES = [
     Schedule(overlap_epilogue=True),
     Schedule(overlap_epilogue=False, dependent_launch=False, swap=False),
     Schedule(ctas_per_sm=2),
-    Schedule(dependent_launch=True, prefetch=2),
+    Schedule(dependent_launch=True, prefetch=2, launch_after_wait=True),
     Schedule(transfers={"a": "cp_async", "a_scale": "direct", "out": "direct"}),
     Schedule(transfers={"b": "staged", "a_scale": "staged", "out": "staged", "bias": "direct"}),
     Schedule(eviction={"a": "last", "b": "first", "out": "normal"}),

@@ -11,6 +11,9 @@ inline constexpr int64_t kBarrierBytes = 8;
 /// What ptxas needs beside the accumulators, or it serializes wgmma (C7512).
 inline constexpr int64_t kSpareRegisters = 26;
 
+/// On a kernel: its roles trade registers the other way, as ptxas found too few the usual way.
+inline constexpr StringLiteral kOtherTradeAttr = "other_trade";
+
 Target getTarget(Operation *op);
 
 /// The most that the kernel may take, given its target, `ctas_per_sm` and --max-shared-memory.
@@ -57,9 +60,12 @@ struct RegisterPlan {
   /// Whether the roles trade registers with setmaxnreg, which takes whole warpgroups.
   bool traded;
 
+  /// What a producer that only issues copies usually needs for its address arithmetic.
+  static constexpr int64_t kUsualProducer = 40;
+
   /// Trades only where the consumer cannot otherwise have `wanted`.
   static RegisterPlan get(const Target &target, const tile::Schedule &schedule,
-                          int64_t producerWarps, int64_t wanted);
+                          int64_t producerWarps, int64_t wanted, int64_t producer = kUsualProducer);
 };
 
 /// What a consumer thread holds while MMAs run: their accumulators, and the sums carried round

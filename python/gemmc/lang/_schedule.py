@@ -24,7 +24,7 @@ _COUNTS = {
     "ctas_per_sm": (1, 16),
     "prefetch": (0, 1024),
 }
-_SWITCHES = ("swap", "overlap_epilogue", "dependent_launch")
+_SWITCHES = ("swap", "overlap_epilogue", "dependent_launch", "launch_after_wait")
 _PER_ARGUMENT = {
     "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
     "eviction": ("normal", "first", "last"),
@@ -90,6 +90,8 @@ class Schedule:
     """How each named argument moves. Kept as sorted pairs, so that a schedule can be a key."""
     eviction: _ByArgument = None
     """The L2 hint of each named argument."""
+    launch_after_wait: bool | None = None
+    """Let the next kernel start only once the previous one has ended."""
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():
