@@ -20,6 +20,7 @@ from dsl_support import (
 
 import gemmc as g
 from gemmc.ops import grouped_scaled_mm
+from gemmc.ops._grouped import _tiles_by_ids
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
 LAYOUTS = ["offsets", "group_ids", "counts"]
@@ -106,6 +107,21 @@ def test_every_height_of_tile(device, expected_rows):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_few_wide_groups_need_no_table(device, layout):
     Groups.of(layout, (20, 0, 70), 2048, 128).check(device, expected_rows=20)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("others", [1, 9], ids=["unlisted", "listed"])
+def test_groups_of_more_than_one_band(device, layout, others):
+    sizes = (300, 17 * 128 + 5, *[128] * others)
+    Groups.of(layout, sizes, 64, 128).check(device, expected_rows=300)
+
+
+def test_a_band_holds_neighbouring_tiles_of_one_group(device):
+    ids = np.repeat(np.int32([0, 1, -1, 2, 3, 4]), [384, 20 * 128, 128, 7, 121, 256])
+    tiles = device(lambda ids: _tiles_by_ids(ids, ids, 5, 128, None, 5), ids)
+    bands = [(0, 3), (3, 13), (16, 7), (23, 1), (24, 1), (25, 2)]
+    expected = [band for band in bands for _ in range(band[1])]
+    assert tiles[0, 0] == 27 and tiles[1:28, 3:].tolist() == list(map(list, expected))
 
 
 def test_a_long_sum_over_large_groups(device):

@@ -8,7 +8,7 @@ from typing import Any
 
 import gemmc as g
 
-from .tiling import Table, integer, read_tile, rows_of
+from .tiling import Banded, banded, integer, rows_of, unlisted
 
 R = g.Size("R", dynamic=True)
 G, N, K = g.Size("G"), g.Size("N"), g.Size("K")
@@ -17,16 +17,23 @@ scale = g.f32 | g.bf16 | g.e8m0
 real = g.bf16 | g.f16 | g.f32
 
 
-def items(tiles: Any, bounds: Any, height: int, columns: Any, counted: bool) -> Iterator[Any]:
-    """Each group, rows and columns to compute. With no table, one CTA takes all a group's rows."""
-    if tiles is not None:
-        for number, n in g.work(tiles[0, 0], columns):
-            yield *read_tile(tiles, number, height), n
-    else:
-        for group, n in g.work(G, columns):
-            start, stop = rows_of(bounds, group, R, counted=counted)
+def items(
+    tiles: Any, bounds: Any, counted: bool, height: int, block: int, peers: int | None
+) -> Iterator[Any]:
+    """Each group, rows and columns to compute. With no `peers`, a CTA takes a whole group."""
+
+    def rows(group: Any) -> tuple[Any, Any]:
+        return rows_of(bounds, group, R, counted=counted)
+
+    if peers is None:
+        for group, n in g.work(G, g.blocks(N, block)):
+            start, stop = rows(group)
             for m in g.steps(stop, height, start=start):
                 yield group, m, n
+    elif tiles is None:
+        yield from unlisted(rows, int(G), height, N, block, peers)
+    else:
+        yield from banded(tiles, height, N, block, peers)
 
 
 @g.kernel
@@ -37,15 +44,16 @@ def grouped(
     b_scale: scale[G, g.cdiv(N, 128), g.cdiv(K, 128)],
     bias: real[G, N] | None,
     offsets: integer[G + 1] | None,
-    tiles: Table | None,
+    tiles: Banded | None,
     out: real[R, N],
     *,
     BM: int,
     BN: int,
+    PEERS: int | None,
 ) -> None:
     """The groups' rows lie one after another."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for group, m, n in items(tiles, offsets, BM, g.blocks(N, BN), counted=False):
+    for group, m, n in items(tiles, offsets, False, BM, BN, PEERS):
         acc = g.accumulator(m, n)
         for k in g.steps(K, 128):
             acc += g.dot(x[m, k], w[group, n, k].T)
@@ -60,15 +68,16 @@ def masked(
     b_scale: scale[G, g.cdiv(N, 128), g.cdiv(K, 128)],
     bias: real[G, N] | None,
     counts: integer[G] | None,
-    tiles: Table | None,
+    tiles: Banded | None,
     out: real[G, R, N],
     *,
     BM: int,
     BN: int,
+    PEERS: int | None,
 ) -> None:
     """Each group has room for R rows, and uses the first few."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for group, m, n in items(tiles, counts, BM, g.blocks(N, BN), counted=True):
+    for group, m, n in items(tiles, counts, True, BM, BN, PEERS):
         # Spelling out that tiles start at multiples of BM lets TMA carry `a_scale`.
         m = g.span(m.start // BM * BM, BM, stop=m.stop)
         acc = g.accumulator(m, n)

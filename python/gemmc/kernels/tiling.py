@@ -2,19 +2,25 @@
 
 A table's row 0 starts with the number of tiles. Each later row is a tile's group, its first row,
 and a row before which it stops. No tile holds rows of two groups.
+
+A banded table has two more fields: the first tile of the tile's band, and how many the band has. A
+band is a few tiles of one group, which are multiplied together so that their weights are read once.
 """
 
 # A kernel's annotations are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gemmc as g
 
 R, S, W = (g.Size(name, dynamic=True) for name in "RSW")
-B = g.Size("B")
+B, FIELDS = g.Size("B"), g.Size("FIELDS")
 integer = g.i32 | g.i64
-Table = g.i32[S, 3]
+Table, Banded, AnyTable = g.i32[S, 3], g.i32[S, 5], g.i32[S, FIELDS]
+# The most tiles in a band. Their rows stay in L2 while the weights stream past.
+BAND = 16
 
 
 def rows_of(bounds: g.View, group: Any, rows: Any, *, counted: bool) -> tuple[Any, Any]:
@@ -33,15 +39,89 @@ def read_tile(tiles: g.View, number: Any, height: int) -> tuple[g.Tile, g.Block]
     return group, g.span(start, height, stop=stop)
 
 
+def _band_of(first: Any, count: Any, own: Any) -> tuple[Any, Any]:
+    """The band of tile `own` of a group whose `count` tiles are numbered from `first`."""
+    skipped = own // BAND * BAND
+    return first + skipped, g.minimum(count - skipped, BAND)
+
+
+def _walk(
+    total: Any,
+    width: int,
+    block: int,
+    peers: int,
+    find_band: Callable[[Any], tuple[Any, Any, Callable[[Any], tuple[Any, g.Block]]]],
+) -> Iterator[Any]:
+    """Each group, rows and columns: a band's tiles for some columns, then for the next columns.
+
+    `peers` CTAs side by side share each tile's rows. `find_band` gives the band of a tile's number,
+    and a function from a place in that band to its group and rows.
+    """
+    columns = g.cdiv(width, block)
+    across = g.cdiv(columns, peers)
+    for item, peer in g.work(total * across, peers):
+        first, count, find_tile = find_band(item // across)
+        count = g.maximum(count, 1)
+        place = g.maximum(item - first * across, 0)
+        group, m = find_tile(place % count)
+        column = place // count * peers + peer
+        if columns % peers:
+            m = g.span(m.start, m.size, stop=g.where(column < columns, m.stop, 0))
+            column = g.minimum(column, columns - 1)
+        yield group, m, g.span(column * block, block)
+
+
+def banded(tiles: g.View, height: int, width: int, block: int, peers: int) -> Iterator[Any]:
+    """The work loop over a banded table, and over `width` columns in blocks."""
+
+    def find_band(number: Any) -> Any:
+        first, count = tiles[number + 1, 3], tiles[number + 1, 4]
+        return first, count, lambda place: read_tile(tiles, first + place, height)
+
+    return _walk(tiles[0, 0], width, block, peers, find_band)
+
+
+def unlisted(
+    bounds: Callable[[int], tuple[Any, Any]],
+    groups: int,
+    height: int,
+    width: int,
+    block: int,
+    peers: int,
+) -> Iterator[Any]:
+    """As `banded`, for groups so few that each item can look through all their `bounds`."""
+
+    def count_tiles(start: Any, stop: Any) -> Any:
+        return g.cdiv(g.maximum(stop - start, 0), height)
+
+    def find_band(number: Any) -> Any:
+        before, found = 0, [0, 0, *bounds(0)]
+        for index in range(1, groups):
+            before = before + count_tiles(*bounds(index - 1))
+            own = index, before, *bounds(index)
+            found = [g.where(number >= before, *pair) for pair in zip(own, found, strict=True)]
+        group, before, start, stop = found
+        first, count = _band_of(before, count_tiles(start, stop), number - before)
+
+        def find_tile(place: Any) -> Any:
+            row = g.maximum(start + (first - before + place) * height, 0)
+            return g.maximum(group, 0), g.span(row, height, stop=stop)
+
+        return first, count, find_tile
+
+    total = sum(count_tiles(*bounds(group)) for group in range(groups))
+    return _walk(total, width, block, peers, find_band)
+
+
 def write_tiles(tiles: g.View, numbers: g.Tile, wanted: Any, *fields: Any) -> None:
     places = g.where(wanted, numbers + 1, -1)
-    for field, value in enumerate(fields):
+    for field, value in enumerate(fields[: tiles.shape[1]]):
         tiles[places, field] = value
 
 
 @g.kernel
 def tiles_from_bounds(
-    bounds: integer[B], rows: g.i32, tiles: Table, *, BM: int, COUNTED: bool
+    bounds: integer[B], rows: g.i32, tiles: AnyTable, *, BM: int, COUNTED: bool
 ) -> None:
     """`bounds` holds each group's first row and then the end, or if `COUNTED` its count of rows."""
     groups = B if COUNTED else B - 1
@@ -53,7 +133,8 @@ def tiles_from_bounds(
         start, stop = rows_of(bounds, group, rows, counted=COUNTED)
         count = g.cdiv(g.maximum(stop - start, 0), BM)
         for own in g.steps(count, 128):
-            write_tiles(tiles, before + own.indices, True, group, start + own.indices * BM, stop)
+            fields = group, start + own.indices * BM, stop, *_band_of(before, count, own.indices)
+            write_tiles(tiles, before + own.indices, True, *fields)
         with g.when(group == groups - 1):
             # Offsets that do not ascend could ask for more tiles than the table has room for.
             tiles[0, 0] = g.minimum(before + count, S - 1)
@@ -73,9 +154,27 @@ def count_runs(ids: integer[R], counts: g.i32[W], *, BM: int, WINDOW: int, GROUP
         counts[window.index] = _runs(ids, window, BM, GROUPS)[1].sum()
 
 
+def _chain(ids: g.View, counts: g.View, own: Any, size: int) -> tuple[g.Tile, g.Tile]:
+    """How many tiles precede that of window `own` in its band, and how many the band has.
+
+    A band is a chain of windows that have one tile each and start with the same id. Any other tile
+    is a band by itself.
+    """
+    windows = own - BAND + 1 + g.iota(2 * BAND)
+    joins = (counts[windows] == 1) & (counts[windows - 1] == 1)
+    joins &= ids[windows * size] == ids[(windows - 1) * size]
+    first = g.where(~joins & (windows <= own), windows, own - BAND).max()
+    end = g.where(~joins & (windows > own), windows, own + BAND + 1).min()
+    # Every window of a long chain must cut it at the same places.
+    cut, is_long = own // BAND * BAND, end - first > BAND
+    first = g.where(is_long, g.maximum(first, cut), first)
+    end = g.where(is_long, g.minimum(end, cut + BAND), end)
+    return own - first, end - first
+
+
 @g.kernel
 def tiles_from_runs(
-    ids: integer[R], counts: g.i32[W], tiles: Table, *, BM: int, WINDOW: int, GROUPS: int
+    ids: integer[R], counts: g.i32[W], tiles: AnyTable, *, BM: int, WINDOW: int, GROUPS: int
 ) -> None:
     """A tile for each run of rows with one id, or for each part of one."""
     for window in g.work(g.blocks(R, WINDOW)):
@@ -89,6 +188,8 @@ def tiles_from_runs(
         stop = g.where(breaks[None, :] & (row[None, :] > row[:, None]), row[None, :], end).min(
             axis=1
         )
-        write_tiles(tiles, before + rank, starts, ids[window], row, stop)
+        back, length = _chain(ids, counts, window.index, WINDOW)
+        numbers = before + rank
+        write_tiles(tiles, numbers, starts, ids[window], row, stop, numbers - back, length)
         with g.when(end == R):
             tiles[0, 0] = before + counts[window.index]

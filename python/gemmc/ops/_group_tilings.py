@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .. import _compiler
 from .._errors import CompileError
 from ..lang._schedule import Schedule
 
 _Plan = TypeVar("_Plan")
+_Walk = Literal["listed", "unlisted", "whole groups"]
 
 
 class Tiling(NamedTuple):
     bm: int
     bn: int
     schedule: Schedule
-    listed: bool = True
-    """Whether a kernel first lists the tiles. If not, one CTA takes all the rows of a group."""
+    walk: _Walk = "listed"
+    """A kernel first lists the tiles; or each item finds its own; or a CTA takes a whole group."""
 
 
 _READ_ONCE = {"b": "first"}
+_WRITTEN_ONCE = {"out": "first"}
+_FEW_GROUPS = 8
 _SMALLEST = Tiling(16, 64, Schedule())
 
 
@@ -29,31 +32,30 @@ def _height(rows: float, heights: Iterable[int]) -> int:
     return next((height for height in heights if rows <= height), 128)
 
 
-def _wide(height: int, width: int, sms: int, **options: Any) -> Tiling:
-    """Two CTAs side by side share a tile's rows, so they never straddle two groups."""
-    return Tiling(height, width, Schedule(cluster=(1, min(sms, 2)), stages=4, **options))
-
-
 def for_product(
     rows: float, groups: int, n: int, k: int, sms: int, *, by_ids: bool
 ) -> Iterator[Tiling]:
     """Tilings for groups of about `rows` rows, from the best to the smallest."""
     most = 1.3 * rows
     height = _height(most, (16, 32, 48, 96))
+    # Listing costs a launch.
+    walk: _Walk = "unlisted" if groups <= _FEW_GROUPS and not by_ids else "listed"
+
+    def wide(height: int, width: int, **options: Any) -> Tiling:
+        """Two CTAs side by side share a tile's rows, so they never straddle two groups."""
+        schedule = Schedule(cluster=(1, min(sms, 2)), stages=4, eviction=_WRITTEN_ONCE, **options)
+        return Tiling(height, width, schedule, walk)
+
     if height <= 32:
-        # Listing costs a launch, which pays only if work would otherwise be spread unevenly.
-        is_even = groups <= 32 and rows >= 8 and n >= 2048
-        yield Tiling(height, 64, Schedule(ctas_per_sm=2, eviction=_READ_ONCE), listed=not is_even)
+        is_even = groups <= 32 and rows >= 8 and n >= 2048 and not by_ids
+        schedule = Schedule(ctas_per_sm=2, eviction=_READ_ONCE)
+        yield Tiling(height, 64, schedule, "whole groups" if is_even else walk)
     elif height == 48:
-        yield Tiling(height, 128, Schedule(eviction=_READ_ONCE))
+        yield Tiling(height, 128, Schedule(eviction=_READ_ONCE), walk)
     elif height == 96:
-        yield _wide(height, 256, sms)
-    elif 192 < most <= 256 and not by_ids:
-        yield _wide(256, 128, sms)
-    elif rows >= 512 and k >= 2048:
-        yield _wide(128, 256, sms, unroll=8)
+        yield wide(height, 256)
     else:
-        yield _wide(128, 256, sms, band=16)
+        yield wide(128, 256, unroll=8 if k >= 2048 else None)
     if height > 48:
         yield Tiling(64, 128, Schedule())
     yield _SMALLEST

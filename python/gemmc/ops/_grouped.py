@@ -24,6 +24,8 @@ from ._group_tilings import Tiling, first_that_fits
 
 # Callers pad each group of the layout by ids to a multiple of this, so tiles restart there.
 _WINDOW = 128
+# The fields of a banded table of tiles.
+_BANDED = 5
 _OUT_DTYPES = ("bf16", "f16", "f32")
 
 _tilings: dict[Hashable, Tiling] = {}
@@ -158,10 +160,10 @@ def multiply(
     rows, groups, height = a.shape[-2], b.shape[0], tiling.bm
     bounds, tiles = offsets if counts is None else counts, None
     if group_ids is not None:
-        tiles = _tiles_by_ids(a, group_ids, groups, height, num_sms)
-    elif tiling.listed:
+        tiles = _tiles_by_ids(a, group_ids, groups, height, num_sms, _BANDED)
+    elif tiling.walk == "listed":
         most = most_tiles(rows, groups, height) if counts is None else groups * cdiv(rows, height)
-        tiles = empty(a, (most + 1, 3), "i32")
+        tiles = empty(a, (most + 1, _BANDED), "i32")
         tables.tiles_from_bounds(
             bounds, rows, tiles, BM=height, COUNTED=counts is not None, num_sms=num_sms
         )
@@ -170,6 +172,7 @@ def multiply(
         *(a, a_scale, b, b_scale, bias, bounds, tiles, out),
         BM=height,
         BN=tiling.bn,
+        PEERS=None if tiling.walk == "whole groups" else (tiling.schedule.cluster or (1, 1))[1],
         schedule=tiling.schedule,
         num_sms=num_sms,
     )
@@ -180,9 +183,14 @@ def most_tiles(rows: int, groups: int, height: int) -> int:
     return min(rows, rows // height + groups)
 
 
-def _tiles_by_ids(like: Any, ids: Any, groups: int, height: int, num_sms: int | None) -> Any:
+def _tiles_by_ids(
+    like: Any, ids: Any, groups: int, height: int, num_sms: int | None, fields: int = 3
+) -> Any:
     rows = ids.shape[0]
-    counts, tiles = empty(like, (cdiv(rows, _WINDOW),), "i32"), empty(like, (rows + 1, 3), "i32")
+    counts, tiles = (
+        empty(like, (cdiv(rows, _WINDOW),), "i32"),
+        empty(like, (rows + 1, fields), "i32"),
+    )
     options: dict[str, Any] = {
         "BM": height,
         "WINDOW": _WINDOW,
