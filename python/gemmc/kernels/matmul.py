@@ -9,6 +9,7 @@ from typing import Any
 
 import gemmc as g
 
+from .edges import inside
 from .quantize import quantized
 
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
@@ -61,6 +62,7 @@ def matmul(batched: bool) -> g.Kernel:
         x = a if a_scale is None else g.scaled(a, a_scale, (A_ROWS, BLOCK[1]))
         w = b if b_scale is None or late else g.scaled(b, b_scale, BLOCK, offset=OFFSET)
         for *i, m, n in g.work(*B, g.blocks(M, BM), g.blocks(N, BN)):
+            m = m if ACCUMULATE else inside(m, M)
             acc = g.accumulator(m, n)
             for k in g.steps(K, BK):
                 acc += g.dot(x[(*i, m, k)], w[(*i, n, k)].T)

@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..kernels.edges import ROW_STEP
+
 STEP = 128
 """Elements of K in one step."""
 
@@ -95,7 +97,8 @@ def _step_ns(tiles: Tiles, m: int, gpu: Gpu, waves: int, busy: float) -> float:
     from_l2 = (tiles.bm / tiles.cluster[1] + tiles.bn / tiles.cluster[0]) * STEP
     step = (step + 3 * (tiles.cluster != (1, 1))) * (1 + 0.528 * busy) + 0.0013 * busy * from_l2
     # TMA takes several times as long to fill a row outside the tensor as to load one.
-    if missing_rows := -m % tiles.bm:
+    # The last of several tall tiles is moved back inside.
+    if missing_rows := -m % (ROW_STEP if 64 <= tiles.bm < m else tiles.bm):
         at_edge = math.pow(step**4 + (load + 3.2 * missing_rows) ** 4, 1 / 4)
         step += (at_edge - step) / min(waves, math.ceil(m / tiles.bm))
     return step
