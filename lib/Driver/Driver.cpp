@@ -1,7 +1,9 @@
 #include "gemmc/Driver/Driver.h"
 
+#include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Lowering/Backend.h"
 #include "gemmc/Passes.h"
+#include "gemmc/Planning/Transfers.h"
 
 #include "mlir/IR/Verifier.h"
 #include "mlir/Transforms/Passes.h"
@@ -86,17 +88,29 @@ static LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager 
   return success(succeeded(passes.run(module)) && succeeded(verify(module)));
 }
 
+namespace {
+/// What planning settled, for a later attempt to settle otherwise.
+struct Planned {
+  tile::Schedule schedule;
+  bool weighedTransfers = false;
+};
+} // namespace
+
 /// Compiles `module` in place, short of running ptxas.
-static FailureOr<Compiled> translate(ModuleOp module, Stage stage, tile::Schedule &planned) {
+static FailureOr<Compiled> translate(ModuleOp module, Stage stage, Planned &planned) {
   Compiled result;
   auto &options = module.getContext()->getOrLoadDialect<pipe::PipeDialect>()->options;
   llvm::SaveAndRestore<decltype(options.explain)> collect(
       options.explain,
       [&](Location loc, StringRef choice) { result.explanation += formatChoice(loc, choice); });
-  if (failed(runPasses(module,
-                       [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); })))
+  LogicalResult planning =
+      runPasses(module, [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); });
+  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
+  planned.weighedTransfers |= kernel->removeAttr(kWeighedTransfersAttr) != nullptr;
+  kernel->removeAttr(kPreferredTransfersAttr);
+  if (failed(planning))
     return failure();
-  planned = tile::Schedule::of(*module.getOps<func::FuncOp>().begin());
+  planned.schedule = tile::Schedule::of(kernel);
   if (stage == Stage::Pipe) {
     llvm::raw_string_ostream stream(result.text);
     module->print(stream);
@@ -141,9 +155,21 @@ static std::optional<StringRef> retreat(func::FuncOp kernel, const tile::Schedul
   return step;
 }
 
-FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
-  if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())
-    return module.emitError("the input must hold one kernel, a func.func, and nothing else");
+/// The same plan with registers shared out differently among the roles, if ptxas accepts that.
+static std::optional<Compiled> tradeOtherwise(ModuleOp module) {
+  ScopedDiagnosticHandler silence(module.getContext(), [](Diagnostic &) { return success(); });
+  OwningOpRef<ModuleOp> copy = module.clone();
+  copy->getBody()->front().setAttr(kOtherTradeAttr, UnitAttr::get(module.getContext()));
+  Planned planned;
+  FailureOr<Compiled> result = translate(*copy, Stage::Cubin, planned);
+  if (failed(result))
+    return std::nullopt;
+  Assembled assembled = assemble(result->text);
+  result->cubin = std::move(assembled.cubin);
+  return assembled.fault.empty() ? std::optional(std::move(*result)) : std::nullopt;
+}
+
+static FailureOr<Compiled> compileWithRetreats(ModuleOp module, Stage stage, Planned &planned) {
   func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
   std::string retreats;
   for (bool isRetry = false;; isRetry = true) {
@@ -151,7 +177,6 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
       return success(isRetry && diagnostic.getSeverity() == DiagnosticSeverity::Warning);
     });
     OwningOpRef<ModuleOp> copy = module.clone();
-    tile::Schedule planned;
     FailureOr<Compiled> result = translate(*copy, stage, planned);
     if (failed(result) || stage != Stage::Cubin)
       return result;
@@ -162,11 +187,49 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
       return result;
     }
     bool isPlanned = !kernel.getOps<pipe::GridOp>().empty();
+    if (assembled.mayRetreat && !isPlanned && StringRef(result->text).contains("setmaxnreg"))
+      if (std::optional<Compiled> other = tradeOtherwise(module)) {
+        other->explanation += retreats;
+        return std::move(*other);
+      }
     std::optional<StringRef> step =
-        assembled.mayRetreat && !isPlanned ? retreat(kernel, planned) : std::nullopt;
+        assembled.mayRetreat && !isPlanned ? retreat(kernel, planned.schedule) : std::nullopt;
     if (!step)
       return kernel.emitError(assembled.fault);
     retreats +=
         formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());
   }
+}
+
+FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
+  if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())
+    return module.emitError("the input must hold one kernel, a func.func, and nothing else");
+  MLIRContext *context = module.getContext();
+  Planned planned;
+  FailureOr<Compiled> result;
+  std::vector<Diagnostic> diagnostics;
+  {
+    ScopedDiagnosticHandler hold(
+        context, [&](Diagnostic &diagnostic) { diagnostics.push_back(std::move(diagnostic)); });
+    result = compileWithRetreats(*OwningOpRef<ModuleOp>(module.clone()), stage, planned);
+  }
+  if (succeeded(result) || !planned.weighedTransfers) {
+    for (Diagnostic &diagnostic : diagnostics)
+      context->getDiagEngine().emit(std::move(diagnostic));
+    return result;
+  }
+
+  // A faster transfer may take registers or shared memory that the kernel or its schedule needs.
+  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
+  kernel->setAttr(kPreferredTransfersAttr, UnitAttr::get(context));
+  result = compileWithRetreats(module, stage, planned);
+  auto isError = [](const Diagnostic &diagnostic) {
+    return diagnostic.getSeverity() == DiagnosticSeverity::Error;
+  };
+  if (auto error = llvm::find_if(diagnostics, isError);
+      succeeded(result) && error != diagnostics.end())
+    result->explanation += formatChoice(
+        kernel.getLoc(), "each load keeps its preferred transfer, as with the fastest: " +
+                             StringRef(error->str()).split('\n').first.str());
+  return result;
 }

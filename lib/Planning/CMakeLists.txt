@@ -3,4 +3,5 @@ gemmc_mlir_library(GemmcPlanning
   Chunks.cpp DeriveCounts.cpp DistributeWork.cpp ExpandDots.cpp FormRings.cpp OverlapEpilogue.cpp
   PipelineMmas.cpp PlanDependentLaunch.cpp PlanStores.cpp PlanTma.cpp PlanTransfers.cpp
   Relays.cpp ResolveSchedule.cpp Rewriting.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
+  TransferCosts.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

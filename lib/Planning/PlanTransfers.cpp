@@ -1,12 +1,15 @@
-// Chooses how each global tile reaches its consumer.
+// Chooses how each global tile reaches its consumer: by legality, and then by estimated time.
 // Needs: dots expanded. Leaves: a transfer on every tile.load of a tile.
 // Refuses: a requested transfer that cannot carry its tile. Warns: where a matrix goes a slow way.
 
 #include "Buffers.h"
 #include "Rewriting.h"
+#include "TransferCosts.h"
 
+#include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Transfers.h"
+#include "gemmc/Planning/Transfers.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_PLANTRANSFERS
@@ -15,6 +18,9 @@ namespace gemmc {
 
 using namespace gemmc;
 using tile::Transfer;
+
+/// A transfer must be estimated this many times as fast to displace one that is preferred.
+static constexpr double kMargin = 1.03;
 
 /// Why `transfer` cannot carry this load; empty if it can.
 static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
@@ -35,19 +41,12 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
     return "the kernel also writes it";
   if (access.isBlocked() && feedsMma(load))
     return "it repeats its elements";
-  pipe::BufferType buffer = getBufferType(load);
-  access.shape.assign(buffer.getShape().begin(), buffer.getShape().end());
-  // A start that is rounded down is as aligned as 0 is.
-  OpBuilder detached(load.getContext());
-  OwningOpRef<arith::ConstantIntOp> zero =
-      arith::ConstantIntOp::create(detached, load.getLoc(), 0, 32);
-  if (getFetchAlignment(load) > 1)
-    access.indices[*access.getViewDim(buffer.getMinor())] = *zero;
   if (transfer == Transfer::Staged)
     return "";
+  Fetch fetch(load);
   if (transfer == Transfer::CpAsync) {
-    int64_t bytes =
-        getCopyVectorWidth(access, buffer, transfer) * tile::getElementBytes(load.getType());
+    int64_t bytes = getCopyVectorWidth(fetch.access, fetch.buffer, transfer) *
+                    tile::getElementBytes(load.getType());
     return bytes >= 4 ? "" : "it has no aligned runs of 4 bytes along the tile's rows";
   }
   int64_t ctas = 1;
@@ -57,7 +56,7 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
       return "no other CTA of the cluster loads the same tile";
     ctas = tile::Schedule::of(load).cluster[*axis];
   }
-  return toString(planTensorMap(access, buffer, ctas, /*isStore=*/false).takeError());
+  return toString(planTensorMap(fetch.access, fetch.buffer, ctas, /*isStore=*/false).takeError());
 }
 
 /// Whether a tile for registers is needed while MMAs run, so that a ring should fetch it ahead.
@@ -70,54 +69,125 @@ static bool isNeededAmongMmas(tile::LoadOp load) {
          llvm::any_of(mmas, [&](pipe::MmaStartOp mma) { return load->isBeforeInBlock(mma); });
 }
 
+/// All transfers, in the order that settles a tie: the least traffic, threads and shared memory
+/// first.
 static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
+  using enum Transfer;
   if (feedsMma(load) && load.getAccess().isGather())
-    return {Transfer::Tma, Transfer::CpAsync, Transfer::Direct};
+    return {Tma, CpAsync, Direct, Staged, Multicast, Dsm};
   if (feedsMma(load))
-    return {Transfer::Multicast, Transfer::Tma, Transfer::CpAsync, Transfer::Staged,
-            Transfer::Direct};
-  // A staged copy would hold up its producer for a whole trip to memory, and gain nothing.
+    return {Multicast, Tma, Dsm, CpAsync, Staged, Direct};
   if (isNeededAmongMmas(load))
-    return {Transfer::Tma, Transfer::CpAsync, Transfer::Direct};
-  return {Transfer::Direct};
+    return {Tma, Multicast, Dsm, CpAsync, Direct, Staged};
+  return {Direct, Tma, Multicast, Dsm, CpAsync, Staged};
 }
 
-static LogicalResult plan(tile::LoadOp load) {
-  std::string name = tile::Argument(load.getView()).getName();
-  std::optional<Transfer> requested = load.getTransfer();
-  if (!requested)
-    requested = tile::Schedule::of(load).getTransfer(load.getView());
-  if (requested && !(isWritten(load.getView()) && !load.getTransfer())) {
-    std::string obstacle = findObstacle(load, *requested);
-    if (!obstacle.empty())
-      return load.emitError("`") << name << "` cannot be loaded by " << stringifyEnum(*requested)
-                                 << ": " << obstacle;
+static std::optional<Transfer> getRequest(tile::LoadOp load) {
+  // For a view that is written, the schedule speaks of the stores.
+  if (load.getTransfer() || isWritten(load.getView()))
+    return load.getTransfer();
+  return tile::Schedule::of(load).getTransfer(load.getView());
+}
+
+/// The legal transfers, in order of preference. A legal request leaves no other.
+static SmallVector<Transfer> getCandidates(tile::LoadOp load) {
+  auto isLegal = [&](Transfer transfer) { return findObstacle(load, transfer).empty(); };
+  if (std::optional<Transfer> requested = getRequest(load); requested && isLegal(*requested))
+    return {*requested};
+  return llvm::filter_to_vector(getPreferences(load), isLegal);
+}
+
+static std::string getName(tile::LoadOp load) { return tile::Argument(load.getView()).getName(); }
+
+static LogicalResult refuse(tile::LoadOp load, Transfer transfer, StringRef obstacle) {
+  return load.emitError("`") << getName(load) << "` cannot be loaded by " << stringifyEnum(transfer)
+                             << ": " << obstacle;
+}
+
+namespace {
+struct Option {
+  Transfer transfer;
+  Estimate estimate;
+};
+} // namespace
+
+static void explainChoice(tile::LoadOp load, const Option &chosen, ArrayRef<Option> options) {
+  auto isChosen = [&](const Option &option) { return option.transfer == chosen.transfer; };
+  SmallVector<Option> others = llvm::filter_to_vector(options, std::not_fn(isChosen));
+  std::string text = "no other transfer can take it";
+  if (!others.empty()) {
+    Option next = *llvm::min_element(others, [](const Option &a, const Option &b) {
+      return a.estimate.nanoseconds < b.estimate.nanoseconds;
+    });
+    double own = chosen.estimate.nanoseconds, other = next.estimate.nanoseconds;
+    if (std::isinf(other))
+      text = llvm::formatv("there is no room for {0}", stringifyEnum(next.transfer));
+    else
+      text = llvm::formatv("{0}, at {1:f0} ns a trip against {2:f0} by {3}",
+                           own * kMargin < other    ? "it is the fastest"
+                           : own <= other * kMargin ? "it is preferred in a tie"
+                                                    : "it takes the least room",
+                           own, other, stringifyEnum(next.transfer));
+    if (!std::isinf(other) && own * kMargin < other)
+      text += llvm::formatv(", which waits for {0}", next.estimate.bound);
+    if (const Option &first = options.front(); !isChosen(first) &&
+                                               first.transfer != next.transfer &&
+                                               !std::isinf(first.estimate.nanoseconds))
+      text += llvm::formatv(", and {0:f0} by {1}", first.estimate.nanoseconds,
+                            stringifyEnum(first.transfer));
+  }
+  // Why it is not TMA or, if it is, why it is not shared.
+  std::string excuse;
+  for (Transfer transfer : getPreferences(load)) {
+    if (transfer == chosen.transfer)
+      break;
+    std::string obstacle = findObstacle(load, transfer);
+    bool matters = !sharesAmongPeers(transfer) || chosen.transfer == Transfer::Tma;
+    if (!obstacle.empty() && matters && excuse.empty())
+      excuse = llvm::formatv("; {0} cannot take it, as {1}", stringifyEnum(transfer), obstacle);
+  }
+  if (!usesTma(chosen.transfer) && tile::Schedule::of(load).getEviction(load.getView()))
+    excuse += "; only TMA takes its eviction hint";
+  pipe::explain(load, "`{0}` loads by {1}: {2}{3}", getName(load), stringifyEnum(chosen.transfer),
+                text, excuse);
+}
+
+static void warnIfSlow(tile::LoadOp load) {
+  Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
+  if (!feedsMma(load) || llvm::is_contained(load.getView().getType().getShape(), 0))
+    return;
+  if (std::string obstacle = findObstacle(load, fast); !obstacle.empty())
+    emitWarning(load.getLoc(), "`") << getName(load) << "` is loaded the slow way, without "
+                                    << (usesTma(fast) ? "TMA" : "cp.async") << ", as " << obstacle;
+}
+
+static LogicalResult plan(tile::LoadOp load, TransferCosts &costs) {
+  if (std::optional<Transfer> requested = getRequest(load)) {
+    if (std::string obstacle = findObstacle(load, *requested); !obstacle.empty())
+      return refuse(load, *requested, obstacle);
     load.setTransfer(requested);
-    pipe::explain(load, "`{0}` loads by {1}, as requested", name, stringifyEnum(*requested));
+    pipe::explain(load, "`{0}` loads by {1}, as requested", getName(load),
+                  stringifyEnum(*requested));
     return success();
   }
 
-  std::string reason = feedsMma(load)            ? "the CTAs of a cluster share the tile"
-                       : isNeededAmongMmas(load) ? "the ring fetches it ahead of the MMAs"
-                                                 : "no MMA waits for it";
-  for (Transfer transfer : getPreferences(load)) {
-    std::string obstacle = findObstacle(load, transfer);
-    if (!obstacle.empty()) {
-      reason = llvm::formatv("{0} cannot take it, as {1}", stringifyEnum(transfer), obstacle);
-      continue;
-    }
-    load.setTransfer(transfer);
-    if (!usesTma(transfer) && tile::Schedule::of(load).getEviction(load.getView()))
-      reason += "; only TMA takes its eviction hint";
-    pipe::explain(load, "`{0}` loads by {1}: {2}", name, stringifyEnum(transfer), reason);
-    bool isEmpty = llvm::is_contained(load.getView().getType().getShape(), 0);
-    Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
-    if (feedsMma(load) && !usesTma(transfer) && transfer != fast && !isEmpty)
-      emitWarning(load.getLoc(), "`")
-          << name << "` is loaded the slow way, without " << (usesTma(fast) ? "TMA" : "cp.async")
-          << ", as " << findObstacle(load, fast);
-    break;
+  SmallVector<Option> options;
+  for (Transfer transfer : getCandidates(load)) {
+    costs.assume(load, transfer);
+    options.push_back({transfer, costs.estimate(load)});
   }
+  func::FuncOp kernel = tile::getKernel(load);
+  const Option *chosen = options.begin();
+  for (const Option &option : options)
+    if (option.estimate.nanoseconds * kMargin < chosen->estimate.nanoseconds &&
+        !kernel->hasAttr(kPreferredTransfersAttr))
+      chosen = &option;
+  if (chosen != options.begin())
+    kernel->setAttr(kWeighedTransfersAttr, UnitAttr::get(kernel.getContext()));
+  costs.assume(load, chosen->transfer);
+  load.setTransfer(chosen->transfer);
+  explainChoice(load, *chosen, options);
+  warnIfSlow(load);
   return success();
 }
 
@@ -133,16 +203,51 @@ static Value privatize(OpBuilder &builder, Value index, IRMapping &copies) {
   return copy->getResult(0);
 }
 
+/// The loads that a transfer carries; the rest read scalars, or address a gather.
+static bool needsTransfer(tile::LoadOp load) {
+  return isa<TensorType>(load.getType()) && !isAddressTile(load);
+}
+
+/// Refuses a request for a view of which nothing could go through a ring.
+static LogicalResult checkRequestsApply(func::FuncOp kernel) {
+  auto takesTransfer = [](Operation *op) {
+    return isa<tile::LoadOp>(op) ? needsTransfer(cast<tile::LoadOp>(op)) : !isa<tile::DimOp>(op);
+  };
+  for (tile::LoadOp load : collect<tile::LoadOp>(kernel)) {
+    std::optional<Transfer> requested = tile::Schedule::of(load).getTransfer(load.getView());
+    if (requested.value_or(Transfer::Direct) != Transfer::Direct &&
+        llvm::none_of(load.getView().getUsers(), takesTransfer))
+      return refuse(load, *requested, "it gives only scalars or a gather's indices");
+  }
+  return success();
+}
+
 namespace {
 struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
   void runOnOperation() override {
-    // Gathers come first, as they may leave other loads with nothing to do.
+    func::FuncOp kernel = getOperation();
+    const Measurements &measured = getMeasurements(kernel);
+    StringRef target = getTarget(kernel).name;
+    pipe::explain(kernel, "transfers are weighed by times measured on {0}{1}", measured.card,
+                  measured.target == target ? "" : ("; " + target + " was not measured").str());
+
+    // Each load is weighed with the later ones going their preferred way.
+    TransferCosts costs;
+    for (tile::LoadOp load : llvm::filter_to_vector(collect<tile::LoadOp>(kernel), needsTransfer))
+      costs.assume(load, getCandidates(load).front());
+
+    // Gathers come first, from the last, as each may leave earlier loads with nothing to do.
     DenseSet<Operation *> gathers;
-    SmallVector<tile::LoadOp> loads = collect<tile::LoadOp>(getOperation());
-    for (tile::LoadOp load : llvm::reverse(loads)) {
-      if (!load.getAccess().isGather() || load->getParentOfType<pipe::RoleOp>())
-        continue;
-      if (failed(plan(load)))
+    auto findGather = [&] {
+      tile::LoadOp last;
+      for (tile::LoadOp load : collect<tile::LoadOp>(kernel))
+        if (load.getAccess().isGather() && !load->getParentOfType<pipe::RoleOp>() &&
+            !gathers.contains(load) && needsTransfer(load))
+          last = load;
+      return last;
+    };
+    while (tile::LoadOp load = findGather()) {
+      if (failed(plan(load, costs)))
         return signalPassFailure();
       gathers.insert(load);
       OpBuilder builder(load);
@@ -150,13 +255,14 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
       if (load.getTransfer() != Transfer::Direct)
         for (OpOperand &index : load.getIndicesMutable())
           index.set(privatize(builder, index.get(), copies));
+      eraseDeadCode(kernel);
+      costs.prune(kernel);
     }
-    if (!gathers.empty())
-      eraseDeadCode(getOperation());
-    for (tile::LoadOp load : collect<tile::LoadOp>(getOperation()))
-      if (isa<TensorType>(load.getType()) && !gathers.contains(load) && !isAddressTile(load) &&
-          failed(plan(load)))
+    for (tile::LoadOp load : collect<tile::LoadOp>(kernel))
+      if (!gathers.contains(load) && needsTransfer(load) && failed(plan(load, costs)))
         return signalPassFailure();
+    if (failed(checkRequestsApply(kernel)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -1,12 +1,13 @@
 #include "gemmc/Target/Target.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MathExtras.h"
 
 using namespace gemmc;
 
 llvm::ArrayRef<Target> Target::all() {
   static const Target targets[] = {
-      {"h100", 132}, {"h100-pcie", 114}, {"h200", 132}, {"h800", 132}, {"h20", 78}};
+      {"h100", 132}, {"h100-pcie", 114, 6640}, {"h200", 132}, {"h800", 132}, {"h20", 78, 1900}};
   return targets;
 }
 
@@ -15,6 +16,10 @@ std::optional<Target> Target::find(llvm::StringRef name) {
     if (target.name == name)
       return target;
   return std::nullopt;
+}
+
+std::string Target::listNames() {
+  return llvm::join(llvm::map_range(all(), [](const Target &each) { return each.name; }), ", ");
 }
 
 int64_t Target::getSharedMemoryLimit(int64_t ctas) const {

@@ -36,12 +36,18 @@ def compile_for(source: str, device: "Device") -> Bundle:
         source,
         target=device.target,
         max_shared_memory=device.shared_memory,
+        measurements=device.measurements,
         cubin=not device.emulated,
     )
 
 
 def compile_source(
-    source: str, *, target: str = "h100", max_shared_memory: int | None = None, cubin: bool = True
+    source: str,
+    *,
+    target: str = "h100",
+    max_shared_memory: int | None = None,
+    measurements: bytes | None = None,
+    cubin: bool = True,
 ) -> Bundle:
     """Compiles `source`, or raises CompileError. The compiler's warnings become Python's."""
     tools = [_tools.find_tool("gemm-opt")]
@@ -54,10 +60,11 @@ def compile_source(
     else:
         options.append("--no-cubin")
 
-    key = _cache.key(source, *options, *map(_tools.identity, tools))
+    measured = [_text(measurements)] if measurements else []
+    key = _cache.key(source, *options, *map(_tools.identity, tools), *measured)
     files = _cache.read(key)
     if files is None:
-        files = _run(tools[0], options, source, cubin=ptxas is not None)
+        files = _run(tools[0], options, source, measurements, cubin=ptxas is not None)
         _cache.write(key, files)
     if "error" in files:
         raise CompileError(_text(files["error"]).rstrip())
@@ -74,13 +81,36 @@ def _text(content: bytes) -> str:
     return content.decode(errors="replace")
 
 
-def _run(tool: str, options: list[str], source: str, *, cubin: bool) -> dict[str, bytes]:
+def check_measurements(measurements: bytes) -> str | None:
+    """What is wrong with the contents of a target file, by the compiler's own reader."""
+    tool = _tools.find_tool("gemm-opt")
+    try:
+        with tempfile.TemporaryDirectory(prefix="gemmc-") as folder:
+            command = [tool, "-", *_target_file(folder, measurements)]
+            result = subprocess.run(command, input=b"", capture_output=True)
+    except OSError as cause:
+        raise CompileError(f"cannot run {tool}: {cause}") from cause
+    return _text(result.stderr).split("target.json': ")[-1].strip() if result.returncode else None
+
+
+def _target_file(folder: str | Path, measurements: bytes | None) -> list[str]:
+    """The option for a copy in `folder`, as the user's file may have changed since it was read."""
+    if measurements is None:
+        return []
+    Path(folder, "target.json").write_bytes(measurements)
+    return [f"--target-file={Path(folder, 'target.json')}"]
+
+
+def _run(
+    tool: str, options: list[str], source: str, measurements: bytes | None, *, cubin: bool
+) -> dict[str, bytes]:
     """The files worth caching; any other outcome raises."""
     names = ["kernel.ptx", "plan.json", "explain.txt", *["kernel.cubin"] * cubin]
     text = source.encode(errors="surrogateescape")
     try:
         with tempfile.TemporaryDirectory(prefix="gemmc-") as folder:
             command = [tool, "-", "--emit=bundle", "-o", folder, *options]
+            command += _target_file(folder, measurements)
             result = subprocess.run(command, input=text, capture_output=True)
             outputs = [Path(folder, name) for name in names]
             if result.returncode == 0 and all(path.exists() for path in outputs):
@@ -90,7 +120,7 @@ def _run(tool: str, options: list[str], source: str, *, cubin: bool) -> dict[str
 
     error = CompileError(_text(result.stderr).rstrip())
     if result.returncode != 1 or b"error: " not in result.stderr:
-        raise _crash(tool, options, text, result)
+        raise _crash(tool, options, text, measurements, result)
     # Callers try a smaller tile after a spill, and should not pay for the first try in each
     # process. Other failures may come from the machine, so they are not remembered.
     if error._spills:
@@ -99,12 +129,17 @@ def _run(tool: str, options: list[str], source: str, *, cubin: bool) -> dict[str
 
 
 def _crash(
-    tool: str, options: list[str], source: bytes, result: "subprocess.CompletedProcess[bytes]"
+    tool: str,
+    options: list[str],
+    source: bytes,
+    measurements: bytes | None,
+    result: "subprocess.CompletedProcess[bytes]",
 ) -> CompileError:
     status = result.returncode
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     try:
         folder = Path(tempfile.mkdtemp(prefix="gemmc-crash-"))
+        options = [*options, *_target_file(folder, measurements)]
         command = shlex.join(
             [tool, str(folder / "kernel.mlir"), "--emit=bundle", "-o", str(folder), *options]
         )

@@ -70,6 +70,8 @@ class Device(NamedTuple):
     """The most bytes that a CTA can have."""
     target: str
     """The value of gemm-opt's --target."""
+    measurements: bytes | None = None
+    """The contents of its --target-file."""
 
     @property
     def emulated(self) -> bool:

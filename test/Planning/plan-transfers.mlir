@@ -101,9 +101,9 @@ func.func @rows_aligned_to_4_bytes_go_by_cp_async(%a: !a, %out: memref<?x64xf32>
 !a = memref<?x?xbf16>
 !x = tensor<64x64xbf16>
 !d = tensor<64x64xf32>
-// CHECK-LABEL: @unknown_start_is_staged
-// CHECK: tile.load {{.*}} by staged
-func.func @unknown_start_is_staged(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+// CHECK-LABEL: @unknown_start_goes_directly
+// CHECK: tile.load {{.*}} by direct
+func.func @unknown_start_goes_directly(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c64 = arith.constant 64 : i32
   %zero = arith.constant dense<0.0> : !d
   tile.work (%i) in (%n) {
@@ -121,9 +121,9 @@ func.func @unknown_start_is_staged(%a: !a, %out: memref<?x64xf32>, %n: i32) {
 !a = memref<?x?xf8E4M3FN>
 !x = tensor<64x64xf8E4M3FN>
 !d = tensor<64x64xf32>
-// CHECK-LABEL: @transposed_fp8_is_staged
-// CHECK: tile.load {{.*}} by staged
-func.func @transposed_fp8_is_staged(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+// CHECK-LABEL: @transposed_fp8_goes_directly
+// CHECK: tile.load {{.*}} by direct
+func.func @transposed_fp8_goes_directly(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c64 = arith.constant 64 : i32
   %zero = arith.constant dense<0.0> : !d
   tile.work (%i) in (%n) {
@@ -303,6 +303,60 @@ func.func @producer_cannot_reduce_an_index(%a: !a, %table: memref<?x?xi32>, %out
     %x = tile.load %a[%rows : !rows, %c0] along [-1, 1] : !a -> !x
     %d = tile.dot %x, %x, %zero : !x, !x -> !d
     tile.store %d, %out[%i, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @long_stream_goes_through_a_ring
+// CHECK: tile.load {{.*}} by tma
+!t = tensor<64x32xf32>
+func.func @long_stream_goes_through_a_ring(%a: memref<?x1024xf32>, %b: memref<?x32xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c32 = arith.constant 32 : i32
+  %c1024 = arith.constant 1024 : i32
+  %zero = arith.constant dense<0.0> : !t
+  tile.work (%i) in (%n) {
+    %sum = scf.for %k = %c0 to %c1024 step %c32 iter_args(%acc = %zero) -> !t : i32 {
+      %t = tile.load %a[%i, %k] : memref<?x1024xf32> -> !t
+      %next = arith.addf %acc, %t : !t
+      scf.yield %next : !t
+    }
+    tile.store %sum, %b[%i, %c0] : !t, memref<?x32xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @stream_that_may_be_short_does_not
+// CHECK: tile.load {{.*}} by direct
+!t = tensor<64x32xf32>
+func.func @stream_that_may_be_short_does_not(%a: memref<?x1024xf32>, %b: memref<?x32xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c32 = arith.constant 32 : i32
+  %zero = arith.constant dense<0.0> : !t
+  tile.work (%i) in (%n) {
+    %sum = scf.for %k = %c0 to %n step %c32 iter_args(%acc = %zero) -> !t : i32 {
+      %t = tile.load %a[%i, %k] : memref<?x1024xf32> -> !t
+      %next = arith.addf %acc, %t : !t
+      scf.yield %next : !t
+    }
+    tile.store %sum, %b[%i, %c0] : !t, memref<?x32xf32>
+  }
+  return
+}
+
+// -----
+
+func.func @request_for_scalars(%a: memref<64xf32>, %b: memref<64xf32>, %n: i32)
+    attributes {tile.schedule = #tile.schedule<transfers = {arg0 = "tma"}>} {
+  tile.work (%i) in (%n) {
+    // expected-error @below {{`arg0` cannot be loaded by tma: it gives only scalars}}
+    %x = tile.load %a[%i] : memref<64xf32> -> f32
+    %t = tile.splat %x : tensor<8xf32>
+    tile.store %t, %b[%i] : tensor<8xf32>, memref<64xf32>
   }
   return
 }

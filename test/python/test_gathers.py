@@ -43,7 +43,8 @@ def test_gathered_rows_and_indices_outside_the_tensor(device, transfer):
 def test_a_gather_goes_by_cp_async_and_says_why():
     tensors = e4m3[50, 640], f32[50, 5], i32[128], e4m3[64, 640], f32[1, 5], f32[128, 64]
     explanation = gathered.compile(*tensors).explanation
-    assert "`a` loads by cp_async: tma cannot take it, as it is indexed by a tile" in explanation
+    (line,) = [line for line in explanation.splitlines() if "`a` loads by cp_async" in line]
+    assert line.endswith("tma cannot take it, as it is indexed by a tile")
 
 
 @g.kernel

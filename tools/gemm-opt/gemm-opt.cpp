@@ -3,13 +3,13 @@
 #include "gemmc/Driver/Driver.h"
 #include "gemmc/Lint/CudaTools.h"
 #include "gemmc/Lint/MachineReport.h"
+#include "gemmc/Target/Measurements.h"
 #include "gemmc/Target/Target.h"
 
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
@@ -38,6 +38,9 @@ cl::opt<bool> explain("explain", cl::desc("Print each choice made, and why"), cl
 cl::opt<bool> report("report", cl::desc("Print what ptxas made of each loop"), cl::cat(category));
 cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"),
                             cl::init("h100"), cl::cat(category));
+cl::opt<std::string> targetFile("target-file", cl::value_desc("path"),
+                                cl::desc("A target as python -m gemmc.calibrate measured it"),
+                                cl::cat(category));
 cl::opt<unsigned> maxSharedMemory("max-shared-memory", cl::value_desc("bytes"),
                                   cl::desc("The most shared memory a CTA may take"),
                                   cl::cat(category));
@@ -127,19 +130,45 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
                                               : compiled->text);
 }
 
+/// Reads --target-file, which also settles --target.
+FailureOr<Measurements> readTargetFile() {
+  auto refuse = [](const Twine &cause) {
+    return complain("cannot use the target file '" + targetFile + "': " + cause);
+  };
+  constexpr uint64_t maxBytes = 1 << 20;
+  llvm::sys::fs::file_status status;
+  if (std::error_code error = llvm::sys::fs::status(targetFile, status))
+    return refuse(error.message());
+  if (!is_regular_file(status) || status.getSize() > maxBytes)
+    return refuse("it is not a plain file of at most 1 MB");
+  auto file = llvm::MemoryBuffer::getFile(targetFile);
+  if (!file)
+    return refuse(file.getError().message());
+  llvm::Expected<Measurements> measurements = Measurements::parse((*file)->getBuffer());
+  if (!measurements)
+    return refuse(toString(measurements.takeError()));
+  if (target.getNumOccurrences() > 0 && target != measurements->target)
+    return refuse("it describes " + measurements->target + ", not " + target);
+  target = measurements->target;
+  return std::move(*measurements);
+}
+
 LogicalResult run(int argc, char **argv) {
   registerPasses();
   DialectRegistry named;
   registerDialects(named, {});
   auto [input, output] = registerAndParseCLIOptions(argc, argv, "gemmc's compiler", named);
-  if (!Target::find(target)) {
-    auto names = llvm::map_range(Target::all(), [](const Target &each) { return each.name; });
-    return complain("unknown target '" + target + "'; the targets are " + llvm::join(names, ", "));
-  }
+  if (!Target::find(target))
+    return complain("unknown target '" + target + "'; the targets are " + Target::listNames());
+  FailureOr<Measurements> measurements;
+  if (targetFile.getNumOccurrences() > 0 && failed(measurements = readTargetFile()))
+    return failure();
   if (!ptxas.empty())
     setenv("GEMMC_PTXAS", ptxas.c_str(), /*overwrite=*/1);
 
   pipe::CompileOptions options{target, std::nullopt, skipVerifiers};
+  if (succeeded(measurements))
+    options.measurements = &*measurements;
   if (maxSharedMemory.getNumOccurrences() > 0)
     options.maxSharedMemory = maxSharedMemory;
   if (explain)

@@ -5,12 +5,15 @@
 #include "llvm/ADT/StringRef.h"
 
 #include <optional>
+#include <string>
 
 namespace gemmc {
 
 struct Target {
   llvm::StringRef name;
   int64_t sms;
+  /// Multiply-adds of one-byte elements that one SM does in a nanosecond, by its data sheet.
+  double productsPerNs = 7500;
   int64_t sharedMemoryPerSm = 233472;
   /// What the driver keeps for itself out of each CTA's share.
   int64_t reservedSharedMemory = 1024;
@@ -19,6 +22,7 @@ struct Target {
 
   static llvm::ArrayRef<Target> all();
   static std::optional<Target> find(llvm::StringRef name);
+  static std::string listNames();
 
   /// The most shared memory that each of `ctas` resident CTAs can have.
   int64_t getSharedMemoryLimit(int64_t ctas) const;

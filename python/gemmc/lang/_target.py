@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import os
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from .. import _compiler
 from .._errors import ArgumentError
 from .._runtime import EMULATOR, Device
 from ._schedule import count_in
 
 _SMS = {"h100": 132, "h100-pcie": 114, "h200": 132, "h800": 132, "h20": 78}
+_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Target:
     name: str | None = None
     max_shared_memory: int | None = None
     """The most bytes of shared memory that a CTA may use."""
+    file: str | os.PathLike[str] | None = field(default=None, compare=False, kw_only=True)
+    """From `python -m gemmc.calibrate`. It is read at once, and gives the name too."""
+    _measurements: bytes | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.name not in (None, *_SMS):
@@ -30,6 +37,13 @@ class Target:
         if self.max_shared_memory is not None:
             limit = count_in("max_shared_memory", self.max_shared_memory, 1, 2**31 - 1)
             object.__setattr__(self, "max_shared_memory", limit)
+        if self.file is not None:
+            measurements = read_target_file(self.file)
+            name = json.loads(measurements)["target"]
+            if self.name not in (None, name):
+                raise ArgumentError(f"{self.file} describes {name}, not {self.name}")
+            object.__setattr__(self, "name", name)
+            object.__setattr__(self, "_measurements", measurements)
 
     def __enter__(self) -> Target:
         active.set((*active.get(), self))
@@ -37,6 +51,19 @@ class Target:
 
     def __exit__(self, *_: object) -> None:
         active.set(active.get()[:-1])
+
+
+def read_target_file(path: str | os.PathLike[str]) -> bytes:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"`file` must be a path, not {path!r}")
+    try:
+        with open(path, "rb") as file:
+            measurements = file.read(_MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read the target file: {error}") from None
+    if fault := _compiler.check_measurements(measurements):
+        raise ArgumentError(f"cannot use the target file '{path}': {fault}")
+    return measurements
 
 
 active: ContextVar[tuple[Target, ...]] = ContextVar("gemmc.Target", default=())
@@ -49,6 +76,8 @@ def restricted(device: Device) -> Device:
     """`device` as the active targets describe it."""
     most = device.shared_memory
     for target in active.get():
+        if target._measurements or target.name not in (None, device.target):
+            device = device._replace(measurements=target._measurements)
         if target.name:
             device = device._replace(target=target.name, sms=_SMS[target.name])
         if target.max_shared_memory:
