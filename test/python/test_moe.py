@@ -1,5 +1,8 @@
 """`moe`, against NumPy. With `alpha=0` the sigmoid is exactly a half, and so the layer is exact."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 from dsl_support import (
@@ -18,6 +21,7 @@ from test_examples import run_page
 
 import gemmc as g
 from gemmc.ops import moe
+from gemmc.ops._moe_tilings import for_experts
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
 
@@ -87,7 +91,7 @@ def test_any_number_of_tokens(device, tokens):
     assert check(device, draw(tokens, 4, 6, 256, 128)).any()
 
 
-@pytest.mark.parametrize("tokens", [5, 30, 150])
+@pytest.mark.parametrize("tokens", [1, 5, 30, 150])
 def test_sizes_that_cut_the_blocks(device, tokens):
     check(device, draw(tokens, 3, 4, 336, 208))
 
@@ -96,10 +100,25 @@ def test_one_token_splits_its_long_sums(device):
     check(device, draw(1, 2, 2, 4096, 128, lowest_id=0), limit=64)
 
 
-@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("top", [1, 9, 17])
+def test_one_token_with_any_number_of_choices(device, top):
+    assert check(device, draw(1, top, 6, 128, 128, lowest_id=0)).any()
+
+
+def test_one_token_skips_what_names_no_expert(device):
+    layer = draw(1, 4, 6, 256, 128)
+    layer["topk_ids"][0] = -1, 2, 6, 2**32
+    layer["topk_weights"][0, [0, 2, 3]] = np.nan
+    layer["w13"][0] = layer["w2"][5] = layer["w2_scale"][0] = np.nan
+    biases = {"w13_bias": np.ones((6, 256), BF16), "w2_bias": np.ones((6, 256), BF16)}
+    assert check(device, layer, **biases).any()
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
 @pytest.mark.parametrize("expert", [-1, 5])
 def test_every_pair_on_one_expert_or_none(device, tokens, expert):
-    layer = draw(tokens, 4, 6, 256, 128)
+    # The tiles suit even routing, so 40 tokens make more of them than a band holds.
+    layer = draw(tokens, 4, 64, 256, 256)
     layer["topk_ids"][:] = expert
     assert check(device, layer).any() == (expert >= 0)
 
@@ -133,7 +152,7 @@ def test_garbage_stays_with_its_token(device):
     assert np.isnan(result[~clean].astype(np.float32)).all()
 
 
-@pytest.mark.parametrize("tokens", [6, 200])
+@pytest.mark.parametrize("tokens", [1, 6, 200])
 def test_biases_and_a_limit(device, tokens):
     layer, rng = draw(tokens, 4, 6, 256, 128), np.random.default_rng(0)
     layer["topk_ids"] = layer["topk_ids"].astype(np.int32)
@@ -157,8 +176,9 @@ def test_the_sigmoid(device, options):
     assert error.max() < abs(expected).max() / 8
 
 
-def test_strided_tokens_updated_in_place(device):
-    layer = draw(6, 4, 6, 256, 128)
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_strided_tokens_updated_in_place(device, tokens):
+    layer = draw(tokens, 4, 6, 256, 128)
     expected = reference(**layer, alpha=0)
     x = layer["x"] = embedded(layer["x"], before=8, after=8)
     with assert_only_writes(x):
@@ -170,9 +190,39 @@ def test_no_tokens(device):
     assert device(moe, **draw(0, 4, 6, 256, 128)).shape == (0, 256)
 
 
-def test_limits_on_sms_and_shared_memory(device):
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_limits_on_sms_and_shared_memory(device, tokens):
     with g.Target(max_shared_memory=96 * 1024):
-        check(device, draw(200, 4, 6, 256, 128), num_sms=1)
+        check(device, draw(tokens, 4, 6, 256, 128), num_sms=1)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 133])
+def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, tokens):
+    """A kernel may overlap those before it, back to the last that has `launch_after_wait`."""
+    unfinished, early = None, []
+
+    def follow(kernel, *arguments, schedule=None, num_sms, **constants):
+        nonlocal unfinished
+        kinds = re.findall(r"^ *%\w+: .*", kernel.mlir(*arguments, **constants), re.MULTILINE)
+        tensors = [argument for argument in arguments if argument is not None]
+        for tensor, kind in zip(tensors, kinds, strict=True):
+            if "tile.constant" in kind:
+                assert unfinished is not None, "the caller's own kernels may still be running"
+                assert not any(tensor is other for other in unfinished)
+                early.append(tensor)
+        # To be safe, count as written whatever is not the caller's and has not been seen before.
+        fresh = [tensor for tensor in tensors if not any(tensor is other for other in seen)]
+        seen.extend(fresh)
+        if schedule and schedule.launch_after_wait:
+            unfinished = fresh
+        elif unfinished is not None:
+            unfinished += fresh
+
+    layer = draw(tokens, 4, 6, 256, 128)
+    seen = list(layer.values())
+    monkeypatch.setattr(g.Kernel, "__call__", follow)
+    on_emulator(moe, **layer)
+    assert any(tensor is layer["w2"] for tensor in early)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +254,7 @@ def test_a_larger_layer(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("tokens", [1, 4, 300])
 def test_a_graph_replays_with_new_routes_and_the_same_bits(tokens):
     import torch
 
@@ -226,6 +276,16 @@ def test_a_graph_replays_with_new_routes_and_the_same_bits(tokens):
             graph.replay()
             wrong += (out != expected).sum()
         assert wrong == 0
+
+
+@pytest.mark.parametrize("sizes", [(32, 7168, 2048), (256, 7168, 256), (128, 2048, 768)])
+def test_plans_keep_within_the_sms_and_share_rows_evenly(sizes):
+    experts, h, f = sizes
+    for tokens, sms, width in itertools.product((1, 2, 16, 1024, 4096), (1, 3, 132), (f, f + 128)):
+        for plan in for_experts(tokens, 8, experts, None, h + width - f, width, sms):
+            for product, columns in ((plan.first, width), (plan.second, h + width - f)):
+                assert product.peers * (product.schedule.split_k or 1) <= sms
+                assert g.cdiv(columns, product.width) % product.peers == 0
 
 
 def test_the_manual():

@@ -1,4 +1,7 @@
-"""The first half of an expert: its gate and up projections, and SwiGLU, with the result in FP8."""
+"""An expert's two products: the gate and up projections with SwiGLU, and the down projection.
+
+Between them the hidden values are in FP8, in whole tiles.
+"""
 
 # A kernel's annotations are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
@@ -9,10 +12,9 @@ import gemmc as g
 
 from .grouped import fp8, real, scale
 from .quantize import quantized
-from .tiling import Table, read_tile
+from .routing import E, H, R, T, Table, walk
 
-T, R = g.Size("T", dynamic=True), g.Size("R", dynamic=True)
-E, F, H = g.Size("E"), g.Size("F"), g.Size("H")
+Q, F, BM = g.Size("Q", dynamic=True), g.Size("F"), g.Size("BM")
 
 
 def activated(gate: Any, up: Any, alpha: float, beta: float, limit: float | None) -> Any:
@@ -31,23 +33,49 @@ def swiglu(
     b_scale: scale[E, g.cdiv(2 * F, 128), g.cdiv(H, 128)],
     bias: real[E, 2 * F] | None,
     tiles: Table,
-    out: g.e4m3[R, F],
-    out_scale: g.f32[R, g.cdiv(F, 128)],
+    out: g.e4m3[Q, BM, F],
+    out_scale: g.f32[Q, BM, g.cdiv(F, 128)],
     *,
-    BM: int,
     ACTIVATION: tuple[float, float, float | None] = (1.0, 0.0, None),
+    BK: int = 128,
+    PEERS: int = 1,
 ) -> None:
-    """Row `r` of the result comes from row `sources[r]` of `a`, or else from row `r`."""
+    """Fills each tile from its rows of `a`, or from the rows that `sources` names for them."""
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for number, f in g.work(tiles[0, 0], g.blocks(F, 128)):
-        expert, m = read_tile(tiles, number, BM)
-        rows = m if sources is None else sources[m]
+    for tile, expert, m, f in walk(tiles, BM, F, 128, PEERS):
+        rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
         gate, up = g.accumulator(m, f), g.accumulator(m, f)
-        for k in g.steps(H, 128):
+        for k in g.steps(H, BK):
             tokens = x[rows, k]
             gate += g.dot(tokens, w[expert, f, k].T)
             up += g.dot(tokens, w[expert, f + F, k].T)
         if bias is not None:
             gate, up = gate + bias[expert, f], up + bias[expert, f + F]
-        hidden = activated(gate, up, *ACTIVATION)
-        out[m, f], out_scale[m, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+        hidden = g.where(m.indices < m.stop, activated(gate, up, *ACTIVATION), 0.0)
+        out[tile, :, f], out_scale[tile, :, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+
+
+@g.kernel
+def down(
+    a: g.e4m3[Q, BM, F],
+    a_scale: g.f32[Q, BM, g.cdiv(F, 128)],
+    b: g.constant(fp8[E, H, F]),
+    b_scale: g.constant(scale[E, g.cdiv(H, 128), g.cdiv(F, 128)]),
+    bias: real[E, H] | None,
+    tiles: g.constant(Table),
+    out: g.bf16[R, H],
+    *,
+    BN: int,
+    BK: int = 128,
+    PEERS: int = 1,
+) -> None:
+    """Projects each tile down, into its rows of `out`.
+
+    The kernel before it must have `launch_after_wait`, as only the hidden values are waited for.
+    """
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    for tile, expert, m, n in walk(tiles, BM, H, BN, PEERS):
+        acc = g.accumulator(m, n)
+        for k in g.steps(F, BK):
+            acc += g.dot(x[tile, :, k], w[expert, n, k].T)
+        out[m, n] = acc if bias is None else acc + bias[expert, n]

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from .._errors import ArgumentError
 from .._runtime import bind, dtype_name, empty
 from ..kernels import routing
-from ..kernels.grouped import fp8, grouped, real, scale
+from ..kernels.grouped import fp8, real, scale
+from ..kernels.pairs import down_of_pairs, swiglu_of_pairs
 from ..kernels.routing import ALL, TOP, E, H, T
-from ..kernels.swiglu import F, swiglu
-from ..kernels.tiling import integer, tiles_from_bounds
+from ..kernels.swiglu import F, down, swiglu
+from ..kernels.tiling import integer
 from ..lang import _target
 from ..lang._kernel import remember
 from ..lang._schedule import Schedule
@@ -22,17 +23,19 @@ from ..lang._signature import Signature
 from ..lang._sizes import cdiv
 from ._group_tilings import first_that_fits
 from ._grouped import check, most_tiles, recall
-from ._moe_tilings import Tiling, for_experts
+from ._moe_tilings import Plan, for_experts
 
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
 _FEW_PAIRS = 128
-_FEW_CHOICES = 16
 _CHUNK = 128
-_ROUTE_WIDTH = 2048
-_COMBINE_WIDTH = 1024
-_STREAMING = Schedule(warpgroups=1, ctas_per_sm=6)
+# The products that follow it then need to wait only for what it writes.
+_QUANTISING = Schedule(launch_after_wait=True)
+_COUNTING = Schedule(warpgroups=2, ctas_per_sm=3)
+_SORTING = Schedule(warpgroups=2, ctas_per_sm=4, band=1)
+_COMBINING = Schedule(warpgroups=1, ctas_per_sm=8)
 
-_tilings: dict[Hashable, tuple[Tiling, Tiling]] = {}
+_Activation = tuple[float, float, float | None]
+_plans: dict[Hashable, Plan] = {}
 
 
 @Signature
@@ -107,7 +110,7 @@ def moe(
     )
     call = bind(*layer, out)
     key = (call.key, alpha, beta, limit, num_sms, _target.active.get())
-    known = recall(_tilings, key)
+    known = recall(_plans, key)
     if known is None:
         sms = check(_layer, call, num_sms)
         _check_activation(alpha, beta, limit)
@@ -122,18 +125,16 @@ def moe(
         return out
     activation = float(alpha), float(beta), None if limit is None else float(limit)
 
-    def run(tilings: tuple[Tiling, Tiling]) -> None:
-        launch(layer, out, *tilings, activation, num_sms)
+    def run(plan: Plan) -> None:
+        launch(layer, out, plan, activation, num_sms)
 
     if known is not None:
         run(known)
         return out
-    experts, h, f = w2.shape
-    # A rank can expect its share of the pairs.
-    everywhere = experts if expert_map is None else max(experts, expert_map.shape[0])
-    pairs = cdiv(math.prod(topk_ids.shape) * experts, everywhere)
-    choices = for_experts(pairs, experts, h, f, sms)
-    remember(_tilings, key, first_that_fits("moe", choices, run))
+    (tokens, top), (experts, h, f) = topk_ids.shape, w2.shape
+    everywhere = None if expert_map is None else expert_map.shape[0]
+    choices = for_experts(tokens, top, experts, everywhere, h, f, sms)
+    remember(_plans, key, first_that_fits("moe", choices, run))
     return out
 
 
@@ -150,78 +151,116 @@ def _rows(like: Any, count: int, width: int, dtype: str) -> Any:
     return empty(like, (count, width), dtype, (cdiv(width, 16) * 16, 1))
 
 
-def _quantised_rows(like: Any, count: int, width: int) -> tuple[Any, Any]:
-    scales = empty(like, (count, cdiv(width, 128)), "f32", (1, cdiv(count, 4) * 4))
-    return _rows(like, count, width, "e4m3"), scales
-
-
-def route(layer: Layer, tiling: Tiling, num_sms: int | None) -> tuple[Any, Any, tuple[Any, ...]]:
-    """Each pair's place, the table of tiles, and the tokens' values, scales and sources."""
-    x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
-    pairs, h, height = math.prod(ids.shape), x.shape[1], tiling.bm
-    places = empty(x, ids.shape, "i32")
-    tiles = empty(x, (most_tiles(pairs, experts, height) + 1, 3), "i32")
-    if tiling.gathers:
-        tokens = *_quantised_rows(x, x.shape[0], h), empty(x, (pairs,), "i32")
-    else:
-        tokens = *_quantised_rows(x, pairs, h), None
-    common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
-    if pairs <= _FEW_PAIRS and ids.shape[1] <= _FEW_CHOICES:
-        routing.route_few(
-            *(x, ids, layer.expert_map, places, tiles, *tokens),
-            BM=height,
-            BH=1024,
-            PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
-            **common,
-        )
-        return places, tiles, tokens
-    chunks = cdiv(pairs, _CHUNK)
-    below, firsts = (_rows(x, experts + 1, chunks, "i32") for _ in range(2))
-    ranks, offsets = empty(x, ids.shape, "i32"), empty(x, (experts + 1,), "i32")
-    routing.count_pairs(ids, layer.expert_map, below, ranks, CHUNK=_CHUNK, **common)
-    routing.sum_chunks(below, offsets, firsts, **common)
-    tiles_from_bounds(offsets, pairs, tiles, BM=height, COUNTED=False, num_sms=num_sms)
-    routing.route_many(
-        *(x, ids, layer.expert_map, firsts, ranks, places, *tokens),
-        BH=_ROUTE_WIDTH,
-        CHUNK=_CHUNK,
-        schedule=_STREAMING,
-        **common,
+def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[Any, Any]:
+    """Values and scales, laid out so that TMA can take both."""
+    pitch, blocks = cdiv(width, 16) * 16, cdiv(width, 128)
+    return (
+        empty(like, (count, height, width), "e4m3", (height * pitch, pitch, 1)),
+        empty(like, (count, height, blocks), "f32", (height * blocks, 1, height)),
     )
-    return places, tiles, tokens
 
 
 def launch(
-    layer: Layer,
-    out: Any,
-    first: Tiling,
-    second: Tiling,
-    activation: tuple[float, float, float | None],
-    num_sms: int | None,
+    layer: Layer, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
 ) -> None:
-    pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
-    places, tiles, tokens = route(layer, first, num_sms)
-    hidden, results = _quantised_rows(out, pairs, f), _rows(out, pairs, h, "bf16")
-    swiglu(
-        *(*tokens, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
-        BM=first.bm,
+    count, h = out.shape
+    tokens = _rows(out, count, h, "e4m3"), empty(out, (count, cdiv(h, 128)), "f32")
+    run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
+    run(layer, tokens, out, plan, activation, num_sms)
+
+
+def _launch_by_pairs(
+    layer: Layer, tokens: Any, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
+) -> None:
+    ids, (first, second) = layer.topk_ids, (plan.first, plan.second)
+    hidden = _quantised_tiles(out, math.prod(ids.shape), plan.height, layer.w2.shape[2])
+    routing.quantise_tokens(layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING, num_sms=num_sms)
+    swiglu_of_pairs(
+        *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
         ACTIVATION=activation,
+        BK=first.depth,
         schedule=first.schedule,
         num_sms=num_sms,
     )
-    grouped(
-        *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, None, tiles, results),
-        BM=second.bm,
-        BN=second.bn,
+    down_of_pairs(
+        *(*hidden, ids, layer.topk_weights, layer.w2, layer.w2_scale, layer.w2_bias, out),
+        BN=second.width,
+        BK=second.depth,
+        schedule=second.schedule,
+        num_sms=num_sms,
+    )
+
+
+def _launch_by_experts(
+    layer: Layer, tokens: Any, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
+) -> None:
+    pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
+    first, second = plan.first, plan.second
+    places, tiles, rows = _route(layer, tokens, plan, num_sms)
+    hidden = _quantised_tiles(out, tiles.shape[0] - 1, plan.height, f)
+    results = _rows(out, pairs, h, "bf16")
+    swiglu(
+        *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
+        ACTIVATION=activation,
+        BK=first.depth,
+        PEERS=first.peers,
+        schedule=first.schedule,
+        num_sms=num_sms,
+    )
+    down(
+        *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results),
+        BN=second.width,
+        BK=second.depth,
+        PEERS=second.peers,
         schedule=second.schedule,
         num_sms=num_sms,
     )
     routing.combine(
-        results,
-        places,
-        layer.topk_weights,
-        out,
-        BH=_COMBINE_WIDTH,
-        schedule=_STREAMING,
+        *(results, places, layer.topk_weights, out),
+        TILE=(1, 1024),
+        schedule=_COMBINING,
         num_sms=num_sms,
     )
+
+
+def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[Any, Any, Any]:
+    """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
+    x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
+    pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
+    places, sources = empty(x, ids.shape, "i32"), empty(x, (pairs,), "i32")
+    tiles = empty(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
+    common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
+    if pairs <= _FEW_PAIRS:
+        routing.route_few(
+            *(x, *tokens, ids, layer.expert_map, places, sources, tiles),
+            BM=height,
+            PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
+            TILE=(2, 1024),
+            **common,
+        )
+        return places, tiles, (*tokens, sources)
+    below, firsts = (_rows(x, experts + 1, cdiv(pairs, _CHUNK), "i32") for _ in range(2))
+    ranks, offsets = empty(x, ids.shape, "i32"), empty(x, (experts + 1,), "i32")
+    routing.count_pairs(
+        *(x, *tokens, ids, layer.expert_map, below, ranks),
+        CHUNK=_CHUNK,
+        TILE=(4, 1024),
+        schedule=_COUNTING,
+        **common,
+    )
+    routing.sum_chunks(below, offsets, firsts, **common)
+    routing.place_pairs(
+        *(ids, layer.expert_map, offsets, firsts, ranks, places, sources, tiles),
+        BM=height,
+        CHUNK=_CHUNK,
+        **common,
+    )
+    if plan.tokens == "gathered":
+        return places, tiles, (*tokens, sources)
+    # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
+    count = cdiv(pairs + height, 8) * 8
+    rows = _rows(x, count, h, "e4m3"), empty(x, (count, cdiv(h, 128)), "f32", (1, count))
+    routing.sort_tokens(
+        *(*tokens, sources, offsets, *rows), TILE=(16, 1024), schedule=_SORTING, **common
+    )
+    return places, tiles, (*rows, None)

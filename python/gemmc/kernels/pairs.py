@@ -1,0 +1,83 @@
+"""An expert layer for so few tokens that sorting them would cost more than it saves.
+
+Each *pair* of a token and one of its experts is multiplied alone, so there is no routing. A pair's
+hidden values fill one row of a tile of zeros, the row of its choice. The down projection can then
+sum all a token's pairs into one accumulator, and still keep each in a row of its own.
+
+Both kernels load their weights while the kernels before them run. So the one that quantises the
+tokens must have `launch_after_wait`, and come just before them.
+"""
+
+# A kernel's annotations are shapes, which are not Python types.
+# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
+
+import gemmc as g
+
+from .grouped import fp8, real, scale
+from .quantize import quantized
+from .routing import TOP, E, H, Scales, T, Values, experts_of
+from .swiglu import F, activated
+from .tiling import integer
+
+P, ROWS = g.Size("P", dynamic=True), g.Size("ROWS")
+
+
+@g.kernel
+def swiglu_of_pairs(
+    a: Values,
+    a_scale: Scales,
+    ids: g.constant(integer[T, TOP]),
+    b: g.constant(fp8[E, 2 * F, H]),
+    b_scale: g.constant(scale[E, g.cdiv(2 * F, 128), g.cdiv(H, 128)]),
+    bias: real[E, 2 * F] | None,
+    out: g.e4m3[P, ROWS, F],
+    out_scale: g.f32[P, ROWS, g.cdiv(F, 128)],
+    *,
+    ACTIVATION: tuple[float, float, float | None],
+    BK: int = 128,
+) -> None:
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    for token, choice, f in g.work(T, TOP, g.blocks(F, 128)):
+        expert = experts_of(ids, None, token, choice)
+        own = (g.iota(ROWS) == choice) & (expert < E)
+        gate, up = g.accumulator(ROWS, f), g.accumulator(ROWS, f)
+        for k in g.steps(H, BK):
+            tokens = x[g.where(own, token, -1), k]
+            gate += g.dot(tokens, w[expert, f, k].T)
+            up += g.dot(tokens, w[expert, f + F, k].T)
+        if bias is not None:
+            gate, up = gate + bias[expert, f], up + bias[expert, f + F]
+        hidden = g.where(own[:, None], activated(gate, up, *ACTIVATION), 0.0)
+        pair = token * TOP + choice
+        out[pair, :, f], out_scale[pair, :, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+
+
+@g.kernel
+def down_of_pairs(
+    a: g.e4m3[P, ROWS, F],
+    a_scale: g.f32[P, ROWS, g.cdiv(F, 128)],
+    ids: g.constant(integer[T, TOP]),
+    weights: g.constant(real[T, TOP]),
+    b: g.constant(fp8[E, H, F]),
+    b_scale: g.constant(scale[E, g.cdiv(H, 128), g.cdiv(F, 128)]),
+    bias: real[E, H] | None,
+    out: real[T, H],
+    *,
+    BN: int,
+    BK: int = 128,
+) -> None:
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    depth = g.cdiv(F, BK)
+    for token, n in g.work(T, g.blocks(H, BN)):
+        experts = [experts_of(ids, None, token, choice) for choice in range(TOP)]
+        factors = [g.where(e < E, weights[token, c], 0.0) for c, e in enumerate(experts)]
+        results = g.accumulator(ROWS, n)
+        for step in g.steps(TOP * depth):
+            choice, k = step // depth, g.span(step % depth * BK, BK, stop=F)
+            expert = experts_of(ids, None, token, choice)
+            results += g.dot(x[token * TOP + choice, :, k], w[expert, n, k].T)
+        total = g.full(n, 0.0)
+        for choice, (expert, factor) in enumerate(zip(experts, factors, strict=True)):
+            result = results[choice] if bias is None else results[choice] + bias[expert, n]
+            total = g.fma(result.to(g.bf16), factor, total)
+        out[token, n] = total
