@@ -76,14 +76,20 @@ def _permute(
     return places, groups
 
 
-def _activate(both: Tensor, places: Tensor, into: tuple[Tensor, Tensor]) -> None:
-    gate, up = both.flatten(0, 1)[places].float().chunk(2, 1)
-    _scatter(*_quantised(torch.nn.functional.silu(gate) * up), places, into)
+def _activate(both: Tensor, places: Tensor) -> Tensor:
+    gate, up = both.flatten(0, 1)[places].chunk(2, 1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def _requantise(hidden: Tensor, places: Tensor, into: tuple[Tensor, Tensor]) -> None:
+    """Compiled with `_activate`, this becomes a looped reduction that takes twice as long."""
+    _scatter(*_quantised(hidden), places, into)
 
 
 def _combine(results: Tensor, places: Tensor, weights: Tensor, out: Tensor) -> None:
-    own = results.flatten(0, 1)[places.view(weights.shape)]
-    out.copy_((own.float() * weights[..., None]).sum(1))
+    """Inductor's code for `sum(1)` takes three times as long."""
+    rows, places = results.flatten(0, 1), places.view(weights.shape)
+    out.copy_(sum(rows[places[:, k]].float() * weights[:, k, None] for k in range(TOP)))
 
 
 def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
@@ -104,9 +110,12 @@ def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
     both, results = (zeros(*size, n, dtype=torch.bfloat16) for n in (2 * f, h))
     # Every case is compiled for its own sizes, and the limit on recompiling counts across cases.
     torch.compiler.reset()
-    permute, activate, combine = (
-        torch.compile(function, dynamic=False, fullgraph=True)
-        for function in (_permute, _activate, _combine)
+    compiled = functools.partial(torch.compile, dynamic=False, fullgraph=True)
+    permute = compiled(_permute)
+    # `permute` has checked the places.
+    activate, requantise, combine = (
+        compiled(function, options={"assert_indirect_indexing": False})
+        for function in (_activate, _requantise, _combine)
     )
 
     def run(layout: str, pdl: bool, layer: Layer) -> None:
@@ -126,7 +135,7 @@ def variants(shape: Shape) -> dict[str, Callable[[Layer], None]]:
         deep_gemm.set_pdl(pdl)
         places, groups = permute(layer.x, layer.ids, experts, layout, room, a)
         multiply(a, (layer.w13, layer.w13_scale), both)
-        activate(both, places, hidden)
+        requantise(activate(both, places), places, hidden)
         multiply(hidden, (layer.w2, layer.w2_scale), results)
         combine(results, places, layer.weights, layer.out.detach())
 
