@@ -165,8 +165,10 @@ static std::optional<Compiled> tradeOtherwise(ModuleOp module) {
   if (failed(result))
     return std::nullopt;
   Assembled assembled = assemble(result->text);
+  if (!assembled.fault.empty())
+    return std::nullopt;
   result->cubin = std::move(assembled.cubin);
-  return assembled.fault.empty() ? std::optional(std::move(*result)) : std::nullopt;
+  return result;
 }
 
 static FailureOr<Compiled> compileWithRetreats(ModuleOp module, Stage stage, Planned &planned) {

@@ -161,8 +161,11 @@ LogicalResult run(int argc, char **argv) {
   if (!Target::find(target))
     return complain("unknown target '" + target + "'; the targets are " + Target::listNames());
   FailureOr<Measurements> measurements;
-  if (targetFile.getNumOccurrences() > 0 && failed(measurements = readTargetFile()))
-    return failure();
+  if (targetFile.getNumOccurrences() > 0) {
+    measurements = readTargetFile();
+    if (failed(measurements))
+      return failure();
+  }
   if (!ptxas.empty())
     setenv("GEMMC_PTXAS", ptxas.c_str(), /*overwrite=*/1);
 
