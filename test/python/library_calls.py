@@ -166,13 +166,15 @@ def experts(draw, every):
     yield "grouped by counts", grouped([3, 21], 3, 72, 144, counts=np.int32([5, 0, 21]))
     yield "moe", layer(3, 2, 3, 144, 128)
     yield "moe of many tokens", layer(67, 2, 3, 144, 128)
+    yield "moe of one token", layer(1, 3, 4, 144, 128)
+    yield "moe of many experts", layer(67, 2, 12, 144, 128)
     if not every:
         return
     offsets = np.int32([0, 700, 700, 1501])
     yield "grouped, large", grouped([1501], 3, 2112, 528, offsets=offsets)
     counts = draw.indices(0, 302, 40)
     yield "grouped, many counts", grouped([40, 301], 40, 520, 272, counts=counts)
-    yield "moe of one token", layer(1, 8, 16, 2064, 320)
+    yield "moe of one token, large", layer(1, 8, 16, 2064, 320)
     yield "moe, large", layer(1001, 4, 8, 528, 320)
 
 
