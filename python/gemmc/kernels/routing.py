@@ -61,13 +61,14 @@ def walk(tiles: g.View, height: Any, width: Any, block: int, peers: int) -> Iter
     """
     across = g.cdiv(width, block) // peers
     for item, peer in g.work(tiles[0, 0] * across, peers):
-        # TMA stores only where the compiler knows that no coordinate is negative.
-        expert, start, first, stop = (g.maximum(tiles[item // across + 1, i], 0) for i in range(4))
+        expert, start, first, stop = (tiles[item // across + 1, field] for field in range(4))
         count = g.clamp(g.cdiv(stop - start, height), 1, _BAND)
         turn = g.maximum(item - first * across, 0)
         own, column = turn % count, turn // count * peers + peer
+        # TMA stores only where the compiler knows that no coordinate is negative.
+        tile, start, column = (g.maximum(i, 0) for i in (first + own, start + own * height, column))
         columns = g.span(column * block, block, stop=width if width % block else None)
-        yield first + own, expert, g.span(start + own * height, height, stop=stop), columns
+        yield tile, expert, g.span(start, height, stop=stop), columns
 
 
 def _parts(tile: tuple[int, int]) -> Any:
