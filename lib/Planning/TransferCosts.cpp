@@ -42,6 +42,20 @@ Fetch::Fetch(tile::LoadOp load) : buffer(getBufferType(load)), access(load.getAc
     access.indices[*access.getViewDim(buffer.getMinor())] = *zero;
 }
 
+static double getMemoryLatency(const Measurements &measured) {
+  return measured.estimate({"registers", "direct"}, 0).latency;
+}
+
+/// Whether a gather among MMAs may take other rows in each trip of its loop.
+static bool changesRows(tile::LoadOp load) {
+  Block *block = load->getBlock();
+  return !block->getOps<pipe::MmaStartOp>().empty() &&
+         llvm::any_of(load.getIndices(), [&](Value index) {
+           return isa<TensorType>(index.getType()) &&
+                  dependsOn(index, [&](Operation *op) { return op == block->getParentOp(); });
+         });
+}
+
 static double getContention(tile::LoadOp load) {
   if (!contains<pipe::MmaStartOp>(tile::getKernel(load)))
     return 1;
@@ -98,6 +112,9 @@ void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
     // Such a kernel keeps memory busy, so the load queues with those of the SM's other CTAs.
     int64_t bytes = entry.bytes * schedule.ctasPerSm.value_or(1);
     entry.cost.latency = measured.estimate(kind, bytes).interval;
+  } else if (kind.gathered && changesRows(load)) {
+    // Each trip of a probe gathers the same rows, from L1. New ones come from memory.
+    entry.cost.latency += getMemoryLatency(measured);
   }
 }
 
@@ -196,8 +213,7 @@ TransferCosts::Busy TransferCosts::measure(Block &block, int64_t slots) const {
       busy.consumer += load.cost.latency;
     } else if (hasMmas && hasLoops) {
       // No earlier trip has brought it into L1, as one may have in a probe.
-      busy.idle +=
-          std::max(load.cost.latency, measured.estimate({"registers", "direct"}, 0).latency);
+      busy.idle += std::max(load.cost.latency, getMemoryLatency(measured));
     } else {
       // The consumer issues such loads together.
       wait = std::max(wait, load.cost.latency);

@@ -15,6 +15,7 @@ from test_examples import ROOT, run_page
 import gemmc as g
 from gemmc.calibrate import _cases, _check, _cli, _probes
 from gemmc.kernels.dense import dense
+from gemmc.kernels.indexer import Tiling, paged_logits
 
 SAMPLE = ROOT / "test/data/target-v1.json"
 BUILT_IN = ROOT / "lib/Target/measurements.json"
@@ -84,6 +85,15 @@ def test_a_file_names_its_target_and_card(tmp_path):
 def test_a_bias_is_fetched_ahead_where_items_are_short():
     assert chosen(explain(512, g.f32[512]))["bias"] == "tma"
     assert chosen(explain(16384, g.f32[512]))["bias"] == "direct"
+
+
+def test_the_scales_of_small_pages_stay_in_the_ring():
+    q, weights, out = g.e4m3[64, 2, 64, 128], g.f32[128, 64], g.f32[128, 3072]
+    pages, ranges = (g.e4m3[999, 32, 128], g.f32[999, 32]), (g.i32[64, 2], g.i32[64, 96], 3072)
+    schedule = g.Schedule(warpgroups=1, unroll=1, in_flight=1, ctas_per_sm=2)
+    arguments = q, *pages, weights, *ranges, out, g.i32[2, 264]
+    compiled = paged_logits.compile(*arguments, TILING=Tiling(1, 2, 64), schedule=schedule)
+    assert chosen(compiled.explanation)["k_scale"] == "cp_async"
 
 
 def test_a_faster_transfer_gives_way_to_the_schedule():

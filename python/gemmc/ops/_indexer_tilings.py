@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..kernels.indexer import KEYS, Tiling
@@ -53,7 +53,7 @@ def _tiling(warpgroups: int, tokens: int, heads: int) -> Tiling:
     return Tiling(warpgroups, tokens, cdiv(columns, step) * step // tokens, pieces)
 
 
-def _choice(tiling: Tiling, tuning: _Tuning, by_tma: Collection[str] = ()) -> Choice:
+def _choice(tiling: Tiling, tuning: _Tuning, transfers: Mapping[str, str] | None = None) -> Choice:
     schedule = Schedule(
         warpgroups=tiling.warpgroups,
         ctas_per_sm=tuning.ctas,
@@ -61,7 +61,7 @@ def _choice(tiling: Tiling, tuning: _Tuning, by_tma: Collection[str] = ()) -> Ch
         in_flight=tiling.pieces,
         unroll=1,
         prefetch=0,
-        transfers=dict.fromkeys(by_tma, "tma") or None,
+        transfers=transfers or None,
         eviction={"k": "first", "k_scale": "first"} if tuning.streams else None,
     )
     return Choice(tiling, schedule, tuning.setup)
@@ -82,6 +82,8 @@ def rank(
     `gathers` says that a tile of keys may span pages.
     """
     row = depth + 4
+    # With pages of one key the planner would load these directly, which measured 23% slower.
+    scales = {"k_scale": "cp_async"} if gathers else {}
     for warpgroups, own, most_heads in _SHAPES:
         tiling = _tiling(warpgroups, own, heads)
         if heads > most_heads or (tokens is not None and tiling.group >= 2 * tokens):
@@ -104,8 +106,8 @@ def rank(
             stages = min(best.stages * 128 // depth, (room - (second if ahead else 0)) // slot)
             if stages >= 2:
                 tuning = best._replace(ctas=ctas, stages=0 if gathers else stages)
-                yield _choice(tiling, tuning, ahead)
+                yield _choice(tiling, tuning, dict.fromkeys(ahead, "tma") | scales)
     # One token's heads go in passes, through two slots if there is room.
     fitting = (shared_memory - _SPARE_BYTES - KEYS * row) // (2 * row) // 8 * 8
     for ctas in (3, 2, 1):
-        yield _choice(_tiling(1, 1, max(1, min(fitting, heads, 64))), _Tuning(ctas, 0, 0))
+        yield _choice(_tiling(1, 1, max(1, min(fitting, heads, 64))), _Tuning(ctas, 0, 0), scales)
