@@ -12,7 +12,7 @@ from dsl_support import Problem, assert_exact, embedded, on_emulator, unwritten
 from test_examples import run_page
 
 import gemmc as g
-from gemmc import _cache, _compiler, _runtime, export, f32
+from gemmc import _cache, _compiler, _runtime, _tools, export, f32
 from gemmc.export import _cli
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -116,6 +116,30 @@ def test_names_and_paths_stay_text(prefix, tmp_path, capsys):
     assert capsys.readouterr().out == f"{folder}/scale.h\n"
     assert {path.name for path in tmp_path.iterdir()} == {"k.mlir", folder.name}
     run_from_c(folder, prefix, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("scale", "scale"),
+        (r"../*/ a_ é$name\22??/\0A", "a__name"),
+        ("9", "kernel_9"),
+        ("GemmC", "kernel_GemmC"),
+        ("x" * 199 + "_y", "x" * 199),
+    ],
+    ids=range(5),
+)
+def test_gemm_opt_writes_the_same_export(tmp_path, spelling, name):
+    source = scale.mlir(f32[8], 1.0, f32[8]).replace('@"scale"', f'@"{spelling}"')
+    (tmp_path / "k.mlir").write_text(source.replace('"factor"', r'"*/ \22\0A#error"'))
+    assert _cli.main([str(tmp_path / "k.mlir"), "-o", str(tmp_path / "python")]) == 0
+    options = ["--emit=export", f"--ptxas={_tools.find_ptxas().path}", "-o", tmp_path / "tool"]
+    run(_tools.find_tool("gemm-opt"), tmp_path / "k.mlir", *options)
+    ours, theirs = (
+        {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+        for folder in ("tool", "python")
+    )
+    assert ours == theirs and f"{name}.h" in ours
 
 
 @pytest.mark.parametrize("name", ["../x", "a b", "1x", "", "é", "x\n", "gemmc", "x" * 201, 3])

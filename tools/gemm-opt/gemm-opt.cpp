@@ -1,5 +1,6 @@
 // Runs single passes as mlir-opt does or, with --emit, the whole compiler.
 
+#include "Export.h"
 #include "gemmc/Driver/Driver.h"
 #include "gemmc/Lint/CudaTools.h"
 #include "gemmc/Lint/MachineReport.h"
@@ -22,18 +23,19 @@ using namespace gemmc;
 namespace cl = llvm::cl;
 
 namespace {
-enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle };
+enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle, Export };
 
 cl::OptionCategory category("gemmc options");
 cl::opt<Output> emit(
     "emit", cl::desc("Run the whole compiler and write:"), cl::cat(category),
     cl::init(Output::None),
-    cl::values(clEnumValN(Output::Pipe, "pipe", "the planned kernel, in the pipe dialect"),
-               clEnumValN(Output::Llvm, "llvm", "LLVM IR"), clEnumValN(Output::Ptx, "ptx", "PTX"),
-               clEnumValN(Output::Cubin, "cubin", "machine code"),
-               clEnumValN(Output::Plan, "plan", "the launch plan"),
-               clEnumValN(Output::Bundle, "bundle",
-                          "the last three and --explain's text, in folder -o")));
+    cl::values(
+        clEnumValN(Output::Pipe, "pipe", "the planned kernel, in the pipe dialect"),
+        clEnumValN(Output::Llvm, "llvm", "LLVM IR"), clEnumValN(Output::Ptx, "ptx", "PTX"),
+        clEnumValN(Output::Cubin, "cubin", "machine code"),
+        clEnumValN(Output::Plan, "plan", "the launch plan"),
+        clEnumValN(Output::Bundle, "bundle", "the last three and --explain's text, in folder -o"),
+        clEnumValN(Output::Export, "export", "cubin, PTX, plan and a C header, in folder -o")));
 cl::opt<bool> explain("explain", cl::desc("Print each choice made, and why"), cl::cat(category));
 cl::opt<bool> report("report", cl::desc("Print what ptxas made of each loop"), cl::cat(category));
 cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"),
@@ -63,11 +65,24 @@ LogicalResult write(const Twine &path, StringRef contents) {
   return error ? complain("cannot write " + toString(std::move(error))) : success();
 }
 
-LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
+LogicalResult makeFolder(StringRef kind, StringRef folder) {
   if (folder == "-")
-    return complain("--emit=bundle needs -o FOLDER");
+    return complain("--emit=" + kind + " needs -o FOLDER");
   if (std::error_code error = llvm::sys::fs::create_directories(folder))
     return complain("cannot make '" + folder + "': " + error.message());
+  return success();
+}
+
+LogicalResult writeExport(StringRef folder, const Compiled &compiled) {
+  return success(succeeded(makeFolder("export", folder)) &&
+                 llvm::all_of(getExportFiles(compiled), [&](const ExportFile &file) {
+                   return succeeded(write(folder + "/" + file.name, file.contents));
+                 }));
+}
+
+LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
+  if (failed(makeFolder("bundle", folder)))
+    return failure();
   if (std::error_code error = llvm::sys::fs::remove(folder + "/kernel.cubin"))
     return complain("cannot replace the cubin in '" + folder + "': " + error.message());
   return success(succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
@@ -79,7 +94,8 @@ LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
 /// PTX and plans go through ptxas too where there is one, as its verdict can change the schedule.
 Stage getStage() {
   std::string missing;
-  if (report || emit == Output::Cubin || (emit == Output::Bundle && !noCubin))
+  if (report || emit == Output::Cubin || emit == Output::Export ||
+      (emit == Output::Bundle && !noCubin))
     return Stage::Cubin;
   if (emit == Output::Pipe || emit == Output::Llvm)
     return emit == Output::Pipe ? Stage::Pipe : Stage::Llvm;
@@ -94,6 +110,8 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     return complain("--report needs machine code, which --emit=pipe and --emit=llvm stop short of");
   if (noCubin && (report || emit == Output::Cubin))
     return complain("--no-cubin rules out --emit=cubin and --report");
+  if (noCubin && emit == Output::Export)
+    return complain("--emit=export needs a cubin, which --no-cubin rules out");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &error);
   if (!file)
@@ -123,6 +141,8 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
       return complain(error);
     notes << *loops;
   }
+  if (emit == Output::Export)
+    return writeExport(output, *compiled);
   if (emit == Output::None || emit == Output::Bundle)
     return emit == Output::None ? success() : writeBundle(output, *compiled);
   return write(output, emit == Output::Cubin  ? compiled->cubin

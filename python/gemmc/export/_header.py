@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from string import Template
 
 from .._compiler import Bundle
@@ -20,68 +21,8 @@ _ESCAPES = [
     for byte in range(256)
 ]
 
-_HEADER = Template("""\
-/* Written by gemmc.export. Include it in one C or C++ file, and link gemmc::runtime. */
-#ifndef ${name}_EXPORT_VERSION
-#define ${name}_EXPORT_VERSION $version
-
-#include <gemmc/gemmc.h>
-
-/* Each argument's place in a launch. */
-enum {
-$places  ${name}_ARGUMENTS
-};
-
-typedef struct ${name}_kernels {
-  gemmc_kernel *kernel[$count];
-} ${name}_kernels;
-
-#ifdef __GNUC__
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Woverlength-strings"
-#endif
-static const struct {
-  const char *plan, *ptx, *cubin;
-  size_t cubin_bytes;
-} ${name}_code[$count] = {
-$code};
-#ifdef __GNUC__
-#pragma GCC diagnostic pop
-#endif
-
-/* No unfinished launch and no CUDA graph may still use the kernels. */
-static inline void ${name}_destroy(${name}_kernels *kernels) {
-  for (int i = 0; i < $count; ++i) {
-    gemmc_kernel_destroy(kernels->kernel[i]);
-    kernels->kernel[i] = NULL;
-  }
-}
-
-/* Also loads the code onto `device`, unless that is GEMMC_HOST. */
-static inline gemmc_status ${name}_create(${name}_kernels *kernels, int32_t device) {
-  gemmc_status status = GEMMC_OK;
-  for (int i = 0; i < $count; ++i)
-    kernels->kernel[i] = NULL;
-  for (int i = 0; i < $count && status == GEMMC_OK; ++i) {
-    status = gemmc_kernel_create(${name}_code[i].plan, ${name}_code[i].ptx, ${name}_code[i].cubin,
-                                 ${name}_code[i].cubin_bytes, &kernels->kernel[i]);
-    if (status == GEMMC_OK && device != GEMMC_HOST)
-      status = gemmc_kernel_load(kernels->kernel[i], device);
-  }
-  if (status != GEMMC_OK)
-    ${name}_destroy(kernels);
-  return status;
-}
-
-/* As gemmc_launch, with ${name}_ARGUMENTS arguments. */
-static inline gemmc_status ${name}_launch(const ${name}_kernels *kernels,
-    const gemmc_argument *arguments, const gemmc_launch_options *options) {
-  int chosen = 0;
-$choice  return gemmc_launch(kernels->kernel[chosen], arguments, ${name}_ARGUMENTS, options);
-}
-
-#endif
-""")
+# `gemm-opt --emit=export` fills in the same file.
+_HEADER = Template(Path(__file__).with_name("header.h.in").read_text(encoding="ascii"))
 
 # The runtime says what is wrong with a first argument that has no rows to count.
 _CHOICE = Template("""\
