@@ -52,16 +52,15 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
 }
 
 def Pipe_PrefetchOp : Pipe_Op<"prefetch"> {
-  let summary = "Asks L2 for what a `pipe.copy` into a buffer of this type would read";
+  let summary = "A producer asks L2 for what a `pipe.copy` into a buffer of this type would read";
   let description = [{
     L2 is where every SM's writes meet, so this is safe even while the previous kernel writes the view.
     Threads ask, a line each: a prefetch by TMA would keep that engine as busy as the copy itself.
-    They are those of the `producer`, or else the consumer's.
   }];
   let arguments = (ins Tile_View:$view, Variadic<I32>:$indices, DenseI64ArrayAttr:$along,
-                       Pipe_BufferTypeAttr:$buffer, OptionalAttr<Pipe_Within<0, 7>>:$producer);
+                       Pipe_BufferTypeAttr:$buffer, Pipe_Within<0, 7>:$producer);
   let assemblyFormat = [{
-    $view `[` $indices `]` `along` $along `as` $buffer (`producer` $producer^)? attr-dict `:` type($view)
+    $view `[` $indices `]` `along` $along `as` $buffer `producer` $producer attr-dict `:` type($view)
   }];
   let extraClassDeclaration = "tile::Access getAccess();";
   let hasVerifier = 1;

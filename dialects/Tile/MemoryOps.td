@@ -36,7 +36,7 @@ def Tile_WorkOp : Tile_Op<"work", [NoTerminator, SingleBlock, RecursiveMemoryEff
   let summary = "Independent items of work, spread over the GPU";
   let description = [{
     Runs its body once for each point of a grid, in any order. No item may touch an element that another
-    writes. A negative count means no work.
+    writes, except to store the same value there. A negative count means no work.
 
     ```mlir
     tile.work (%i, %j) in (%rows, %columns) { ... }

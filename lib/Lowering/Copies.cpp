@@ -79,6 +79,9 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> ori
 
   // Few enough at a time for a producer's registers.
   int64_t batch = !role.isConsumer() && role.getRegisters() ? 2 : 4;
+  // Unrolled, a vector fetches a held index from a fixed register, in a third of the instructions.
+  if (llvm::any_of(held, [](const HeldIndex *index) { return index; }))
+    batch = 16;
   int64_t vectors = computeProduct(buffer.getShape()) / width;
   int64_t looped = vectors > batch * threads ? vectors / (batch * threads) * batch * threads : 0;
   if (looped > 0)

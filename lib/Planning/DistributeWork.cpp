@@ -25,9 +25,11 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
     return {number};
   Int rows = counts[counts.size() - 2], columns = counts.back();
   Int inPlane = counts.size() == 2 ? number : number % (rows * columns);
-  Int firstRow = inPlane / columns / band * band,
-      inBand = inPlane / columns % band * columns + inPlane % columns;
-  Int height = (rows - firstRow).min(band);
+  // A short last band would read all that the columns need once more, so it joins the one before.
+  Int lastRow = (((rows + band / 2) / band).max(1) - 1) * band;
+  Int firstRow = (inPlane / columns / band * band).unsignedMin(lastRow);
+  Int inBand = (inPlane - firstRow * columns).max(0);
+  Int height = firstRow.equals(lastRow).select(rows - lastRow, rows.min(band));
   SmallVector<Int> position{firstRow + inBand % height, inBand / height};
   Int outer = number / (rows * columns);
   for (Int count : llvm::reverse(counts.drop_back(2))) {

@@ -30,10 +30,10 @@ static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
       continue;
     // A producer that waits for the previous kernel has time to spare until then.
     ImplicitLocOpBuilder builder(copy.getLoc(), copy);
-    prefetches.push_back(PrefetchOp::create(
-        builder, copy.getView(), copy.getIndices(), copy.getAlong(),
-        TypeAttr::get(copy.getBuffer().getType()),
-        builder.getI64IntegerAttr(getProducer(/*usesTma=*/false, /*early=*/false))));
+    prefetches.push_back(PrefetchOp::create(builder, copy.getView(), copy.getIndices(),
+                                            copy.getAlong(),
+                                            TypeAttr::get(copy.getBuffer().getType()),
+                                            getProducer(/*usesTma=*/false, /*early=*/false)));
   }
   if (prefetches.empty())
     return;

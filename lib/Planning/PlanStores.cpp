@@ -74,24 +74,6 @@ static OpOperand *findAddend(tile::StoreOp store) {
   return nullptr;
 }
 
-/// L2 does the adding, and would hold up the stores while it fetched what they add to. So it is
-/// asked for that before the loop that computes the sums.
-static void prefetchOldValues(tile::StoreOp store) {
-  Operation *loop = store;
-  while (loop && !isa<scf::ForOp>(loop))
-    loop = loop->getPrevNode();
-  if (!loop)
-    return;
-  tile::Access access = store.getAccess();
-  ImplicitLocOpBuilder builder(store.getLoc(), store);
-  auto rows = BufferType::get(store.getContext(), access.shape, builder.getF32Type(),
-                              *access.getContiguousTileDim(), 0);
-  auto prefetch = PrefetchOp::create(builder, access.view, access.indices, access.along,
-                                     TypeAttr::get(rows), nullptr);
-  if (failed(hoistAbove({prefetch}, loop)))
-    prefetch.erase();
-}
-
 /// The best way to stage a store in at most `budget` bytes for each warp.
 static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget) {
   tile::Access access = store.getAccess();
@@ -283,7 +265,6 @@ private:
       whole.getValueMutable().assign(addend->get());
       sum->erase();
       load->erase();
-      prefetchOldValues(whole);
     }
     explain(whole,
             "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "

@@ -33,11 +33,10 @@ static LogicalResult verifyPlace(Operation *op, RoleOp role) {
   if (isa<PublishOp, CopyOp, DrainOp>(op) && role.isConsumer())
     return op->emitOpError("can run only in a producer");
   if (isa<AcquireOp, PrefetchOp>(op)) {
-    std::optional<uint64_t> own =
+    uint64_t own =
         isa<AcquireOp>(op) ? cast<AcquireOp>(op).getProducer() : cast<PrefetchOp>(op).getProducer();
     if (role.getProducer() != own)
-      return op->emitOpError("can run only in ")
-             << (own ? "producer " + std::to_string(*own) : "the consumer");
+      return op->emitOpError("can run only in producer ") << own;
   }
   return success();
 }

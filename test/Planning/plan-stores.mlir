@@ -199,8 +199,6 @@ func.func @staging_of_a_small_tile(%t: !t, %out: !out, %n: i32)
 // -----
 
 // CHECK-LABEL: @tma_adds_in_place_of_a_load
-// CHECK: pipe.prefetch %arg1
-// CHECK: scf.for
 // CHECK-NOT: tile.load
 // CHECK: pipe.staged_store {{.*}} adds :
 !out = memref<?x64xf32>
@@ -208,12 +206,8 @@ func.func @staging_of_a_small_tile(%t: !t, %out: !out, %n: i32)
 func.func @tma_adds_in_place_of_a_load(%t: !t, %out: !out, %n: i32) {
   %c0 = arith.constant 0 : i32
   tile.work (%i) in (%n) {
-    %sum = scf.for %k = %c0 to %n step %n iter_args(%part = %t) -> !t : i32 {
-      %next = arith.addf %part, %t : !t
-      scf.yield %next : !t
-    }
     %old = tile.load %out[%c0, %c0] : !out -> !t
-    %new = arith.addf %sum, %old : !t
+    %new = arith.addf %t, %old : !t
     tile.store %new, %out[%c0, %c0] : !t, !out
   }
   return

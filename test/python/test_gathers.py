@@ -48,6 +48,33 @@ def test_a_gather_goes_by_cp_async_and_says_why():
 
 
 @g.kernel
+def shifted(a: e4m3[R, K], rows: i32[M], b: e4m3[N, K], out: f32[M, N], *, BM, BK):
+    for m in g.work(g.blocks(M, BM)):
+        n = g.span(0, N)
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, BK):
+            acc += g.dot(a[rows[m] + m.index * 2, k], b[n, k].T)
+        out[m, n] = acc
+
+
+@pytest.mark.parametrize(
+    ("height", "depth"), [(8, 64), (24, 96), (40, 256), (128, 128), (192, 32), (256, 64), (320, 32)]
+)
+def test_indices_that_a_loop_keeps_in_registers(device, height, depth):
+    rng = np.random.default_rng(height)
+    fp8 = operand(rng, (1, 128), (1, 128))[0].dtype
+    a, b = (rng.integers(-2, 3, (size, 768)).astype(np.float32) for size in (90, 64))
+    rows = rng.integers(0, 80, 2 * height + 3, np.int32)
+    out = np.full((len(rows), 64), np.nan, np.float32)
+    arguments = a.astype(fp8), rows, b.astype(fp8), out
+    options = {"BM": height, "BK": depth, "schedule": through("cp_async", "a")}
+    device(shifted, *arguments, **options, num_sms=2)
+    np.testing.assert_array_equal(out, a[rows + np.arange(len(rows)) // height * 2] @ b.T)
+    # One shuffle gives each warp its number. 320 indices are too many to hold.
+    assert (shifted.compile(*arguments, **options).ptx.count("shfl.sync") > 1) == (height <= 256)
+
+
+@g.kernel
 def paged(pages: e4m3[P, S, K], table: i32[R], q: e4m3[N, K], out: f32[M, N]):
     for m in g.work(g.blocks(M, 64)):
         n, k, position = g.span(0, N), g.span(0, K), m.indices

@@ -1,9 +1,11 @@
 """The cost model's choices for the dense kernel."""
 
+import numpy as np
 import pytest
 
 import gemmc as g
 from gemmc.kernels.dense import dense
+from gemmc.kernels.edges import inside
 from gemmc.ops import _selection
 
 H100 = {
@@ -41,7 +43,6 @@ def test_the_tile_width_fills_the_last_wave():
 
 def test_few_rows_are_left_empty():
     assert first(16, 2112, 7168).bm == 16
-    assert first(257, 3584, 18944).bm != 128
 
 
 def test_the_example_has_the_large_tiles():
@@ -70,3 +71,18 @@ def test_choices_fit_a_cap_on_shared_memory(cap):
                 *tensors, g.bf16[256, 512], BM=choice.bm, BN=choice.bn, schedule=choice.schedule
             )
         assert compiled.plan["launches"][0]["shared_memory"] <= cap
+
+
+@pytest.mark.parametrize(
+    ("rows", "starts"), [(256, [0, 128]), (257, [0, 128, 136]), (100, [0]), (130, [0, 8])]
+)
+def test_the_last_tile_is_moved_back_inside(rows, starts):
+    @g.kernel
+    def record(rows: g.i32, out: g.i32[3]):
+        for m in g.work(g.blocks(rows, 128)):
+            out[m.index] = inside(m, rows).start
+
+    out = np.full(3, -1, np.int32)
+    with g.emulate():
+        record(rows, out)
+    assert out[out >= 0].tolist() == starts

@@ -22,6 +22,7 @@ from dsl_support import (
 from recipe_support import aligned_columns
 
 import gemmc as g
+from gemmc.kernels import training
 from gemmc.ops import quantize, weight_gradient
 
 pytestmark = pytest.mark.filterwarnings("error:weight_gradient passes over")
@@ -48,6 +49,15 @@ def test_adds_into_out_for_any_count_of_tokens(device, num_sms):
         with assert_only_writes(out):
             device(weight_gradient, *operands, out=out, accumulate=True, num_sms=num_sms)
         assert_exact(out, expected)
+
+
+def test_tma_does_the_adding():
+    operand = g.e4m3[256, 512], g.f32[4, 256].T
+    compiled = training.weight_gradient.compile(
+        *operand, *operand, g.f32[256, 256], ACCUMULATE=True
+    )
+    assert "cp.reduce.async.bulk.tensor" in compiled.ptx and "ld.global" not in compiled.ptx
+    assert compiled.plan["arguments"][-1]["access"] == "readwrite"
 
 
 @slow_loads

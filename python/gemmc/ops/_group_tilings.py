@@ -54,6 +54,8 @@ def for_product(
         yield Tiling(height, 128, Schedule(eviction=_READ_ONCE), walk)
     elif height == 96:
         yield wide(height, 256)
+    elif 192 < most <= 256 and not by_ids:
+        yield wide(256, 128)
     else:
         yield wide(128, 256, unroll=8 if k >= 2048 else None)
     if height > 48:

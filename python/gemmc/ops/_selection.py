@@ -118,7 +118,12 @@ class _Problem(NamedTuple):
             prefetch=4 if is_crowded and self.n * self.k < 6_000_000 else None,
             eviction={"b": "first"} if _reads_weights_once(tiles, m) else None,
         )
-        return Choice(tiles.bm, tiles.bn, STEP, schedule)
+        # One warpgroup's short step is mostly handshakes, so it takes two at a time.
+        is_short = tiles.bm == 64 and tiles.bn <= 96 and not is_crowded and self.k % (2 * STEP) == 0
+        fits = _LEAST_SLOTS * 2 * tiles.slot_bytes + 32768 <= self.shared_memory
+        return Choice(
+            tiles.bm, tiles.bn, 2 * STEP if is_short and fits and steps >= 8 else STEP, schedule
+        )
 
 
 def _reads_weights_once(tiles: Tiles, m: int) -> bool:

@@ -10,8 +10,11 @@ from .._errors import ArgumentError
 from .._runtime import Call, bind, empty
 from ..kernels import training
 from ..lang import _target
+from ..lang._dtypes import f32
 from ..lang._kernel import remember
+from ..lang._layouts import MAX_ALIGNMENT, Layout
 from ..lang._schedule import Schedule
+from ..lang._signature import Form
 from ..lang._sizes import cdiv
 from ._fitting import Tiling, first_that_fits, restricted, usable_sms
 from ._options import switch
@@ -73,15 +76,29 @@ def _explain_bad_input(call: Call) -> None:
     training.weight_gradient._signature.specialise(call.arguments[:5], {})
 
 
-def _tilings(groups: int | None, m: int, n: int, sms: int) -> Iterator[Tiling]:
+def _tilings(
+    groups: int | None, m: int, n: int, sms: int, has_usual_scales: bool
+) -> Iterator[Tiling]:
     lead = () if groups is None else (1,)
+    short, tall = (cdiv((groups or 1) * cdiv(m, bm) * cdiv(n, 128), sms) for bm in (128, 256))
+    # Reading the columns' scales is the limit. A tall tile shares them, with no registers to spare.
+    if has_usual_scales and 1.95 * tall < short:
+        pair = (*lead, 1, 2) if sms > 1 and n > 128 else None
+        schedule = Schedule(cluster=pair, piece=128, unroll=1, overlap_epilogue=False)
+        yield Tiling({"BM": 256, "BN": 128}, schedule)
     pair = (*lead, 2, 1) if sms > 1 and m > 128 else None
-    narrow, wide = (cdiv((groups or 1) * cdiv(m, 128) * cdiv(n, bn), sms) for bn in (128, 256))
-    # A wide tile takes a little less time than two narrow ones.
-    if 1.9 * wide < narrow:
-        yield Tiling({"BM": 128, "BN": 256}, Schedule(cluster=pair, in_flight=1))
-    yield Tiling({"BM": 128, "BN": 128}, Schedule(cluster=pair, in_flight=1))
+    schedule = Schedule(cluster=pair, in_flight=1, unroll=8, overlap_epilogue=False)
+    yield Tiling({"BM": 128, "BN": 128}, schedule)
     yield Tiling({"BM": 64, "BN": 64}, Schedule())
+
+
+def _is_usual(scales: Form) -> bool:
+    """Whether scales lie as `quantize` writes them."""
+    return isinstance(scales, Layout) and (scales.dtype, scales.strides[0], scales.alignment) == (
+        f32,
+        1,
+        MAX_ALIGNMENT,
+    )
 
 
 def _prepare(call: Call, accumulate: bool, num_sms: Any) -> _runtime.Kernel | None:
@@ -94,7 +111,13 @@ def _prepare(call: Call, accumulate: bool, num_sms: Any) -> _runtime.Kernel | No
     shape = call.arguments[4].shape
     if 0 in shape:
         return None
-    tilings = _tilings(shape[0] if is_grouped else None, shape[-2], shape[-1], sms)
+    tilings = _tilings(
+        shape[0] if is_grouped else None,
+        shape[-2],
+        shape[-1],
+        sms,
+        all(map(_is_usual, (forms[1], forms[3]))),
+    )
     constants = {"ACCUMULATE": accumulate}
     return first_that_fits(
         "weight_gradient", kernel, forms, constants, tilings, *restricted(device)
