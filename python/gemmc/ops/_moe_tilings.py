@@ -58,7 +58,7 @@ def for_experts(
     results = 2 * h * mean * experts
     height = next((rows for rows in (8, 16, 32, 48) if most <= rows), None)
     if height is None:
-        yield _tall(mean, most <= 128 and results <= _KEPT_RESULTS, f, sms)
+        yield _tall(mean, most <= 128 and results <= _KEPT_RESULTS, h, f, sms)
         yield Plan(48, "gathered", swiglu_tiles(128), down_tiles(128, 128))
     else:
         yield _short(height, min(mean, 1) * experts, results, h, f, sms)
@@ -94,7 +94,7 @@ def _short(height: int, busy: float, results: float, h: int, f: int, sms: int) -
     if _KEPT_RESULTS / 5 < results <= _KEPT_RESULTS:
         first = swiglu_tiles(128, stages=4)
     else:
-        has_few_items = 1 < sms and busy * cdiv(f, 128) <= 1.5 * sms and h >= 2048
+        has_few_items = sms > 1 and busy * cdiv(f, 128) <= 1.5 * sms and h >= 2048
         first = swiglu_tiles(_depth(h), split_k=2 if has_few_items else 1, eviction=_READ_ONCE)
     if results > _KEPT_RESULTS:
         second = down_tiles(256, 128, _peers(h, 256, sms), eviction=_WRITTEN_ONCE)
@@ -105,15 +105,19 @@ def _short(height: int, busy: float, results: float, h: int, f: int, sms: int) -
     return Plan(height, "gathered", first, second)
 
 
-def _tall(mean: float, keeps_results: bool, f: int, sms: int) -> Plan:
+def _tall(mean: float, keeps_results: bool, h: int, f: int, sms: int) -> Plan:
     """Tiles of 128 rows, which multiply fastest."""
+    is_narrow = f <= 1024
     if keeps_results:
         second = down_tiles(128, _depth(f), eviction=_READ_ONCE)
     else:
-        second = down_tiles(256, 128, eviction=_WRITTEN_ONCE)
+        second = down_tiles(128 if is_narrow else 256, 128, eviction=_WRITTEN_ONCE)
     # Each block of columns gathers the rows anew, so with many a sorted copy is cheaper.
-    if f <= 1024:
-        return Plan(128, "gathered", swiglu_tiles(128), second)
+    if is_narrow:
+        # Each way is about 3% the faster, at an H of 7168 and of 2048.
+        transfers = {"a_scale": "cp_async" if h >= 4096 else "direct"}
+        first = swiglu_tiles(128, overlap_epilogue=False, transfers=transfers)
+        return Plan(128, "gathered", first, second)
     if mean < 512:
         return Plan(128, "sorted", swiglu_tiles(128, overlap_epilogue=False), second)
     return Plan(128, "sorted", swiglu_tiles(128, _peers(f, 128, sms)), second)
