@@ -6,8 +6,10 @@ import functools
 import importlib
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ._timing import Call, plan_rotation
@@ -57,10 +59,20 @@ def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
     jobs = [(shape, name) for name in _CONTENDERS if name in names for shape in shapes]
     room = torch.cuda.mem_get_info()[0] // _BUILDER_BYTES
     workers = min(len(shapes), len(os.sched_getaffinity(0)), room)
-    if workers > 1:
+    if workers < 2:
+        return
+    start = time.time()
+    try:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as builders:
             for job in [builders.submit(build, *job) for job in jobs]:
                 job.result()
+    finally:
+        if "deepgemm" in names:
+            # Inductor timed its tilings on a crowded GPU. It must time them again, alone.
+            folder = importlib.import_module("torch._inductor.runtime.runtime_utils").cache_dir()
+            for choice in Path(folder).rglob("*.best_config"):
+                if choice.stat().st_mtime >= start:
+                    choice.unlink()
 
 
 def build(shape: Shape, name: str) -> None:
