@@ -65,7 +65,7 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> ori
     for (auto [coordinate, start] : llvm::zip(inTile, origin))
       coordinate = coordinate + start;
     SmallVector<Value> fetched = llvm::map_to_vector(held, [&](const HeldIndex *index) {
-      return index ? Value(fetchHeld(*index, inTile)) : nullptr;
+      return index ? Value(fetchHeld(*index, place)) : nullptr;
     });
     gpu.when(exists, [&] {
       SmallVector<Int> starts;
@@ -77,11 +77,9 @@ void KernelLowering::forEachVector(const tile::Access &access, ArrayRef<Int> ori
     });
   };
 
-  // Few enough at a time for a producer's registers.
-  int64_t batch = !role.isConsumer() && role.getRegisters() ? 2 : 4;
-  // Unrolled, a vector fetches a held index from a fixed register, in a third of the instructions.
-  if (llvm::any_of(held, [](const HeldIndex *index) { return index; }))
-    batch = 16;
+  // Few enough at a time for a producer's registers. But unrolled, a vector fetches a held index
+  // from a fixed register, in a third of the instructions.
+  int64_t batch = llvm::any_of(held, [](const HeldIndex *index) { return index; }) ? 16 : 4;
   int64_t vectors = computeProduct(buffer.getShape()) / width;
   int64_t looped = vectors > batch * threads ? vectors / (batch * threads) * batch * threads : 0;
   if (looped > 0)
@@ -115,8 +113,16 @@ void KernelLowering::copyByThreads(CopyOp op) {
     gpu.copyAsync(base + offset, place.inside.select(place.address, plan.getAddress(access.view)),
                   bytes, place.inside.select(valid, gpu.integer(0)));
   };
-  forEachVector(access, {}, buffer, width, gpu.integer(warp) * kWarpThreads + lane,
-                role.getThreads(), copy);
+  // ptxas would hoist the addresses of every copy in an unrolled loop, and spill them. A zero that
+  // it cannot see through ties them to the slot.
+  Int zero = gpu.integer(0);
+  if (role.getRegisters()) {
+    Value slot = getInt(op.getBuffer().getDefiningOp<FieldOp>().getSlot());
+    zero = gpu.integer(gpu.compute("shr.u32", gpu.getI32Type(), {slot, gpu.integer(5)}));
+  }
+  Int thread = gpu.integer(warp) * kWarpThreads + lane + zero;
+  forEachVector(access, SmallVector<Int>(buffer.getRank(), zero), buffer, width,
+                thread % int64_t(llvm::bit_ceil(role.getThreads())), role.getThreads(), copy);
 }
 
 void KernelLowering::lower(CopyOp op) {

@@ -86,3 +86,13 @@ def test_the_last_tile_is_moved_back_inside(rows, starts):
     with g.emulate():
         record(rows, out)
     assert out[out >= 0].tolist() == starts
+
+
+@pytest.mark.parametrize("scales", [g.f32[129, 56], g.f32[56, 129].T], ids=["rows", "unaligned"])
+def test_the_largest_tile_fits_when_threads_copy_the_scales(scales):
+    choice = first(4096, 4096, 7168)
+    tensors = g.e4m3[129, 7168], scales, g.e4m3[4096, 7168], g.f32[32, 56], None, g.bf16[129, 4096]
+    compiled = dense.compile(*tensors, BM=choice.bm, BN=choice.bn, schedule=choice.schedule)
+    assert (choice.bm, choice.bn) == (128, 256)
+    assert "`a_scale` loads by cp_async" in compiled.explanation
+    assert "runs out of registers" not in compiled.explanation
