@@ -12,11 +12,10 @@ pytestmark = [
     pytest.mark.skipif(_tools.find_ptxas() is None, reason="needs ptxas"),
     pytest.mark.filterwarnings("error:.*passes over"),
 ]
-SPILLS = pytest.mark.xfail(reason="after `inside`, the warp that copies row-major scales spills")
 
 
 @pytest.mark.parametrize(("n", "k"), [(1536, 24576), (4096, 7168)])
-@pytest.mark.parametrize("order", [pytest.param("rows", marks=SPILLS), "columns"])
+@pytest.mark.parametrize("order", ["rows", "columns"])
 def test_scaled_mm(n, k, order):
     m, depth = 4096, g.cdiv(k, 128)
     a_scale = f32[m, depth] if order == "rows" else f32[depth, m].T
