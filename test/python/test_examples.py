@@ -1,6 +1,7 @@
 """The examples, which check themselves against NumPy, and the code in the manual."""
 
 import importlib
+import inspect
 import math
 import re
 import runpy
@@ -13,6 +14,7 @@ from dsl_support import on_emulator, on_gpu
 from test_language_dots import operand
 
 import gemmc
+from gemmc.kernels.swiglu import swiglu
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
@@ -70,6 +72,12 @@ def test_the_readme(device):
     y = x @ w.T + 1
     expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
     np.testing.assert_allclose(out.astype(np.float64), expected, rtol=2**-7, atol=1e-3)
+
+
+def test_the_readme_quotes_the_whole_swiglu_kernel():
+    (quoted,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    assert quoted == inspect.getsource(swiglu.__wrapped__)
+    assert len(quoted.splitlines()) < 30
 
 
 @pytest.mark.gpu
