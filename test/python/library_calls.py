@@ -168,6 +168,7 @@ def experts(draw, every):
     yield "moe of many tokens", layer(67, 2, 3, 144, 128)
     yield "moe of one token", layer(1, 3, 4, 144, 128)
     yield "moe of many experts", layer(67, 2, 12, 144, 128)
+    yield "moe of wide experts", layer(67, 2, 2, 80, 1056)
     if not every:
         return
     offsets = np.int32([0, 700, 700, 1501])

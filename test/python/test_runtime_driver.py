@@ -237,7 +237,7 @@ def test_each_gpu_gets_its_target():
         "NVIDIA H800": "h800",
         "NVIDIA H20-3e": "h20",
     }
-    code = f"for i in range({len(targets)}): print(*_runtime.gpu(i)[1:])"
+    code = f"for i in range({len(targets)}): print(*_runtime.gpu(i)[1:5])"
     trace = Trace(code, gpus=",".join(f"{name}:9:0:78" for name in targets))
     assert trace.printed == [f"{name} 78 232448 {target}" for name, target in targets.items()]
 
