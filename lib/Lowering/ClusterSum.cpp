@@ -29,14 +29,28 @@ void KernelLowering::lower(ClusterSumOp op) {
     gpu.when(gpu.integer(lane).equals(0),
              [&] { gpu.expectBytes(barrier, senders * warpBytes, true); });
     gpu.waitBarrier(barrier, parity);
-    Registers sum = part;
-    for (int64_t sender = 0; sender < senders; ++sender)
-      for (size_t index = 0; index < sum.size(); index += vector) {
-        Registers words =
-            loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes);
-        for (auto [lag, value] : llvm::enumerate(arithmetic.unpack(words, gpu.getF32Type())))
-          sum[index + lag] = arithmetic.combine(tile::Combiner::Sum, sum[index + lag], value);
+    Registers sum;
+    for (size_t index = 0; index < part.size(); index += vector) {
+      SmallVector<Registers> others;
+      for (int64_t sender = 0; sender < senders; ++sender)
+        others.push_back(arithmetic.unpack(
+            loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes),
+            gpu.getF32Type()));
+      for (size_t lag = 0; lag < vector; ++lag) {
+        // In order of rank, so that an element's bits do not depend on which CTA owns its warp.
+        auto partOf = [&](int64_t from) -> Value {
+          if (ctas == 2)
+            return from == 0 ? part[index + lag] : others[0][lag];
+          Value other = (owner < from)
+                            .select(others[std::max<int64_t>(from - 1, 0)][lag],
+                                    others[std::min(from, senders - 1)][lag]);
+          return owner.equals(from).select(part[index + lag], other);
+        };
+        sum.push_back(partOf(0));
+        for (int64_t from = 1; from < ctas; ++from)
+          sum.back() = arithmetic.combine(tile::Combiner::Sum, sum.back(), partOf(from));
       }
+    }
     Int speaker = getLaneAfterLoads(op);
     // After the last sum the senders may have exited.
     gpu.syncWarp();
@@ -46,7 +60,7 @@ void KernelLowering::lower(ClusterSumOp op) {
   };
   auto send = [&] {
     gpu.waitBarrier(barrier, parity ^ 1);
-    Int sender = (rank + senders - owner) % ctas;
+    Int sender = (owner < rank).select(rank - 1, rank);
     Int address = gpu.integer(gpu.peerAddress(parts + sender * warpBytes, firstPeer + owner));
     Value ownersBarrier = gpu.peerAddress(barrier, firstPeer + owner);
     for (size_t index = 0; index < part.size(); index += vector)

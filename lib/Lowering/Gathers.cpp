@@ -4,6 +4,7 @@
 #include "KernelLowering.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/SetVector.h"
 
 using namespace gemmc;
 using pipe::kWarpThreads;
@@ -11,27 +12,28 @@ using pipe::kWarpThreads;
 static bool isTile(Value value) { return isa<TensorType>(value.getType()); }
 
 /// Whether two index tiles are computed alike, as those of an unrolled loop's trips are.
-static bool isAlike(Value a, Value b) {
+static bool isAlike(Value a, Value b, DenseSet<std::pair<Value, Value>> &compared) {
+  // A pair that differed would have ended the comparison.
+  if (a == b || !compared.insert({a, b}).second)
+    return true;
   Operation *x = a.getDefiningOp(), *y = b.getDefiningOp();
-  if (a == b || !x || !y || (!isTile(a) && !(isPure(x) && x->getNumRegions() == 0)))
-    return a == b;
+  if (!x || !y || (!isTile(a) && !(isPure(x) && x->getNumRegions() == 0)))
+    return false;
   return OperationEquivalence::isEquivalentTo(
-      x, y, [](Value left, Value right) { return success(isAlike(left, right)); }, nullptr,
-      OperationEquivalence::IgnoreLocations);
+      x, y, [&](Value left, Value right) { return success(isAlike(left, right, compared)); },
+      nullptr, OperationEquivalence::IgnoreLocations);
 }
 
-/// Whether `value` is the same on every trip. If so, `scalars` gets the work inside the loop that
-/// it needs, in order.
-static bool isInvariant(Value value, scf::ForOp loop, SmallVector<Operation *> &scalars) {
-  if (loop.isDefinedOutsideOfLoop(value))
-    return true;
+/// Whether `value` is the same on every trip. If so, `work` gets what it needs from inside the
+/// loop, in order.
+static bool isInvariant(Value value, scf::ForOp loop, SetVector<Operation *> &work) {
   Operation *op = value.getDefiningOp();
+  if (loop.isDefinedOutsideOfLoop(value) || work.contains(op))
+    return true;
   if (!op || op->getNumRegions() > 0 || (!isTile(value) && !isPure(op)) ||
-      !llvm::all_of(op->getOperands(),
-                    [&](Value each) { return isInvariant(each, loop, scalars); }))
+      !llvm::all_of(op->getOperands(), [&](Value each) { return isInvariant(each, loop, work); }))
     return false;
-  if (!isTile(value))
-    scalars.push_back(op);
+  work.insert(op);
   return true;
 }
 
@@ -50,8 +52,10 @@ static bool isFetchable(Value tile, pipe::BufferType buffer) {
 }
 
 const HeldIndex *KernelLowering::findHeld(Value tile, pipe::BufferType buffer) const {
-  const HeldIndex *found =
-      llvm::find_if(heldIndices, [&](const HeldIndex &held) { return isAlike(held.tile, tile); });
+  const HeldIndex *found = llvm::find_if(heldIndices, [&](const HeldIndex &held) {
+    DenseSet<std::pair<Value, Value>> compared;
+    return isAlike(held.tile, tile, compared);
+  });
   return found != heldIndices.end() && isFetchable(tile, buffer) ? found : nullptr;
 }
 
@@ -76,12 +80,12 @@ void KernelLowering::holdIndices(scf::ForOp loop) {
       int64_t registers = llvm::divideCeil(computeProduct(shape), kWarpThreads);
       for (const HeldIndex &held : heldIndices)
         registers += held.elements.size();
-      SmallVector<Operation *> scalars;
+      SetVector<Operation *> work;
       if (registers > maxHeld || !isFetchable(index, buffer) || findHeld(index, buffer) ||
-          !isInvariant(index, loop, scalars))
+          !isInvariant(index, loop, work))
         continue;
-      for (Operation *scalar : scalars)
-        lowerOperation(scalar);
+      for (Operation *op : work)
+        lowerOperation(op);
       HeldIndex held{index, {}};
       // computeAt ignores the coordinates along which the tile does not vary.
       for (int64_t first = 0; first < computeProduct(shape); first += kWarpThreads)

@@ -178,9 +178,11 @@ static LogicalResult plan(tile::LoadOp load, TransferCosts &costs) {
   }
   func::FuncOp kernel = tile::getKernel(load);
   const Option *chosen = options.begin();
+  // A ring that has no room is refused later. Smaller tiles serve far better than no ring would.
+  bool isSettled =
+      kernel->hasAttr(kPreferredTransfersAttr) || std::isinf(chosen->estimate.nanoseconds);
   for (const Option &option : options)
-    if (option.estimate.nanoseconds * kMargin < chosen->estimate.nanoseconds &&
-        !kernel->hasAttr(kPreferredTransfersAttr))
+    if (!isSettled && option.estimate.nanoseconds * kMargin < chosen->estimate.nanoseconds)
       chosen = &option;
   if (chosen != options.begin())
     kernel->setAttr(kWeighedTransfersAttr, UnitAttr::get(kernel.getContext()));

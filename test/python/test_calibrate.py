@@ -227,3 +227,10 @@ def test_the_verdict_needs_near_choices_and_three_winners():
 
 def test_the_manual():
     run_page("transfers.md", "python")
+
+
+def test_a_number_that_only_the_compiler_would_read_is_refused(tmp_path):
+    path = tmp_path / "file"
+    path.write_text(SAMPLE.read_text().replace('"version": 1', '"version": 01'))
+    with pytest.raises(g.ArgumentError, match="file is not JSON"):
+        g.Target(file=path)

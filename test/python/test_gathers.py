@@ -74,6 +74,22 @@ def test_indices_that_a_loop_keeps_in_registers(device, height, depth):
     assert (shifted.compile(*arguments, **options).ptx.count("shfl.sync") > 1) == (height <= 256)
 
 
+def test_an_index_from_a_long_chain_of_shared_scalars_compiles():
+    @g.kernel
+    def hashed(x: f32[128, 256], rows: i32[128], seed: i32, out: f32[64, 32]):
+        for item in g.work(1):
+            total = g.var(g.full((64, 32), 0.0))
+            for k in g.steps(256, 32):
+                start = seed + item
+                for _ in range(60):
+                    start = start ^ (start >> 3)
+                total += x[rows[g.span(start & 63, 64)], k]
+            out[:, :] = total
+
+    tensors = f32[128, 256], i32[128], 1, f32[64, 32]
+    assert "cp.async" in hashed.compile(*tensors, schedule=through("cp_async", "x")).ptx
+
+
 @g.kernel
 def paged(pages: e4m3[P, S, K], table: i32[R], q: e4m3[N, K], out: f32[M, N]):
     for m in g.work(g.blocks(M, 64)):

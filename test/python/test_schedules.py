@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from dsl_support import (
     BF16,
+    E4M3,
     E8M0,
     Problem,
     assert_exact,
@@ -56,6 +57,17 @@ def test_each_field(device, schedule):
     assert_exact(out, problem.product())
 
 
+@pytest.mark.parametrize("split_k", [2, 3, 4, 6])
+def test_the_rounding_of_a_split_sum_is_the_same_for_every_row(device, split_k):
+    rng = np.random.default_rng(split_k)
+    a, b = rng.normal(size=(1, 768)).astype(E4M3), rng.normal(size=(32, 768)).astype(E4M3)
+    a_scale, b_scale = rng.random((2, 1, 6), np.float32)
+    out = unwritten((64, 32))
+    operands = a.repeat(64, 0), a_scale.repeat(64, 0), b, b_scale
+    device(dense, *operands, None, out, BM=64, BN=32, schedule=Schedule(split_k=split_k))
+    assert (out == out[0]).all()
+
+
 def test_those_schedules_use_every_field():
     used = {name for schedule in SCHEDULES for name in schedule._given()}
     assert used == {field.name for field in dataclasses.fields(Schedule)}
@@ -73,6 +85,9 @@ def test_a_schedule_and_target_reach_the_plan():
     assert "stages" in compiled.explanation
     with pytest.raises(g.CompileError, match="shared memory"):
         dense.compile(*tensors, g.bf16[512, 512], schedule=Schedule(stages=32))
+    # Seven slots would fit if a load left the ring, and went the slow way.
+    with pytest.raises(g.CompileError, match="shared memory"):
+        dense.compile(*tensors, g.bf16[512, 512], BN=128, schedule=Schedule(stages=7))
 
 
 @pytest.mark.parametrize(

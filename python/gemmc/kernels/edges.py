@@ -12,7 +12,8 @@ def inside(m: g.Block, rows: Any) -> g.Block:
     """Block `m`, moved back if it reaches past the end of `rows` rows.
 
     TMA takes several times as long to fill a row outside a tensor as to load one. The moved tile
-    computes some rows a second time, so it suits only a kernel that does not read its output.
+    computes some rows a second time. So the kernel must not read its output, and a row's result
+    must not depend on its place in the tile.
     """
     if m.size < 64:
         return m

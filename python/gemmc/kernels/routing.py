@@ -18,14 +18,12 @@ import gemmc as g
 
 from .grouped import real
 from .quantize import quantized
-from .tiling import integer, write_tiles
+from .tiling import BAND, integer, write_tiles
 
 T, P, C, R, S = (g.Size(name, dynamic=True) for name in "TPCRS")
 H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "TOP", "ALL"))
 Values, Scales = g.e4m3[T, H], g.f32[T, g.cdiv(H, 128)]
 Table = g.i32[S, 4]
-# The most tiles in a band. Their rows stay in L2 while the weights stream past.
-_BAND = 16
 
 
 def experts_of(ids: g.View, expert_map: Any, token: Any, choice: Any) -> g.Tile:
@@ -49,7 +47,7 @@ def _list_tiles(
     height: int,
 ) -> None:
     """Lists tile `own` of an expert whose places are `start` to `stop`, as tile `number` of all."""
-    band = own // _BAND * _BAND
+    band = own // BAND * BAND
     write_tiles(tiles, number, wanted, expert, start + band * height, number - own + band, stop)
 
 
@@ -62,7 +60,7 @@ def walk(tiles: g.View, height: Any, width: Any, block: int, peers: int) -> Iter
     across = g.cdiv(width, block) // peers
     for item, peer in g.work(tiles[0, 0] * across, peers):
         expert, start, first, stop = (tiles[item // across + 1, field] for field in range(4))
-        count = g.clamp(g.cdiv(stop - start, height), 1, _BAND)
+        count = g.clamp(g.cdiv(stop - start, height), 1, BAND)
         turn = g.maximum(item - first * across, 0)
         own, column = turn % count, turn // count * peers + peer
         # TMA stores only where the compiler knows that no coordinate is negative.

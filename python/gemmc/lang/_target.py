@@ -39,7 +39,10 @@ class Target:
             object.__setattr__(self, "max_shared_memory", limit)
         if self.file is not None:
             measurements = read_target_file(self.file)
-            name = json.loads(measurements)["target"]
+            try:
+                name = json.loads(measurements)["target"]
+            except ValueError as error:  # The compiler's parser takes numbers such as `22.` too.
+                raise ArgumentError(f"{self.file} is not JSON: {error}") from None
             if self.name not in (None, name):
                 raise ArgumentError(f"{self.file} describes {name}, not {self.name}")
             object.__setattr__(self, "name", name)
