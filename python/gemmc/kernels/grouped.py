@@ -31,9 +31,9 @@ def items(
             for m in g.steps(stop, height, start=start):
                 yield group, m, n
     elif tiles is None:
-        yield from unlisted(rows, int(G), height, N, block, peers)
+        yield from unlisted(rows, int(G), height, int(N), block, peers)
     else:
-        yield from banded(tiles, height, N, block, peers)
+        yield from banded(tiles, height, int(N), block, peers)
 
 
 @g.kernel
