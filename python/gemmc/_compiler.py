@@ -125,7 +125,8 @@ def _run(
     # process. Other failures may come from the machine, so they are not remembered.
     if error._spills:
         return {"error": result.stderr}
-    raise error
+    # A new one, as this frame and an exception that it names would keep each other alive.
+    raise CompileError(str(error))
 
 
 def _crash(

@@ -198,6 +198,9 @@ def test_tiles_that_are_passed_over_keep_no_tensor_alive(name, monkeypatch):
 
     refused, real = [], _compiler.compile_for
     monkeypatch.setattr(_compiler, "compile_for", compile_for)
-    tensor = run()
-    gc.collect()
-    assert refused and tensor() is None
+    # A GPU fills up long before the collector runs.
+    gc.disable()
+    try:
+        assert run()() is None and refused
+    finally:
+        gc.enable()

@@ -81,7 +81,7 @@ def author_frames() -> list[FrameType]:
     trace = _current.get()
     frames = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (trace and frame is trace.caller):
+    while frame and not (trace and id(frame) == trace.caller):
         if not frame.f_code.co_filename.startswith(_LANGUAGE):
             frames.append(frame)
             if trace is None:
@@ -114,7 +114,8 @@ def error(message: str, *notes: tuple[Location, str], at: Location | None = None
 
 class Trace:
     def __init__(self, location: Location, caller: FrameType) -> None:
-        self.caller = caller
+        # Only the frame's identity: holding it would keep all its callers' tensors alive.
+        self.caller = id(caller)
         self.root = Scope("kernel", location, 1)
         self.scopes = [self.root]
         self.sizes: dict[str, Any] = {}
