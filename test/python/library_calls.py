@@ -161,6 +161,8 @@ def experts(draw, every):
         return Call(ops.moe, draw(tokens, h), *routes, *weights, limit=7.0)
 
     yield "grouped by offsets", grouped([45], 3, 72, 144, offsets=np.int32([0, 1, 1, 45]))
+    operands = *draw.operand(45, 144), *draw.weights(3, 72, 144), np.int32([0, 1, 1, 45])
+    yield "grouped to fp8", Call(ops.grouped_scaled_mm, *operands, out_dtype=g.e4m3)
     ids = np.repeat(np.int32([0, -1, 2]), [100, 28, 5])
     yield "grouped by ids", grouped([133], 3, 72, 144, group_ids=ids)
     yield "grouped by counts", grouped([3, 21], 3, 72, 144, counts=np.int32([5, 0, 21]))

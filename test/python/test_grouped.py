@@ -19,7 +19,7 @@ from dsl_support import (
 )
 
 import gemmc as g
-from gemmc.ops import grouped_scaled_mm
+from gemmc.ops import grouped_scaled_mm, quantize
 from gemmc.ops._grouped import _tiles_by_ids
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
@@ -161,6 +161,60 @@ def test_bias_and_other_dtypes(device, layout):
     problem.check(device, np.float32, bias=bias)
 
 
+RECIPES = [
+    {"block": (32, 32)},
+    {"block": (64, 64), "scale_offset": (8, 32)},
+    {"scale_offset": (96, 64)},
+    {"block": (1, 128)},
+    {"block": (1, None)},
+    {"block": (None, None)},
+]
+
+
+@pytest.mark.parametrize("expected_rows", [20, 200])
+@pytest.mark.parametrize("number", range(len(RECIPES)))
+def test_other_blocks_and_shards_that_cut_them(device, number, expected_rows):
+    recipe, rng = RECIPES[number], np.random.default_rng(number)
+    problem = Groups.of(LAYOUTS[number % 3], (70, 0, 133), 320, 192)
+    a, _, b, _ = problem.operands
+    (rows, depth), offset = recipe.get("block", (128, 128)), recipe.get("scale_offset", (0, 0))
+    row, column = (np.arange(320) + offset[0]) // (rows or 999), np.arange(192) + offset[1]
+    a_scale = powers_of_two(rng, (*a.shape[:-1], g.cdiv(192, depth or 999)))
+    b_scale = powers_of_two(rng, (3, row[-1] + 1, column[-1] // (depth or 999) + 1))
+    x = a.astype(np.float64) * a_scale[..., np.arange(192) // (depth or 999)]
+    w = b.astype(np.float64) * b_scale[:, row][:, :, column // (depth or 999)]
+    expected = np.full((*a.shape[:-1], 320), UNTOUCHED)
+    for group in (0, 2):
+        expected[problem.owner == group] = x[problem.owner == group] @ w[group].T
+    out = np.full(expected.shape, UNTOUCHED, np.float32)
+    options = {**problem.layout, **recipe, "expected_rows": expected_rows}
+    device(grouped_scaled_mm, a, a_scale, b, b_scale, out=out, **options)
+    assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_activation_is_added_to_out_once(device, layout):
+    # Three tiles along N leave the second CTA of a cluster repeating one.
+    problem = Groups.of(layout, (70, 0, 133), 384, 128)
+    expected = np.maximum(problem.expected(), 0) + 5
+    out = np.full(expected.shape, 5, np.float32)
+    options = {"activation": "relu", "accumulate": True, "expected_rows": 200}
+    device(grouped_scaled_mm, *problem.operands, **problem.layout, out=out, **options)
+    assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("expected_rows", [4, 40, 200])
+@pytest.mark.parametrize("layout", ["offsets", "counts"])
+def test_an_fp8_result_is_what_quantize_makes(device, layout, expected_rows):
+    problem = Groups.of(layout, (70, 0, 133), 320, 128)
+    options = {**problem.layout, "out_dtype": E4M3, "expected_rows": expected_rows}
+    values, scales = device(grouped_scaled_mm, *problem.operands, **options)
+    used = problem.owner >= 0
+    expected = device(quantize, problem.expected()[used].astype(np.float32))
+    assert_exact(values[used], expected[0].astype(np.float64))
+    assert_exact(scales[used], expected[1].astype(np.float64))
+
+
 def test_the_result_is_allocated(device):
     problem = Groups.of("offsets", (5, 9), 64, 128)
     out = device(grouped_scaled_mm, *problem.operands, **problem.layout, out_dtype=np.float16)
@@ -197,6 +251,12 @@ def test_limits_on_sms_and_shared_memory(device):
         ({"out_dtype": np.int32}, "`out_dtype` must be"),
         ({"expected_rows": -1}, "`expected_rows`"),
         ({"expected_rows": [4]}, "`expected_rows`"),
+        ({"block": (32, 32)}, r"`a_scale` must have shape \[23, 4\] for `block`"),
+        ({"block": [128, 128], "scale_offset": [96, 0]}, "`b_scale` must have shape"),
+        ({"scale_offset": (0, 8)}, "must be a multiple of 32"),
+        ({"activation": "tanh"}, "`activation` must be one of"),
+        ({"accumulate": True}, "`accumulate` needs an `out`"),
+        ({"out": np.zeros((23, 64), E4M3)}, "`out` must be a tuple"),
         ({"num_sms": 0}, "`num_sms`"),
     ],
 )

@@ -70,6 +70,7 @@ CUSTOM_OPS = {
     "quantize": "quantize",
     "weight_gradient": "weight_gradient in groups",
     "grouped_scaled_mm": "grouped by offsets",
+    "grouped_scaled_mm_fp8": "grouped to fp8",
     "moe": "moe",
     "indexer_logits": "indexer_logits",
     "paged_indexer_logits": "paged_indexer_logits",

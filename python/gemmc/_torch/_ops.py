@@ -162,24 +162,25 @@ def _paged_logits(q: Any, cache: Any, block_table: Any, max_context_len: Any, **
     return empty(q, (q.shape[0] * q.shape[1], keys), "f32")
 
 
-_SCALES = ("a_scale", "b_scale")
-_to_real = _register(_dense.scaled_mm, _product, optional=_SCALES)
-_to_fp8 = _register(_dense.scaled_mm, _product, optional=_SCALES, results=2, suffix="_fp8")
-
-
-def _scaled_mm(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+def _register_product(function: Callable[..., Any], optional: Collection[str] = ()) -> Any:
     """A schema has a fixed count of results, and an FP8 result comes with its scales."""
-    dtype = keywords.get("out_dtype")
-    dtype = _DTYPES[dtype.name] if isinstance(dtype, DType) else dtype
-    is_fp8 = isinstance(out, tuple) or dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-    return (_to_fp8 if is_fp8 else _to_real)(*arguments, out=out, **keywords)
+    to_real = _register(function, _product, optional=optional)
+    to_fp8 = _register(function, _product, optional=optional, results=2, suffix="_fp8")
+
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        dtype = keywords.get("out_dtype")
+        dtype = _DTYPES[dtype.name] if isinstance(dtype, DType) else dtype
+        is_fp8 = isinstance(out, tuple) or dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        return (to_fp8 if is_fp8 else to_real)(*arguments, out=out, **keywords)
+
+    return call
 
 
 OPS = {
-    "scaled_mm": _scaled_mm,
+    "scaled_mm": _register_product(_dense.scaled_mm, optional=("a_scale", "b_scale")),
     "quantize": _register(_quantize.quantize, _quantized, results=2),
     "weight_gradient": _register(_training.weight_gradient, _gradient),
-    "grouped_scaled_mm": _register(_grouped.grouped_scaled_mm, _product),
+    "grouped_scaled_mm": _register_product(_grouped.grouped_scaled_mm),
     "moe": _register(_moe.moe, lambda x, **_: x.new_empty(x.shape)),
     "indexer_logits": _register(_indexer.indexer_logits, _logits),
     "paged_indexer_logits": _register(_indexer.paged_indexer_logits, _paged_logits),

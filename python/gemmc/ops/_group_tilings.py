@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from .. import _compiler
 from .._errors import CompileError
 from ..lang._schedule import Schedule
+from ._matmul import Recipe
 
 _Plan = TypeVar("_Plan")
 _Walk = Literal["listed", "unlisted", "whole groups"]
@@ -61,6 +63,22 @@ def for_product(
     if height > 48:
         yield Tiling(64, 128, Schedule())
     yield _SMALLEST
+
+
+def for_recipe(rows: float, recipe: Recipe, sms: int, *, to_fp8: bool) -> Iterator[Tiling]:
+    """Tilings that leave registers for finer scales or a longer epilogue."""
+    # The scales of an FP8 result need whole blocks of it in a tile.
+    narrow = 128 if to_fp8 else 64
+    columns, depth = recipe.block
+    scales_each_column = depth is not None and math.gcd(columns or 0, recipe.offset[0]) < 8
+    height = _height(1.3 * rows, (16, 32, 64))
+    if height == 128 and not scales_each_column:
+        yield Tiling(128, 128, Schedule(cluster=(1, min(sms, 2)), eviction=_WRITTEN_ONCE))
+    if height >= 64:
+        yield Tiling(64, narrow, Schedule(warpgroups=2))
+    elif height == 32 and depth in (128, None):
+        yield Tiling(32, narrow, Schedule())
+    yield Tiling(16, narrow, Schedule())
 
 
 def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None]) -> _Plan:

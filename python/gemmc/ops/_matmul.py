@@ -52,15 +52,7 @@ class Recipe(NamedTuple):
         weights = count(n + self.offset[0], rows), count(k + self.offset[1], depth)
         return (m, count(k, depth)), weights
 
-    def constants(self, arguments: Sequence[Argument]) -> dict[str, Any]:
-        """Checks what the kernel's annotations cannot say, and gives its constants."""
-        a, a_scale, b, b_scale, _, out, out_scale = arguments
-        is_fp8 = a.dtype in FP8
-        if b.dtype not in (FP8 if is_fp8 else (a.dtype,)):
-            raise ArgumentError(
-                f"`a` is {a.dtype} and `b` is {b.dtype}, but both must be FP8, or both have "
-                "the same 16-bit dtype"
-            )
+    def check_dtypes(self, a: Argument, out: Argument, out_scale: Argument) -> None:
         unit = _DEPTH_BYTES // BY_NAME[a.dtype].itemsize
         if self.offset[1] % unit:
             raise ArgumentError(
@@ -71,6 +63,25 @@ class Recipe(NamedTuple):
             raise ArgumentError("`out` must be a tuple of values and scales if, and only if, FP8")
         if self.accumulate and out.dtype in FP8:
             raise ArgumentError("`accumulate` cannot add to an FP8 `out`")
+
+    def check_shape(self, name: str, scales: Argument, shape: tuple[int, ...]) -> None:
+        if scales.shape != shape:
+            shift = f" and `scale_offset` {self.offset}" if any(self.offset) else ""
+            raise ArgumentError(
+                f"`{name}` must have shape {list(shape)} for `block` {self.block}{shift}, "
+                f"not {list(scales.shape)}"
+            )
+
+    def constants(self, arguments: Sequence[Argument]) -> dict[str, Any]:
+        """Checks what the kernel's annotations cannot say, and gives its constants."""
+        a, a_scale, b, b_scale, _, out, out_scale = arguments
+        is_fp8 = a.dtype in FP8
+        if b.dtype not in (FP8 if is_fp8 else (a.dtype,)):
+            raise ArgumentError(
+                f"`a` is {a.dtype} and `b` is {b.dtype}, but both must be FP8, or both have "
+                "the same 16-bit dtype"
+            )
+        self.check_dtypes(a, out, out_scale)
         *batch, m, k = a.shape
         is_per_tensor = self.block[1] is None and a_scale.shape == (*batch, 1, 1)
         shapes = self.scale_shapes(1 if is_per_tensor else m, b.shape[-2], k)
@@ -79,12 +90,8 @@ class Recipe(NamedTuple):
         ):
             if scales.kind == "none" and is_fp8:
                 raise ArgumentError(f"`{name}` must be a tensor, but is None")
-            if scales.kind != "none" and scales.shape != (*batch, *shape):
-                shift = f" and `scale_offset` {self.offset}" if any(self.offset) else ""
-                raise ArgumentError(
-                    f"`{name}` must have shape {[*batch, *shape]} for `block` {self.block}{shift}, "
-                    f"not {list(scales.shape)}"
-                )
+            if scales.kind != "none":
+                self.check_shape(name, scales, (*batch, *shape))
         return {
             "BLOCK": self.block,
             "A_ROWS": None if is_per_tensor and (m != 1 or self.block[0] is None) else 1,
