@@ -1,6 +1,7 @@
 """Hand-written launch plans and PTX for the emulator's tests."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -140,9 +141,10 @@ def compile_cuda(name):
     options = ["-std=c++17", "-O3", "-arch=sm_90a", "-lineinfo", "-ptx"]
     with tempfile.TemporaryDirectory() as folder:
         ptx = Path(folder, "kernel.ptx")
-        subprocess.run(
-            [nvcc, *options, ROOT / "test/Emulator/Inputs" / name, "-o", ptx], check=True
-        )
+        # nvcc crashes under a preloaded sanitizer.
+        environment = os.environ | {"LD_PRELOAD": ""}
+        source = ROOT / "test/Emulator/Inputs" / name
+        subprocess.run([nvcc, *options, source, "-o", ptx], check=True, env=environment)
         return ptx.read_text()
 
 
