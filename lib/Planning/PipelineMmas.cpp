@@ -54,6 +54,7 @@ static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaA
   for (Operation *op = await; op != next; op = op->getNextNode()) {
     if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
       return std::nullopt;
+    // With `swap`, the scales of the dot's rows are those of wgmma's columns.
     if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) ||
         (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty() && isSmall(cast<ReadOp>(op))))
       feeders.push_back(op);

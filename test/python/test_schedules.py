@@ -68,6 +68,19 @@ def test_the_rounding_of_a_split_sum_is_the_same_for_every_row(device, split_k):
     assert (out == out[0]).all()
 
 
+@pytest.mark.parametrize("band", [1, 2, 3, 8])
+def test_bands_reach_every_item_once(device, band):
+    @g.kernel
+    def count(rows: g.i32, visits: g.i32[21, 3, 1]):
+        for row, column in g.work(rows, 3):
+            visits[row, column, :] = visits[row, column, :] + 1
+
+    for rows in range(1, 22):
+        visits = np.zeros((21, 3, 1), np.int32)
+        device(count, rows, visits, schedule=Schedule(band=band), num_sms=1)
+        assert (visits[:rows] == 1).all() and not visits[rows:].any()
+
+
 def test_those_schedules_use_every_field():
     used = {name for schedule in SCHEDULES for name in schedule._given()}
     assert used == {field.name for field in dataclasses.fields(Schedule)}

@@ -49,6 +49,7 @@ def for_product(
         return Tiling(height, width, schedule, walk)
 
     if height <= 32:
+        # Whole groups spread evenly only if they are few and wide, and seldom empty.
         is_even = groups <= 32 and rows >= 8 and n >= 2048 and not by_ids
         schedule = Schedule(ctas_per_sm=2, eviction=_READ_ONCE)
         yield Tiling(height, 64, schedule, "whole groups" if is_even else walk)
