@@ -48,13 +48,18 @@ def on_gpu(function, *arguments, **keywords):
         offset = (value.ctypes.data - host.ctypes.data) // value.itemsize
         return copies[host.ctypes.data][1].view(dtype).as_strided(value.shape, strides, offset)
 
+    def download(value):
+        if isinstance(value, tuple):
+            return tuple(map(download, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        name = str(value.dtype).removeprefix("torch.")
+        return value.float().cpu().numpy().astype(getattr(ml_dtypes, name, name))
+
     result = function(*map(upload, arguments), **{k: upload(v) for k, v in keywords.items()})
     for host, copy in copies.values():
         host[:] = copy.cpu().numpy()
-    if isinstance(result, torch.Tensor):
-        name = str(result.dtype).removeprefix("torch.")
-        return result.float().cpu().numpy().astype(getattr(ml_dtypes, name, name))
-    return result
+    return download(result)
 
 
 def small_integers(rng, shape, dtype):

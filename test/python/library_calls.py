@@ -178,6 +178,10 @@ def experts(draw, every):
     counts = draw.indices(0, 302, 40)
     yield "grouped, many counts", grouped([40, 301], 40, 520, 272, counts=counts)
     yield "moe of one token, large", layer(1, 8, 16, 2064, 320)
+    routes = draw(67, 144), draw.indices(-1, 3, 67, 2), draw.scales(67, 2)
+    shard = draw(3, 192, 144, dtype=E4M3), draw.scales(3, 4, 2)
+    shard += draw(3, 144, 96, dtype=E4M3), draw.scales(3, 2, 2)
+    yield "moe of a shard", Call(ops.moe, *routes, *shard, scale_offset=96)
     yield "moe, large", layer(1001, 4, 8, 528, 320)
 
 

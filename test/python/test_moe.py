@@ -56,8 +56,30 @@ def requantised(values):
     return (values * (1 / scales)).astype(E4M3).astype(np.float32) * scales
 
 
+def gate_and_up(values, scales, offset):
+    if offset is None:
+        return dequantised(values, scales, (128, 128))
+    halves = zip(np.split(values, 2), np.split(scales, 2), strict=True)
+    return np.vstack([dequantised(*half, (128, 128), (offset, 0)) for half in halves])
+
+
+def shard(layer, start, width):
+    """The columns of F that one rank takes, with the scales of the blocks that they touch."""
+    own, blocks = slice(start, start + width), slice(start // 128, g.cdiv(start + width, 128))
+
+    def of_both(array, part):
+        return np.hstack([half[:, part] for half in np.split(array, 2, axis=1)])
+
+    return layer | {
+        "w13": of_both(layer["w13"], own),
+        "w13_scale": of_both(layer["w13_scale"], blocks),
+        "w2": layer["w2"][..., own].copy(),
+        "w2_scale": layer["w2_scale"][..., blocks].copy(),
+    }
+
+
 def reference(x, topk_ids, topk_weights, w13, w13_scale, w2, w2_scale, **options):
-    ids, limit = topk_ids, options.get("limit", np.inf)
+    ids, limit, offset = topk_ids, options.get("limit", np.inf), options.get("scale_offset")
     if "expert_map" in options:
         known = (ids >= 0) & (ids < len(options["expert_map"]))
         ids = np.where(known, options["expert_map"][ids * known], -1)
@@ -68,12 +90,12 @@ def reference(x, topk_ids, topk_weights, w13, w13_scale, w2, w2_scale, **options
             for name in ("w13_bias", "w2_bias")
         )
         tokens, choices = np.nonzero(ids == expert)
-        both = requantised(x[tokens]) @ dequantised(w13[expert], w13_scale[expert], (128, 128)).T
+        both = requantised(x[tokens]) @ gate_and_up(w13[expert], w13_scale[expert], offset).T
         gate, up = np.split(both + first, 2, axis=1)
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
         gated = gate * (1 + np.tanh(options.get("alpha", 1) * gate / 2)) / 2
         hidden = requantised(gated * (up + options.get("beta", 0)))
-        down = hidden @ dequantised(w2[expert], w2_scale[expert], (128, 128)).T
+        down = hidden @ dequantised(w2[expert], w2_scale[expert], (128, 128), (0, offset or 0)).T
         result = (down.astype(np.float32) + second).astype(BF16).astype(np.float32)
         terms[tokens, choices] = result * topk_weights[tokens, choices, None].astype(np.float32)
     return sum(terms.swapaxes(0, 1))
@@ -94,6 +116,18 @@ def test_any_number_of_tokens(device, tokens):
 @pytest.mark.parametrize("tokens", [1, 5, 30, 150])
 def test_sizes_that_cut_the_blocks(device, tokens):
     check(device, draw(tokens, 3, 4, 336, 208))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 150])
+@pytest.mark.parametrize(("start", "width"), [(0, 96), (64, 64), (96, 96), (288, 96), (320, 320)])
+def test_a_shard_that_cuts_the_blocks(device, tokens, start, width):
+    whole = draw(tokens, 3, 4, 256, 640, lowest_id=0)
+    layer, offset = shard(whole, start, width), start % 128
+    assert check(device, layer, scale_offset=offset).any()
+    # The reference reads the shard's scales as the whole layer has them.
+    halves = np.split(gate_and_up(whole["w13"][0], whole["w13_scale"][0], None), 2)
+    own = np.vstack([half[start : start + width] for half in halves])
+    assert_exact(gate_and_up(layer["w13"][0], layer["w13_scale"][0], offset), own)
 
 
 def test_one_token_splits_its_long_sums(device):
@@ -237,6 +271,11 @@ def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, 
         ({"expert_map": [0, 1]}, "`expert_map` must be a tensor"),
         ({"out": np.zeros((2, 64), BF16)}, "`out` must have shape"),
         ({"topk_ids": np.zeros((2, 0), np.int32), "topk_weights": np.zeros((2, 0), BF16)}, "empty"),
+        ({"scale_offset": 64}, r"`w2_scale` must have shape \[2, 1, 2\] for `scale_offset` 64"),
+        ({"scale_offset": 16}, "`scale_offset` must be a multiple of 32"),
+        ({"scale_offset": 128}, "`scale_offset` must be"),
+        ({"scale_offset": (0, 64)}, "`scale_offset` must be"),
+        ({"w13_scale": np.zeros((2, 4, 1), np.float32)}, "`w13_scale` .* without a `scale_offset`"),
         ({"alpha": np.nan}, "`alpha` must be a finite number"),
         ({"beta": [1]}, "`beta` must be a finite number"),
         ({"limit": 0}, "`limit` must be positive"),

@@ -89,8 +89,9 @@ def bits(results):
 
 def test_the_list_has_every_op():
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemmc::")}
-    assert names == {f"gemmc::{name}{form}" for name in CUSTOM_OPS for form in ("", "_out")}
-    assert set(g.ops.__all__) - {"precompile", "paged_indexer_shares"} <= set(CUSTOM_OPS)
+    both_forms = {f"gemmc::{name}{form}" for name in CUSTOM_OPS for form in ("", "_out")}
+    assert names == both_forms | {"gemmc::paged_indexer_shares"}
+    assert {f"gemmc::{name}" for name in g.ops.__all__ if name != "precompile"} <= names
 
 
 @pytest.mark.parametrize("name", CUSTOM_OPS)
@@ -111,6 +112,17 @@ def test_every_op_compiles_into_one_graph(place):
     traced, eager = (tree_leaves(run()) for run in (compiled(everything, place), everything))
     assert [x.stride() for x in traced] == [x.stride() for x in eager]
     assert bits(traced) == bits(eager)
+
+
+@pytest.mark.parametrize("num_sms", [None, 3])
+def test_shares_are_made_inside_a_graph(place, num_sms):
+    def step(q, cache, weights, lens, table):
+        shares = g.ops.paged_indexer_shares(lens, heads=4, num_sms=num_sms)
+        return shares, g.ops.paged_indexer_logits(q, cache, weights, lens, table, shares=shares)
+
+    arguments = library_call("paged_indexer_logits", place).arguments
+    opcheck(torch.ops.gemmc.paged_indexer_shares, arguments[3:4], {"num_sms": num_sms})
+    assert bits(compiled(step, place)(*arguments)) == bits(step(*arguments))
 
 
 def test_scaled_mm_compiles_whole_for_every_m(place):

@@ -63,8 +63,9 @@ def _register(
     suffix: str = "",
     optional: Collection[str] = (),
 ) -> Callable[..., Any]:
-    """Defines an op and its `_out` form, and returns what calls them with `function`'s arguments.
+    """Defines an op, and returns what calls it with `function`'s arguments.
 
+    A function with `out` also gets a form whose name ends in `_out`.
     `allocate` gets every argument by name, and lays out the results just as `function` does.
     `optional` names the tensors that have no default, yet may be None.
     """
@@ -106,6 +107,8 @@ def _register(
     name, fields = function.__name__ + suffix, _schema(signature.parameters, kinds)
     returned, written = ", ".join(["Tensor"] * results), "Tensor(a!)" + "[]" * (results > 1)
     pure = define(_library, name, f"({fields}) -> ({returned})", real, fake)
+    if "out" not in signature.parameters:
+        return pure  # type: ignore[no-any-return]
     mutating = define(
         _library, f"{name}_out", f"({written} out, {fields}) -> ()", real_out, lambda *_, **__: None
     )
@@ -184,4 +187,5 @@ OPS = {
     "moe": _register(_moe.moe, lambda x, **_: x.new_empty(x.shape)),
     "indexer_logits": _register(_indexer.indexer_logits, _logits),
     "paged_indexer_logits": _register(_indexer.paged_indexer_logits, _paged_logits),
+    "paged_indexer_shares": _register(_indexer.paged_indexer_shares, _indexer.empty_shares),
 }

@@ -16,7 +16,7 @@ import gemmc as g
 from .grouped import fp8, real, scale
 from .quantize import quantized
 from .routing import TOP, E, H, Scales, T, Values, experts_of
-from .swiglu import F, activated
+from .swiglu import WF, F, activated, gate_and_up
 from .tiling import integer
 
 P, ROWS = g.Size("P", dynamic=True), g.Size("ROWS")
@@ -28,23 +28,24 @@ def swiglu_of_pairs(
     a_scale: Scales,
     ids: g.constant(integer[T, TOP]),
     b: g.constant(fp8[E, 2 * F, H]),
-    b_scale: g.constant(scale[E, g.cdiv(2 * F, 128), g.cdiv(H, 128)]),
+    b_scale: g.constant(scale[E, WF, g.cdiv(H, 128)]),
     bias: real[E, 2 * F] | None,
     out: g.e4m3[P, ROWS, F],
     out_scale: g.f32[P, ROWS, g.cdiv(F, 128)],
     *,
     ACTIVATION: tuple[float, float, float | None],
+    OFFSET: int | None = None,
     BK: int = 128,
 ) -> None:
-    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    x, (w1, w3) = g.scaled(a, a_scale, (1, 128)), gate_and_up(b, b_scale, OFFSET)
     for token, choice, f in g.work(T, TOP, g.blocks(F, 128)):
         expert = experts_of(ids, None, token, choice)
         own = (g.iota(ROWS) == choice) & (expert < E)
         gate, up = g.accumulator(ROWS, f), g.accumulator(ROWS, f)
         for k in g.steps(H, BK):
             tokens = x[g.where(own, token, -1), k]
-            gate += g.dot(tokens, w[expert, f, k].T)
-            up += g.dot(tokens, w[expert, f + F, k].T)
+            gate += g.dot(tokens, w1[expert, f, k].T)
+            up += g.dot(tokens, w3[expert, f + F, k].T)
         if bias is not None:
             gate, up = gate + bias[expert, f], up + bias[expert, f + F]
         hidden = g.where(own[:, None], activated(gate, up, *ACTIVATION), 0.0)
@@ -59,14 +60,15 @@ def down_of_pairs(
     ids: g.constant(integer[T, TOP]),
     weights: g.constant(real[T, TOP]),
     b: g.constant(fp8[E, H, F]),
-    b_scale: g.constant(scale[E, g.cdiv(H, 128), g.cdiv(F, 128)]),
+    b_scale: g.constant(scale[E, g.cdiv(H, 128), WF]),
     bias: real[E, H] | None,
     out: real[T, H],
     *,
+    OFFSET: int = 0,
     BN: int,
     BK: int = 128,
 ) -> None:
-    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128), offset=(0, OFFSET))
     depth = g.cdiv(F, BK)
     for token, n in g.work(T, g.blocks(H, BN)):
         experts = [experts_of(ids, None, token, choice) for choice in range(TOP)]

@@ -143,22 +143,43 @@ def paged_indexer_shares(
         num_sms: The most SMs to use.
     """
     batch, queries = _shape(context_lens, "context_lens", 2)
-    heads, num_sms = count_in("heads", heads, 1, _MAX_HEADS), _checked_sms(num_sms)
-    gathers = count_in("page", page, 1, _MAX_PAGE) % KEYS != 0
+    options = _checked_sharing(heads, page, num_sms)
     if batch == 0:
         return empty(context_lens, (2, 0), "i32")
     ranges, call = (None, None, context_lens, _MAX_KEYS), bind(context_lens)
-    key = (call.key, heads, gathers, num_sms, _targets())
+    key = (call.key, options, _targets())
     if (known := _balances.get(key)) is None:
-        _check_queries("context_lens", queries)
         device = _target.restricted(_runtime.device_of(call, ["context_lens"]))
-        room = device.shared_memory
-        choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), room, gathers=gathers))
-        count = _count_shares(choice, device, num_sms)
+        choice, count = _plan_shares(queries, *options, device)
         known = remember(_balances, key, (_load_balance(ranges, choice, device), count))
     shares = empty(context_lens, (2, known[1]), "i32")
-    known[0].launch(bind(*ranges, shares), num_sms)
+    known[0].launch(bind(*ranges, shares), options[-1])
     return shares
+
+
+def empty_shares(context_lens: Any, heads: int, page: int, num_sms: int | None) -> Any:
+    """What `paged_indexer_shares` allocates, for a tracer's tensor, which has no address."""
+    batch, queries = _shape(context_lens, "context_lens", 2)
+    place = context_lens.device
+    device = _target.restricted(
+        _runtime.gpu(place.index) if place.type == "cuda" else _runtime.EMULATOR
+    )
+    _, count = _plan_shares(int(queries), *_checked_sharing(heads, page, num_sms), device)
+    return empty(context_lens, (2, count if batch else 0), "i32")
+
+
+def _checked_sharing(heads: Any, page: Any, num_sms: Any) -> tuple[int, int, int | None]:
+    sizes = count_in("heads", heads, 1, _MAX_HEADS), count_in("page", page, 1, _MAX_PAGE)
+    return *sizes, _checked_sms(num_sms)
+
+
+def _plan_shares(
+    queries: int, heads: int, page: int, num_sms: int | None, device: Device
+) -> tuple[Choice, int]:
+    _check_queries("context_lens", queries)
+    room, gathers = device.shared_memory, page % KEYS != 0
+    choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), room, gathers=gathers))
+    return choice, _count_shares(choice, device, num_sms)
 
 
 def _shape(tensor: Any, name: str, rank: int) -> Sequence[int]:

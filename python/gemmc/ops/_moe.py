@@ -18,12 +18,12 @@ from ..kernels.swiglu import F, down, swiglu
 from ..kernels.tiling import integer
 from ..lang import _target
 from ..lang._kernel import remember
-from ..lang._schedule import Schedule
+from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Signature
-from ..lang._sizes import cdiv
+from ..lang._sizes import Size, cdiv
 from ._group_tilings import first_that_fits
 from ._grouped import check, most_tiles, recall
-from ._moe_tilings import Plan, for_experts
+from ._moe_tilings import Plan, Product, for_experts
 
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
 _FEW_PAIRS = 128
@@ -34,7 +34,9 @@ _COUNTING = Schedule(warpgroups=2, ctas_per_sm=3)
 _SORTING = Schedule(warpgroups=2, ctas_per_sm=4, band=1)
 _COMBINING = Schedule(warpgroups=1, ctas_per_sm=8)
 
-_Activation = tuple[float, float, float | None]
+# How many scales the weights have along F, which depends on `scale_offset`.
+_W2, _W13 = Size("W2"), Size("W13")
+
 _plans: dict[Hashable, Plan] = {}
 
 
@@ -44,9 +46,9 @@ def _layer(
     topk_ids: integer[T, TOP],
     topk_weights: real[T, TOP],
     w2: fp8[E, H, F],
-    w2_scale: scale[E, cdiv(H, 128), cdiv(F, 128)],
+    w2_scale: scale[E, cdiv(H, 128), _W2],
     w13: fp8[E, 2 * F, H],
-    w13_scale: scale[E, cdiv(2 * F, 128), cdiv(H, 128)],
+    w13_scale: scale[E, _W13, cdiv(H, 128)],
     w2_bias: real[E, H] | None,
     w13_bias: real[E, 2 * F] | None,
     expert_map: integer[ALL] | None,
@@ -68,6 +70,21 @@ class Layer(NamedTuple):
     expert_map: Any
 
 
+class _Options(NamedTuple):
+    activation: tuple[float, float, float | None]
+    scale_offset: int | None
+    num_sms: int | None
+
+    def for_first(self, product: Product) -> dict[str, Any]:
+        return {**self._for(product), "ACTIVATION": self.activation, "OFFSET": self.scale_offset}
+
+    def for_second(self, product: Product) -> dict[str, Any]:
+        return {**self._for(product), "BN": product.width, "OFFSET": self.scale_offset or 0}
+
+    def _for(self, product: Product) -> dict[str, Any]:
+        return {"BK": product.depth, "schedule": product.schedule, "num_sms": self.num_sms}
+
+
 def moe(
     x: Any,
     topk_ids: Any,
@@ -78,6 +95,7 @@ def moe(
     w2_scale: Any,
     *,
     expert_map: Any = None,
+    scale_offset: int | None = None,
     w13_bias: Any = None,
     w2_bias: Any = None,
     alpha: float = 1.0,
@@ -99,6 +117,9 @@ def moe(
         w2: `[E, H, F]` in FP8: the down projection.
         w2_scale: `[E, ceil(H / 128), ceil(F / 128)]`.
         expert_map: For each id, its index into the weights, or -1.
+        scale_offset: For a shard that cuts the blocks along F, where it starts in its first block.
+            The gate, the up projection and `w2` then each have `ceil((scale_offset + F) / 128)`
+            scales along F.
         w13_bias: `[E, 2 F]`.
         w2_bias: `[E, H]`.
         limit: Caps `gate`, and the magnitude of `up`.
@@ -109,10 +130,11 @@ def moe(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
-    key = (call.key, alpha, beta, limit, num_sms, _target.active.get())
+    key = (call.key, scale_offset, alpha, beta, limit, num_sms, _target.active.get())
     known = recall(_plans, key)
     if known is None:
         sms = check(_layer, call, num_sms)
+        _check_scales(Layer(*call.arguments[:-1]), scale_offset)
         _check_activation(alpha, beta, limit)
         for name, tensor in (("topk_ids", topk_ids), ("w2", w2)):
             if 0 in tensor.shape[name == "topk_ids" :]:
@@ -124,9 +146,10 @@ def moe(
     if x.shape[0] == 0:
         return out
     activation = float(alpha), float(beta), None if limit is None else float(limit)
+    options = _Options(activation, None if scale_offset is None else int(scale_offset), num_sms)
 
     def run(plan: Plan) -> None:
-        launch(layer, out, plan, activation, num_sms)
+        launch(layer, out, plan, options)
 
     if known is not None:
         run(known)
@@ -136,6 +159,25 @@ def moe(
     choices = for_experts(tokens, top, experts, everywhere, h, f, sms)
     remember(_plans, key, first_that_fits("moe", choices, run))
     return out
+
+
+def _check_scales(layer: Layer, offset: Any) -> None:
+    f = layer.w2.shape[2]
+    if offset is None:
+        along_w2, along_w13, reason = cdiv(f, 128), cdiv(2 * f, 128), "without a `scale_offset`"
+    else:
+        if count_in("scale_offset", offset, 0, 127) % 32:
+            raise ArgumentError(
+                "`scale_offset` must be a multiple of 32, as the tensor cores sum that many "
+                f"elements at a time, not {offset}"
+            )
+        along_w2, reason = cdiv(offset + f, 128), f"for `scale_offset` {offset}"
+        along_w13 = 2 * along_w2
+    for name, dimension, count in (("w2_scale", 2, along_w2), ("w13_scale", 1, along_w13)):
+        shape = list(getattr(layer, name).shape)
+        wanted = [*shape[:dimension], count, *shape[dimension + 1 :]]
+        if shape != wanted:
+            raise ArgumentError(f"`{name}` must have shape {wanted} {reason}, not {shape}")
 
 
 def _check_activation(alpha: Any, beta: Any, limit: Any) -> None:
@@ -160,60 +202,42 @@ def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[An
     )
 
 
-def launch(
-    layer: Layer, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
-) -> None:
+def launch(layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
     count, h = out.shape
     tokens = _rows(out, count, h, "e4m3"), empty(out, (count, cdiv(h, 128)), "f32")
     run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
-    run(layer, tokens, out, plan, activation, num_sms)
+    run(layer, tokens, out, plan, options)
 
 
-def _launch_by_pairs(
-    layer: Layer, tokens: Any, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
-) -> None:
-    ids, (first, second) = layer.topk_ids, (plan.first, plan.second)
+def _launch_by_pairs(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
+    ids, num_sms = layer.topk_ids, options.num_sms
     hidden = _quantised_tiles(out, math.prod(ids.shape), plan.height, layer.w2.shape[2])
     routing.quantise_tokens(layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING, num_sms=num_sms)
     swiglu_of_pairs(
         *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
-        ACTIVATION=activation,
-        BK=first.depth,
-        schedule=first.schedule,
-        num_sms=num_sms,
+        **options.for_first(plan.first),
     )
     down_of_pairs(
         *(*hidden, ids, layer.topk_weights, layer.w2, layer.w2_scale, layer.w2_bias, out),
-        BN=second.width,
-        BK=second.depth,
-        schedule=second.schedule,
-        num_sms=num_sms,
+        **options.for_second(plan.second),
     )
 
 
-def _launch_by_experts(
-    layer: Layer, tokens: Any, out: Any, plan: Plan, activation: _Activation, num_sms: int | None
-) -> None:
+def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
-    first, second = plan.first, plan.second
+    first, second, num_sms = plan.first, plan.second, options.num_sms
     places, tiles, rows = _route(layer, tokens, plan, num_sms)
     hidden = _quantised_tiles(out, tiles.shape[0] - 1, plan.height, f)
     results = _rows(out, pairs, h, "bf16")
     swiglu(
         *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
-        ACTIVATION=activation,
-        BK=first.depth,
         PEERS=first.peers,
-        schedule=first.schedule,
-        num_sms=num_sms,
+        **options.for_first(first),
     )
     down(
         *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results),
-        BN=second.width,
-        BK=second.depth,
         PEERS=second.peers,
-        schedule=second.schedule,
-        num_sms=num_sms,
+        **options.for_second(second),
     )
     routing.combine(
         *(results, places, layer.topk_weights, out),
