@@ -9,12 +9,14 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Literal, NamedTuple
 
 from . import _cache, _native, _runtime, _tools
 from ._errors import DeviceError, Error
+
+__all__ = ["main"]
 
 
 class _Finding(NamedTuple):
@@ -79,8 +81,10 @@ def _package(name: str, purpose: str) -> _Finding:
         return _Finding("note", name, f"not installed; needed only for {purpose}")
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m gemmc.doctor", description=__doc__).parse_args()
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Prints the report and returns the exit status. `arguments` is the command line."""
+    parser = argparse.ArgumentParser(prog="python -m gemmc.doctor", description=__doc__)
+    parser.parse_args(arguments)
     findings = [
         _Finding("ok", "gemmc", f"{os.path.dirname(__file__)}, Python {platform.python_version()}"),
         _compiler(),
@@ -90,9 +94,11 @@ def main() -> int:
         _package("torch", "PyTorch tensors"),
         _package("numpy", "emulating on NumPy arrays"),
         _package("ml_dtypes", "FP8 and BF16 NumPy arrays"),
+        _package("safetensors", "reading checkpoints"),
+        _package("transformers", "`gemmc.checkpoint.from_pretrained`"),
     ]
     for finding in findings:
-        print(f"{finding.status:6}{finding.subject:11}{finding.detail}")
+        print(f"{finding.status:6}{finding.subject:14}{finding.detail}")
     return int(any(finding.status == "error" for finding in findings))
 
 

@@ -300,7 +300,7 @@ def test_the_drivers_compiler_is_held_to_the_same_checks():
 
 
 def test_the_doctor_reports_each_gpu():
-    code = "from gemmc import doctor; sys.argv[1:] = []; doctor.main()"
+    code = "from gemmc import doctor; doctor.main([])"
     report = "\n".join(Trace(code, gpus="NVIDIA H200:9:0:132,NVIDIA A100:8:0:108").printed)
-    assert "ok    GPU 0      NVIDIA H200, 132 SMs" in report
-    assert "note  GPU 1      cuda:1 (NVIDIA A100) has compute capability 8.0" in report
+    assert "ok    GPU 0         NVIDIA H200, 132 SMs" in report
+    assert "note  GPU 1         cuda:1 (NVIDIA A100) has compute capability 8.0" in report
