@@ -12,6 +12,16 @@ extern "C" {
 
 #define GEMMC_API __attribute__((visibility("default")))
 
+/* The version of this API, which is not the package's. Within a major version, which is also the
+ * number in the library's name, nothing here is removed or changes its meaning or layout. The minor
+ * version grows with each addition. */
+#define GEMMC_API_MAJOR 1
+#define GEMMC_API_MINOR 0
+#define GEMMC_API_VERSION (GEMMC_API_MAJOR * 1000 + GEMMC_API_MINOR)
+
+/* The GEMMC_API_VERSION of the library that is loaded, which must be at least the header's. */
+GEMMC_API int32_t gemmc_api_version(void);
+
 /* The device of a tensor in host memory. Any other device is a CUDA device's ordinal. */
 #define GEMMC_HOST (-1)
 

@@ -62,6 +62,8 @@ gemmc_launch_options readOptions(const gemmc_launch_options *given) {
 
 } // namespace
 
+int32_t gemmc_api_version() { return GEMMC_API_VERSION; }
+
 const char *gemmc_last_error() { return lastError.c_str(); }
 
 gemmc_status gemmc_device_count(int32_t *count) {

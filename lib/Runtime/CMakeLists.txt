@@ -23,8 +23,8 @@ set_source_files_properties(PlanReader.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG
 # C++ library, so that it loads into a process built with any other.
 function(gemmc_seal_library target)
   set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-  target_link_options(${target} PRIVATE
-    -static-libstdc++ LINKER:--gc-sections LINKER:--version-script=${exports})
+  gemmc_make_portable(${target})
+  target_link_options(${target} PRIVATE LINKER:--gc-sections LINKER:--version-script=${exports})
   set_target_properties(${target} PROPERTIES LINK_DEPENDS ${exports})
 endfunction()
 
@@ -33,17 +33,22 @@ add_library(gemmc::runtime ALIAS GemmcShared)
 target_link_libraries(GemmcShared PRIVATE GemmcRuntime)
 target_include_directories(GemmcShared INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-set_target_properties(GemmcShared PROPERTIES
+file(STRINGS ${PROJECT_SOURCE_DIR}/include/gemmc/gemmc.h major REGEX "^#define GEMMC_API_MAJOR ")
+string(REGEX MATCH "[0-9]+" major "${major}")
+set_target_properties(GemmcShared PROPERTIES SOVERSION ${major}
   OUTPUT_NAME gemmc EXPORT_NAME runtime LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 gemmc_seal_library(GemmcShared)
-if(NOT SKBUILD)
-  # A wheel cannot hold the symbolic link that a versioned library needs.
-  set_target_properties(GemmcShared PROPERTIES SOVERSION 1)
-endif()
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(gemmcConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(TARGETS GemmcShared EXPORT gemmc LIBRARY DESTINATION lib)
+if(SKBUILD)
+  # A wheel cannot hold a symbolic link, so there `-lgemmc` finds a linker script.
+  file(CONFIGURE OUTPUT libgemmc.so CONTENT "INPUT(libgemmc.so.${major})\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/libgemmc.so DESTINATION lib)
+  install(TARGETS GemmcShared EXPORT gemmc LIBRARY DESTINATION lib NAMELINK_SKIP)
+else()
+  install(TARGETS GemmcShared EXPORT gemmc LIBRARY DESTINATION lib)
+endif()
 install(FILES ${PROJECT_SOURCE_DIR}/include/gemmc/gemmc.h DESTINATION include/gemmc)
 install(EXPORT gemmc NAMESPACE gemmc:: FILE gemmcConfig.cmake DESTINATION lib/cmake/gemmc)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/gemmcConfigVersion.cmake DESTINATION lib/cmake/gemmc)
