@@ -125,9 +125,12 @@ def test_names_and_paths_stay_text(prefix, tmp_path, capsys):
         (r"../*/ a_ é$name\22??/\0A", "a__name"),
         ("9", "kernel_9"),
         ("GemmC", "kernel_GemmC"),
+        ("gemmc_kernel", "kernel_gemmc_kernel"),
+        ("gemmcore", "gemmcore"),
+        ("features", "kernel_features"),
         ("x" * 199 + "_y", "x" * 199),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_gemm_opt_writes_the_same_export(tmp_path, spelling, name):
     source = scale.mlir(f32[8], 1.0, f32[8]).replace('@"scale"', f'@"{spelling}"')
@@ -142,11 +145,38 @@ def test_gemm_opt_writes_the_same_export(tmp_path, spelling, name):
     assert ours == theirs and f"{name}.h" in ours
 
 
-@pytest.mark.parametrize("name", ["../x", "a b", "1x", "", "é", "x\n", "gemmc", "x" * 201, 3])
+@pytest.mark.parametrize("name", ["../x", "a b", "1x", "", "é", "x\n", "x" * 201, 3])
 def test_a_name_that_is_no_identifier_is_refused(tmp_path, name):
     with pytest.raises(g.ArgumentError, match="`name`"):
         export.scaled_mm(64, 128, tmp_path, name=name)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["gemmc", "gemmc_kernel", "GEMMC_x", "stdint", "features"])
+def test_a_name_that_collides_with_the_runtimes_is_refused(tmp_path, name):
+    with pytest.raises(g.ArgumentError, match="collides with the runtime's"):
+        export.scaled_mm(64, 128, tmp_path, name=name)
+
+
+@pytest.mark.parametrize("option", [False, True])
+def test_gemm_opt_leaves_ptx_to_the_driver_if_asked(tmp_path, monkeypatch, option):
+    (tmp_path / "k.mlir").write_text(scale.mlir(f32[8], 1.0, f32[8]))
+    command = [_tools.find_tool("gemm-opt"), tmp_path / "k.mlir", *["--ptxas=driver"] * option]
+    if not option:
+        monkeypatch.setenv("GEMMC_PTXAS", "driver")
+    assert b".entry" in run(*command, "--emit=ptx").stdout
+    run(*command, "--emit=bundle", "-o", tmp_path / "bundle")
+    assert set(os.listdir(tmp_path / "bundle")) == {"kernel.ptx", "plan.json", "explain.txt"}
+    for flag in ("--emit=cubin", "--emit=export", "--report"):
+        result = subprocess.run([*command, flag, "-o", tmp_path / "x"], capture_output=True)
+        assert result.returncode == 1 and b"=driver rules out" in result.stderr
+
+
+def test_gemm_opt_never_skips_a_ptxas_that_was_named(tmp_path, monkeypatch):
+    (tmp_path / "k.mlir").write_text(scale.mlir(f32[8], 1.0, f32[8]))
+    monkeypatch.setenv("GEMMC_PTXAS", str(tmp_path / "missing"))
+    command = [_tools.find_tool("gemm-opt"), tmp_path / "k.mlir", "--emit=ptx"]
+    assert b"which is not a program" in subprocess.run(command, capture_output=True).stderr
 
 
 def test_failures_name_their_cause(tmp_path, capsys, monkeypatch):
@@ -178,6 +208,25 @@ def test_a_weight_shapes_set_serves_every_m(device, linear, m):
     a_scale = embedded(problem.a_scale, after=-m % 4, order="F")
     device(load(linear, "linear", m), problem.a, a_scale, problem.b, problem.b_scale, out)
     assert_exact(out, problem.product())
+
+
+@pytest.mark.parametrize("m", [1, 2, 3, 17, 133, 1025])
+def test_a_set_refuses_the_same_layouts_at_every_m(linear, m):
+    a, scales, b, b_scale = Problem.draw(m, 256, 512)
+    unpadded, shifted = embedded(scales, order="F"), embedded(scales, before=1, order="F")
+    for a_scale in (unpadded, shifted, np.ascontiguousarray(scales)):
+        with pytest.raises(g.ArgumentError, match="`a_scale` must"):
+            on_emulator(load(linear, "linear", m), a, a_scale, b, b_scale, unwritten((m, 256)))
+
+
+@pytest.mark.parametrize(
+    ("k", "options"), [(384, {"row_major_scales": True}), (128, {"scale_dtype": g.e8m0})]
+)
+def test_a_sets_kernels_have_the_same_guards(tmp_path, k, options):
+    export.scaled_mm(64, k, tmp_path, **options)
+    plans = [json.loads(path.read_text()) for path in tmp_path.glob("*.plan.json")]
+    rules = {frozenset((r.get("argument"), r["message"]) for r in p["guards"]) for p in plans}
+    assert len(plans) > 1 and len(rules) == 1
 
 
 def test_a_set_refuses_another_weight_shape(linear):

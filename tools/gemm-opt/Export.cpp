@@ -18,6 +18,12 @@ constexpr llvm::StringLiteral headerTemplate =
 
 bool isWordCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
 
+/// The runtime's identifiers begin with `gemmc_`, and NAME.h must not hide a header that it needs.
+bool isReserved(StringRef name) {
+  return name.split('_').first.equals_insensitive("gemmc") ||
+         llvm::is_contained({"features", "stddef", "stdint"}, name);
+}
+
 /// The nearest name to the kernel's that can begin identifiers and files' names.
 std::string getName(StringRef text) {
   std::string words;
@@ -25,7 +31,7 @@ std::string getName(StringRef text) {
     if (isWordCharacter(c) || i == 0 || isWordCharacter(text[i - 1]))
       words += isWordCharacter(c) ? c : '_';
   StringRef core = StringRef(words).trim('_');
-  bool isUsable = !core.empty() && llvm::isAlpha(core[0]) && !core.equals_insensitive("gemmc");
+  bool isUsable = !core.empty() && llvm::isAlpha(core[0]) && !isReserved(core);
   std::string name = (isUsable ? "" : "kernel_") + core.str();
   return StringRef(name).take_front(longestName).rtrim('_').str();
 }

@@ -46,11 +46,23 @@ cl::opt<std::string> targetFile("target-file", cl::value_desc("path"),
 cl::opt<unsigned> maxSharedMemory("max-shared-memory", cl::value_desc("bytes"),
                                   cl::desc("The most shared memory a CTA may take"),
                                   cl::cat(category));
-cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"), cl::desc("The ptxas to run"),
-                           cl::cat(category));
+cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"),
+                           cl::desc("The ptxas to run, or `driver` for none"), cl::cat(category));
 cl::opt<bool> noCubin("no-cubin", cl::desc("Do not run ptxas, nor check its report"),
                       cl::cat(category));
 cl::opt<bool> skipVerifiers("unsafe-skip-verifiers", cl::desc("For tests only"), cl::Hidden);
+
+/// What --ptxas or GEMMC_PTXAS says, if anything.
+StringRef getChosenPtxas() { return std::getenv("GEMMC_PTXAS"); }
+
+/// What rules out running ptxas, if anything does. `driver` leaves its work to the runtime.
+StringRef getBanOnPtxas() {
+  if (noCubin)
+    return "--no-cubin";
+  if (getChosenPtxas() == "driver")
+    return ptxas.empty() ? "GEMMC_PTXAS=driver" : "--ptxas=driver";
+  return "";
+}
 
 LogicalResult complain(const Twine &message) {
   llvm::WithColor::error(llvm::errs(), "gemm-opt") << message << "\n";
@@ -85,22 +97,24 @@ LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
     return failure();
   if (std::error_code error = llvm::sys::fs::remove(folder + "/kernel.cubin"))
     return complain("cannot replace the cubin in '" + folder + "': " + error.message());
-  return success(succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
-                 succeeded(write(folder + "/plan.json", compiled.plan)) &&
-                 succeeded(write(folder + "/explain.txt", compiled.explanation)) &&
-                 (noCubin || succeeded(write(folder + "/kernel.cubin", compiled.cubin))));
+  return success(
+      succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
+      succeeded(write(folder + "/plan.json", compiled.plan)) &&
+      succeeded(write(folder + "/explain.txt", compiled.explanation)) &&
+      (compiled.cubin.empty() || succeeded(write(folder + "/kernel.cubin", compiled.cubin))));
 }
 
 /// PTX and plans go through ptxas too where there is one, as its verdict can change the schedule.
 Stage getStage() {
-  std::string missing;
-  if (report || emit == Output::Cubin || emit == Output::Export ||
-      (emit == Output::Bundle && !noCubin))
-    return Stage::Cubin;
   if (emit == Output::Pipe || emit == Output::Llvm)
     return emit == Output::Pipe ? Stage::Pipe : Stage::Llvm;
-  bool hasPtxas = !ptxas.empty() || lint::findCudaTool("ptxas", missing);
-  return !noCubin && hasPtxas ? Stage::Cubin : Stage::Ptx;
+  if (!getBanOnPtxas().empty())
+    return Stage::Ptx;
+  if (report || emit == Output::Cubin || emit == Output::Export || emit == Output::Bundle)
+    return Stage::Cubin;
+  std::string missing;
+  bool hasPtxas = !getChosenPtxas().empty() || lint::findCudaTool("ptxas", missing);
+  return hasPtxas ? Stage::Cubin : Stage::Ptx;
 }
 
 LogicalResult compileFile(StringRef input, StringRef output, const DialectRegistry &registry) {
@@ -108,10 +122,11 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     return complain("a cubin is binary; name a file with -o");
   if (report && (emit == Output::Pipe || emit == Output::Llvm))
     return complain("--report needs machine code, which --emit=pipe and --emit=llvm stop short of");
-  if (noCubin && (report || emit == Output::Cubin))
-    return complain("--no-cubin rules out --emit=cubin and --report");
-  if (noCubin && emit == Output::Export)
-    return complain("--emit=export needs a cubin, which --no-cubin rules out");
+  StringRef ban = getBanOnPtxas();
+  if (!ban.empty() && (report || emit == Output::Cubin))
+    return complain(ban + " rules out --emit=cubin and --report");
+  if (!ban.empty() && emit == Output::Export)
+    return complain("--emit=export needs a cubin, which " + ban + " rules out");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &error);
   if (!file)

@@ -99,8 +99,8 @@ def scaled_mm(
 ) -> Path:
     """Writes the kernels that `gemmc.ops.scaled_mm` uses for weights of `[n, k]` and every M.
 
-    They are for an H100, or the enclosing Target. Tensors are row-major and 16-byte aligned, but
-    `a_scale` has such columns unless `row_major_scales`. Returns the path of the C header.
+    They are for an H100, or the enclosing Target. At every M, tensors must be row-major and 16-byte
+    aligned, but `a_scale` has such columns unless `row_major_scales`. Returns the header's path.
     """
     n, k = count_in("n", n, 1, 2**31 - 1), count_in("k", k, 1, 2**31 - 1)
     name = checked_name(f"scaled_mm_{n}x{k}" if name is None else name)
@@ -136,4 +136,22 @@ def scaled_mm(
         code = dict(zip(examples, map(_runtime.bundle_of, built), strict=True))
     bundles = list(dict.fromkeys(code.values()))
     runs = itertools.groupby(_ROWS, lambda m: bundles.index(code[variants[m]]))
-    return write(folder, name, bundles, [(max(rows), index) for index, rows in runs])
+    ranges = [(max(rows), index) for index, rows in runs]
+    return write(folder, name, _with_common_guards(bundles), ranges)
+
+
+def _with_common_guards(bundles: Sequence[Bundle]) -> list[Bundle]:
+    """Makes each kernel refuse the layouts that any does.
+
+    The kernels for few rows assume less, so a program tried only on those would fail at a larger M.
+    """
+    plans = [json.loads(bundle.plan) for bundle in bundles]
+    # A guard that names no argument is a limit of its own kernel's tiles.
+    guards = [
+        {(g["argument"], g["message"]): g for g in plan["guards"] if "argument" in g}
+        for plan in plans
+    ]
+    common = {key: guard for own in guards for key, guard in own.items()}
+    for plan, own in zip(plans, guards, strict=True):
+        plan["guards"] += [guard for key, guard in common.items() if key not in own]
+    return [b._replace(plan=json.dumps(plan)) for b, plan in zip(bundles, plans, strict=True)]

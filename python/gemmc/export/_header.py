@@ -33,6 +33,11 @@ _CHOICE = Template("""\
 """)
 
 
+def _is_reserved(name: str) -> bool:
+    """The runtime's identifiers begin with `gemmc_`, and NAME.h must not hide what it includes."""
+    return name.lower().partition("_")[0] == "gemmc" or name in ("features", "stddef", "stdint")
+
+
 def checked_name(name: object) -> str:
     """A name begins the header's identifiers and the files' names."""
     if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or len(name) > _LONGEST_NAME:
@@ -40,15 +45,15 @@ def checked_name(name: object) -> str:
             f"`name` must be a letter and up to {_LONGEST_NAME - 1} more ASCII letters, digits and "
             f"underscores, not {name!r}"
         )
-    if name.lower() == "gemmc":
-        raise ArgumentError(f"`name` cannot be {name}, which the runtime's functions begin with")
+    if _is_reserved(name):
+        raise ArgumentError(f"`name` cannot be {name}, which collides with the runtime's C header")
     return name
 
 
 def name_for(text: str) -> str:
     """The nearest usable name to a kernel's own."""
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
-    is_usable = _IDENTIFIER.fullmatch(name) and name.lower() != "gemmc"
+    is_usable = _IDENTIFIER.fullmatch(name) and not _is_reserved(name)
     return (name if is_usable else f"kernel_{name}")[:_LONGEST_NAME].rstrip("_")
 
 
