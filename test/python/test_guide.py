@@ -28,4 +28,5 @@ def test_the_guide(on_gpu, prefix, tmp_path, monkeypatch):  # noqa: F811
     (tmp_path / "main.c").write_text(listing("c"))
     # From a wheel, the guide's own command finds the runtime.
     settings = {} if str(prefix) == g.__path__[0] else {"PREFIX": str(prefix)}
-    subprocess.run(["sh", "-ec", listing("sh")], env=os.environ | settings, check=True)
+    output = subprocess.check_output(["sh", "-ec", listing("sh")], env=os.environ | settings)
+    assert output.decode().splitlines() == [f"M = {m}: right" for m in (1, 5, 133)]
