@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from ..lang._kernel import Kernel
+from ._eager import mark_written, needs_dispatcher
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 
@@ -15,18 +17,23 @@ _Op = TypeVar("_Op", bound=Callable[..., Any])
 def traceable(function: _Op) -> _Op:
     """`function`, which a tracer sees as the custom op that `_ops` registers under its name."""
     name, modules = function.__name__, sys.modules
+    first = next(iter(inspect.signature(function).parameters))
 
     @functools.wraps(function)
     def op(*arguments: Any, **keywords: Any) -> Any:
-        if "torch" in modules:
-            import torch
+        if "torch" not in modules:
+            return function(*arguments, **keywords)
+        import torch
 
-            if torch.compiler.is_compiling():
-                # A tracer runs an import for real, so this registers the ops in time.
-                from ._ops import OPS
+        if needs_dispatcher(torch, arguments[0] if arguments else keywords.get(first)):
+            # A tracer runs an import for real, so this registers the ops in time.
+            from ._ops import OPS
 
-                return OPS[name](*arguments, **keywords)
-        return function(*arguments, **keywords)
+            return OPS[name](*arguments, **keywords)
+        result = function(*arguments, **keywords)
+        if "out" in keywords:
+            mark_written(torch, keywords["out"])
+        return result
 
     return cast(_Op, op)
 

@@ -15,6 +15,7 @@ from ..lang import _target
 from ..lang._dtypes import i32
 from ..lang._kernel import Kernel, remember
 from ..lang._signature import Parameter
+from ._eager import mark_written, needs_dispatcher
 from ._ops import define
 
 _NAME = r"[A-Za-z_]\w*"
@@ -48,6 +49,7 @@ def register(
     if isinstance(mutates, str) or not mutates or not set(mutates) <= set(tensors):
         raise ArgumentError(f"`mutates` must list some of {', '.join(tensors)}, not {mutates!r}")
     mutates = tuple(mutates)
+    outputs = [i for i, parameter in enumerate(signature.parameters) if parameter.name in mutates]
     identity = object()
 
     def launch(*arguments: Any) -> None:
@@ -62,6 +64,8 @@ def register(
                     raise ArgumentError(f"`{name}` writes `{written}`, so `mutates` must list it")
             remember(kernel._calls, key, built)
         built.launch(call, num_sms)
+        for position in outputs:
+            mark_written(torch, arguments[position])
 
     namespace, _, short = name.partition("::")
     fields = ", ".join(_field(*numbered, mutates) for numbered in enumerate(signature.parameters))
@@ -72,6 +76,8 @@ def register(
     op = define(library, short, f"({fields}) -> ()", launch, lambda *_: None)
     _libraries[name] = library
     names = tuple(signature.names)
+    # The first tensor that is given stands for them all.
+    positions = [names.index(tensor) for tensor in tensors]
     defaults = {
         key: parameter.default
         for key, parameter in signature.python.parameters.items()
@@ -84,7 +90,10 @@ def register(
             if len(arguments) > len(names) or not set(named) <= set(rest) <= set(given):
                 raise ArgumentError(f"`{name}` takes the arguments {', '.join(names)}")
             arguments = (*arguments, *[given[key] for key in rest])
-        if torch.compiler.is_compiling():
+        for position in positions:
+            if arguments[position] is not None:
+                break
+        if needs_dispatcher(torch, arguments[position]):
             op(*arguments)
         else:
             launch(*arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, get_args, get_origin
@@ -9,13 +10,16 @@ from typing import Any, get_args, get_origin
 import torch
 
 from .._arrays import LIBRARY_NAMES, dtype_name, empty
-from ..lang._dtypes import BY_NAME, DType
+from .._errors import ArgumentError
+from ..lang._dtypes import BY_NAME, bf16, e4m3
 from ..lang._layouts import MAX_ALIGNMENT
 from ..ops import _dense, _grouped, _indexer, _moe, _quantize, _training
 from ..ops._options import FP8
+from ._eager import mark_written
 
 _library = torch.library.Library("gemmc", "DEF")
-_DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
+DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
+_FP8_DTYPES = [DTYPES[name] for name in FP8]
 _SCHEMA_TYPES = {Any: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
 # Stands for None in a list of sizes.
 _WHOLE = -1
@@ -55,12 +59,17 @@ def _schema(parameters: Mapping[str, inspect.Parameter], kinds: Mapping[str, str
     return ", ".join(fields)
 
 
+def _torch_dtype(dtype: Any, argument: str) -> Any:
+    """For any spelling that an eager call takes."""
+    return dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype_name(dtype, argument)]
+
+
 def _register(
     function: Callable[..., Any],
     allocate: Callable[..., Any],
     *,
     results: int = 1,
-    suffix: str = "",
+    name: str | None = None,
     optional: Collection[str] = (),
 ) -> Callable[..., Any]:
     """Defines an op, and returns what calls it with `function`'s arguments.
@@ -78,8 +87,8 @@ def _register(
     }
 
     def to_schema(name: str, value: Any) -> Any:
-        if isinstance(value, DType):
-            return None if value is defaults[name] else _DTYPES[value.name]
+        if name.endswith("dtype"):
+            return None if value is defaults[name] else _torch_dtype(value, name)
         if isinstance(value, (tuple, list)):
             return [_WHOLE if size is None else size for size in value]
         return value
@@ -103,8 +112,9 @@ def _register(
 
     def real_out(out: Any, *arguments: Any, **keywords: Any) -> None:
         function(*arguments, out=out if results == 1 else tuple(out), **from_schema(keywords))
+        mark_written(torch, out)
 
-    name, fields = function.__name__ + suffix, _schema(signature.parameters, kinds)
+    name, fields = name or function.__name__, _schema(signature.parameters, kinds)
     returned, written = ", ".join(["Tensor"] * results), "Tensor(a!)" + "[]" * (results > 1)
     pure = define(_library, name, f"({fields}) -> ({returned})", real, fake)
     if "out" not in signature.parameters:
@@ -167,13 +177,40 @@ def _paged_logits(q: Any, cache: Any, block_table: Any, max_context_len: Any, **
 
 def _register_product(function: Callable[..., Any], optional: Collection[str] = ()) -> Any:
     """A schema has a fixed count of results, and an FP8 result comes with its scales."""
-    to_real = _register(function, _product, optional=optional)
-    to_fp8 = _register(function, _product, optional=optional, results=2, suffix="_fp8")
+    name = function.__name__
+
+    def form(is_fp8: bool) -> Callable[..., Any]:
+        def checked(inner: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def run(*arguments: Any, **keywords: Any) -> Any:
+                dtype = keywords.get("out_dtype", bf16)
+                # As in an eager call, `bf16` itself means that none was asked for.
+                if dtype is bf16:
+                    if is_fp8 and keywords.get("out") is None:
+                        keywords["out_dtype"] = e4m3
+                elif (dtype in _FP8_DTYPES) != is_fp8:
+                    other = name if is_fp8 else f"{name}_fp8"
+                    raise ArgumentError(
+                        f"for an `out_dtype` of {dtype}, call `torch.ops.gemmc.{other}`: only the "
+                        "`_fp8` forms give FP8 values and their scales"
+                    )
+                return inner(*arguments, **keywords)
+
+            return run
+
+        return _register(
+            checked(function),
+            checked(_product),
+            results=1 + is_fp8,
+            name=f"{name}_fp8" if is_fp8 else name,
+            optional=optional,
+        )
+
+    to_real, to_fp8 = form(False), form(True)
 
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        dtype = keywords.get("out_dtype")
-        dtype = _DTYPES[dtype.name] if isinstance(dtype, DType) else dtype
-        is_fp8 = isinstance(out, tuple) or dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        dtype = _torch_dtype(keywords.get("out_dtype", torch.bfloat16), "out_dtype")
+        is_fp8 = isinstance(out, tuple) or dtype in _FP8_DTYPES
         return (to_fp8 if is_fp8 else to_real)(*arguments, out=out, **keywords)
 
     return call
