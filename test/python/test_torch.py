@@ -4,14 +4,18 @@ import subprocess
 import sys
 
 import library_calls
+import numpy as np
 import pytest
 from dsl_support import M, N, Problem, on_emulator
 from test_examples import run_page
 
 import gemmc as g
+from gemmc import _runtime
 
 torch = pytest.importorskip("torch")
 
+from torch._subclasses import FakeTensorMode  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from gemmc.nn import Linear, QuantizedLinear  # noqa: E402
@@ -156,18 +160,37 @@ def test_a_layer_exports_as_custom_ops(place):
 
 
 def test_an_eager_call_bypasses_the_dispatcher():
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-            seen.append(op.name())
-            return op(*arguments, **(keywords or {}))
-
-    seen, out, (tensors, _) = [], torch.zeros(5, 64), operands("cpu")
-    with Spy():
+    out, (tensors, _) = torch.zeros(5, 64), operands("cpu")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         on_emulator(g.ops.scaled_mm, *tensors, out=out)
+        with torch.device("cpu"):
+            on_emulator(g.ops.scaled_mm, *tensors, out=torch.nn.Parameter(out, False))
         on_emulator(torch.ops.gemmc.scaled_mm_out, out, *tensors)
+    seen = [event.name for event in profile.events() if event.name.startswith("gemmc::")]
     assert seen == ["gemmc::scaled_mm_out"]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "e4m3", "float16", np.float32, np.dtype("float16")])
+def test_every_spelling_of_a_dtype_compiles(dtype):
+    def run(*tensors):
+        return g.ops.scaled_mm(*tensors, out_dtype=dtype)
+
+    torch.compiler.reset()
+    tensors, _ = operands("cpu")
+    with g.emulate(sms=8):
+        assert bits(tree_leaves(compiled(run, "cpu")(*tensors))) == bits(tree_leaves(run(*tensors)))
+
+
+def test_each_form_of_a_product_keeps_to_its_dtypes(place):
+    ops, (tensors, _) = torch.ops.gemmc, operands(place)
+    expected = g.ops.scaled_mm(*tensors, out_dtype=g.e4m3)
+    assert bits(ops.scaled_mm_fp8(*tensors)) == bits(expected)
+    opcheck(ops.scaled_mm_fp8, tensors, only="test_faketensor")
+    for given in (tensors, [x.to("meta") for x in tensors]):
+        with pytest.raises(g.ArgumentError, match=r"call `torch\.ops\.gemmc\.scaled_mm_fp8`"):
+            ops.scaled_mm(*given, out_dtype=E4M3)
+        with pytest.raises(g.ArgumentError, match=r"call `torch\.ops\.gemmc\.scaled_mm`"):
+            ops.scaled_mm_fp8(*given, out_dtype=torch.bfloat16)
 
 
 def test_torch_is_imported_by_its_user_and_the_ops_by_its_tracer():
@@ -222,6 +245,66 @@ def test_a_custom_op_must_own_up_to_its_writes():
             g.custom_op(name, axpy, **keywords)
 
 
+TRACERS = {
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "make_fx before autograd": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "jit": lambda function, x: torch.jit.trace(function, x, check_trace=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* deprecated")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_every_tracer_records_the_kernels(place, tracer):
+    layer = Linear(256, 64, device=place).quantized()
+    op = g.custom_op("tests::traced", axpy, mutates=["y"], BM=4)
+
+    def run(x):
+        y, pair = layer(x), g.ops.quantize(x=x)
+        g.ops.scaled_mm(*pair, layer.weight, layer.weight_scale_inv, out=y, accumulate=True)
+        op(y.clone(), y, 2.0)
+        return y
+
+    first, second = torch.randn(2, 5, 256, device=place)
+    assert torch.equal(TRACERS[tracer](run, first)(second), run(second))
+
+
+def test_tensors_with_no_data_give_shapes():
+    op = g.custom_op("tests::hollow", axpy, mutates=["y"], BM=4)
+
+    def check(x, layer):
+        y = layer(x)
+        y.sum().backward()
+        op(x.detach(), torch.empty_like(x), 2.0)
+        assert y.shape == (5, 64) and layer.weight.grad.shape == (64, 256)
+
+    check(torch.empty(5, 256, device="meta"), Linear(256, 64, device="meta"))
+    with FakeTensorMode():
+        x = torch.empty(5, 256)
+        check(x, Linear(256, 64))
+    assert g.ops.quantize(x)[1].shape == (5, 2)
+
+
+def test_autograd_notices_every_write(place):
+    (tensors, _), x = operands(place), torch.ones(5, 64, device=place)
+    op = g.custom_op("tests::writer", axpy, mutates=["y"], BM=4)
+    values = torch.empty(5, 64, dtype=E4M3, device=place)
+    for width, write in [
+        (64, lambda out: g.ops.scaled_mm(*tensors, out=out)),
+        (64, lambda out: torch.ops.gemmc.scaled_mm_out(out, *tensors)),
+        (1, lambda out: g.ops.quantize(x, out=(values, out))),
+        (1, lambda out: torch.ops.gemmc.quantize_out([values, out], x)),
+        (64, lambda out: op(x, out, 2.0)),
+        (64, lambda out: torch.ops.tests.writer(x, out, 2.0, None)),
+    ]:
+        saved = torch.ones(5, width, device=place)
+        loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():
+            write(saved.clone())
+
+
 def exact(*shape, place):
     """Values that quantise exactly in blocks of any shape, as each is 0 or the largest."""
     values = torch.randint(-1, 2, shape, device=place) * 448.0
@@ -256,6 +339,27 @@ def test_linear_has_the_gradients_of_torchs(place, mode):
     torch.testing.assert_close(actual, tuple(e.float() for e in expected), rtol=1e-3, atol=1e-3)
 
 
+def test_training_compiles_few_kernels_however_long_its_batches(place):
+    ours, plain = layers(place, k=128, n=128)
+
+    def train(tokens):
+        x, gradient = (exact(tokens, 128, place=place) for _ in range(2))
+        actual = results(ours, x.T.contiguous().T, gradient, [ours.weight])
+        expected = results(plain.double(), x.double(), gradient.double(), [plain.weight])
+        torch.testing.assert_close(actual, tuple(e.float() for e in expected), rtol=1e-3, atol=1e-3)
+
+    def kernels():
+        """Those of `scaled_mm` are left out, as their choice depends on the device."""
+        return [plan for plan, *_ in _runtime._kernels if "quantize" in plan or "gradient" in plan]
+
+    for tokens in (0, 1, 33, 128, 130):
+        train(tokens)
+    before = kernels()
+    for tokens in (34, 35, 37, 40, 131, 133, 134):
+        train(tokens)
+    assert before and kernels() == before
+
+
 def test_a_quantized_layer_gives_the_same_results_and_keeps_its_dtypes(place):
     layer = Linear(160, 144, device=place)
     frozen = layer.quantized()
@@ -277,6 +381,20 @@ def test_a_quantized_layer_gives_the_same_results_and_keeps_its_dtypes(place):
     frozen.load_state_dict(before)
     with pytest.raises(g.ArgumentError, match=r"`weight` is torch\.float32, and would be rounded"):
         frozen.load_state_dict(before | {"weight": layer.weight})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_scales_survive_loading_and_conversion(place, dtype):
+    weight, scale = torch.ones(128, 128).to(E4M3), torch.ones(1, 1).to(dtype)
+    layer = QuantizedLinear(weight, scale, torch.ones(128)).to(place)
+    layer.load_state_dict(layer.state_dict() | {"weight_scale_inv": torch.tensor([[128]]).byte()})
+    for convert in (lambda: layer.type(torch.float16), lambda: layer.to("cpu", torch.bfloat16)):
+        convert()
+        assert (layer.weight.dtype, layer.weight_scale_inv.dtype) == (E4M3, dtype)
+        assert layer.weight_scale_inv.cpu().float() == 2 and layer.bias.element_size() == 2
+    for wrong in (torch.int8, torch.float64):
+        with pytest.raises(g.ArgumentError, match="would be rounded"):
+            layer.load_state_dict({"weight_scale_inv": torch.ones(1, 1, dtype=wrong)}, strict=False)
 
 
 def test_bad_layers_and_inputs_are_refused():
