@@ -1,6 +1,8 @@
 """Block-FP8 checkpoints in their published forms, and a small Qwen3 saved as Qwen's are."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -90,7 +92,10 @@ def test_each_published_form_is_read_as_it_is(place, tmp_path, name, stored, sha
 @pytest.mark.parametrize(
     ("change", "config", "message"),
     [
-        ({"up.weight_scale_inv": torch.ones(1, 1)}, QWEN, r"shape \[2, 2\] .* not F32 of shape"),
+        ({"up.weight_scale_inv": torch.ones(1, 2)}, QWEN, r"shape \[2, 2\] .* not F32 of shape"),
+        ({"up.weight_scale_inv": torch.ones(1, 1)}, QWEN, "one scale for each tensor"),
+        ({"up.weight_scale_inv": torch.ones(())}, {}, "one scale for each tensor"),
+        ({"up.weight_scale_inv": torch.ones(144, 1)}, {}, "one scale for each channel"),
         ({"up.weight_scale_inv": None}, QWEN, "`up` must have one of .* but has 0"),
         ({"up.scale": torch.ones(2, 2)}, QWEN, "but has 2"),
         ({"up.weight": torch.ones(144, 160)}, QWEN, "nothing is quantised unasked"),
@@ -141,7 +146,7 @@ def test_a_lone_file_takes_its_block_from_the_caller(tmp_path):
 
 
 def test_a_swap_is_all_or_nothing_and_tells_of_layers_left_over(tmp_path):
-    save(tmp_path, layer("a") | layer("b") | layer("extra"))
+    save(tmp_path, layer("a") | layer("b") | layer("draft.extra"))
     linears = {name: torch.nn.Linear(160, 144, bias=False) for name in "abc"}
     for misfit, message in [
         (torch.nn.Linear(160, 8), "in the model is"),
@@ -152,9 +157,50 @@ def test_a_swap_is_all_or_nothing_and_tells_of_layers_left_over(tmp_path):
             swap_linears(model, tmp_path)
         assert model["a"] is linears["a"]
     model = torch.nn.ModuleDict(linears)
-    with pytest.warns(UserWarning, match="lacks 1 .* `extra`"):
+    with pytest.warns(UserWarning, match="lacks 1 .* `draft.extra`"):
         assert swap_linears(model, tmp_path) == ["a", "b"]
     assert isinstance(model["b"], QuantizedLinear) and model["c"] is linears["c"]
+
+
+@pytest.mark.parametrize(
+    "name", ["q", "layers.0.q", "layers.0.attention.q", "layers.0.attention.indexer.q"]
+)
+def test_a_layer_that_the_model_builds_otherwise_is_an_error(tmp_path, name):
+    save(tmp_path, layer("layers.0.up") | layer(name))
+    up, fused = torch.nn.Linear(160, 144, bias=False), torch.nn.Linear(160, 3 * 144)
+    block = torch.nn.ModuleDict({"up": up, "attention": torch.nn.ModuleDict({"qkv": fused})})
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([block])})
+    with pytest.raises(g.ArgumentError, match=f"`{name}` is FP8, but .* has no linear layer"):
+        swap_linears(model, tmp_path)
+    assert block["up"] is up
+
+
+def test_layers_of_other_stages_are_left_out(tmp_path):
+    save(tmp_path, layer("0.up") | layer("1.up") | layer("2.up"))
+    block = torch.nn.ModuleDict({"up": torch.nn.Linear(160, 144, bias=False)})
+    with pytest.warns(UserWarning, match="lacks 2 "):
+        assert swap_linears(torch.nn.Sequential(block, torch.nn.Identity()), tmp_path) == ["0.up"]
+
+
+@pytest.mark.parametrize("part", ["whole", "block"])
+def test_a_compiled_model_is_swapped(tmp_path, part):
+    save(tmp_path, layer("0.0"))
+    block = torch.nn.Sequential(torch.nn.Linear(160, 144, bias=False))
+    if part == "whole":
+        model = torch.compile(torch.nn.Sequential(block), backend="eager")
+    else:
+        model = torch.nn.Sequential(torch.compile(block, backend="eager"))
+    x = torch.randn(5, 160)
+    with torch.no_grad(), g.emulate(sms=8):
+        model(x)
+        assert swap_linears(model, tmp_path) == ["0.0"]
+        assert torch.equal(model(x), Checkpoint(tmp_path).linear("0.0", "cpu")(x))
+
+
+def test_a_missing_package_is_named():
+    program = "import sys; sys.modules['safetensors'] = None; import gemmc.checkpoint"
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert errors.endswith("gemmc.checkpoint needs safetensors: pip install safetensors\n")
 
 
 def save_qwen3(folder):
@@ -207,3 +253,39 @@ def test_a_model_with_a_parameter_missing_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
     with pytest.raises(g.ArgumentError, match=r"lacks 1 of the model's parameters, as `lm_head"):
         from_pretrained(tmp_path, device="cpu")
+
+
+def test_from_pretrained_takes_auto_a_file_or_an_open_checkpoint(tmp_path):
+    save_qwen3(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    config |= {"dtype": "float16", "torch_dtype": "float16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(g.ArgumentError, match=r"`Checkpoint\(path, block=\(128, 128\)\)`"):
+        from_pretrained(tmp_path, device="cpu")
+    opened = Checkpoint(tmp_path, block=(128, 128))
+    model = from_pretrained(opened, device="cpu", dtype="auto")
+    assert model.dtype == torch.float16
+    model.save_pretrained(tmp_path / "saved")
+    assert (
+        from_pretrained(tmp_path / "saved/model.safetensors", device="cpu").dtype == torch.bfloat16
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"device": "auto"}, "`device` must be one device"),
+        ({}, {"device": "cuda:99"}, 'no device "cuda:99"'),
+        ({}, {"dtype": E4M3}, "`dtype` must be bf16 or f16 or f32"),
+        ({"vocab_size": 97}, {}, r"has shape \[96, 256\], but .* makes it \[97, 256\]"),
+        ({"model_type": "own", "auto_map": {}}, {}, "own code is never run; .* `swap_linears`"),
+        ({"model_type": "vit"}, {}, "not a causal language model"),
+    ],
+)
+def test_from_pretrained_explains_what_it_refuses(tmp_path, change, options, message):
+    save_qwen3(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(g.ArgumentError, match=message):
+        from_pretrained(tmp_path, **{"device": "cpu"} | options)
