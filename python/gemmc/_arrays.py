@@ -1,12 +1,13 @@
-"""What gemmc knows of PyTorch, NumPy and DLPack. It imports neither library unasked."""
+"""What gemmc knows of PyTorch and NumPy. It imports neither library unasked."""
 
 import math
 import numbers
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import _dlpack
+from ._dlpack import ALIGNMENT, View, current_stream
 from ._errors import ArgumentError
 
 # The launch plan's dtypes, with the name that PyTorch, NumPy and ml_dtypes share.
@@ -21,10 +22,7 @@ LIBRARY_NAMES = {
     "i32": "int32",
     "i64": "int64",
 }
-_PLAN_NAMES = {library: plan for plan, library in LIBRARY_NAMES.items()}
-_DLPACK_CUDA = 2
-_DLPACK_LEGACY_STREAM = 1
-_ALIGNMENT = 256
+PLAN_NAMES = {library: plan for plan, library in LIBRARY_NAMES.items()}
 
 _torch_dtypes: dict[str, Any] = {}
 
@@ -32,7 +30,7 @@ _torch_dtypes: dict[str, Any] = {}
 def any_dtype_name(dtype: Any) -> str:
     """The plan's name for `dtype` if it has one, or else its library's."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
-    return _PLAN_NAMES.get(name, name)
+    return PLAN_NAMES.get(name, name)
 
 
 def dtype_name(dtype: Any, argument: str = "dtype") -> str:
@@ -64,36 +62,37 @@ def numpy_dtype(name: str) -> Any:
     return numpy.dtype(getattr(ml_dtypes, LIBRARY_NAMES[name]))
 
 
-def empty(like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None) -> Any:
-    """An uninitialised array of the kind and on the device of `like`.
+def _allocator(for_others: Callable[[Any, Sequence[int], str, Any], Any]) -> Callable[..., Any]:
+    def allocate(
+        like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None
+    ) -> Any:
+        """An uninitialised array of the kind and on the device of `like`.
 
-    `dtype` is a plan's name. `strides` count elements, and are row-major if left out.
-    """
-    if hasattr(like, "new_empty"):
-        element = _torch_dtypes.get(dtype) or torch_dtype(dtype)
-        if strides is None and shape:
-            # PyTorch parses sizes faster one by one.
-            return like.new_empty(*shape, dtype=element)
-        return like.new_empty_strided(shape, strides or (), dtype=element)
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(like, numpy.ndarray):
-        raise ArgumentError(f"cannot allocate a result like a {type(like).__name__}; pass `out=`")
-    element = numpy_dtype(dtype)
-    count = math.prod(shape)
-    if strides is not None:
-        count = count and 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        strides = [step * element.itemsize for step in strides]
-    # Aligned as on a GPU, so that the emulator gets the same kernel.
-    storage = numpy.empty(count * element.itemsize + _ALIGNMENT, numpy.uint8)
-    return numpy.ndarray(shape, element, storage, -storage.ctypes.data % _ALIGNMENT, strides)
+        `dtype` is a plan's name. `strides` count elements, and are row-major if left out.
+        """
+        if hasattr(like, "new_empty"):
+            element = _torch_dtypes.get(dtype) or torch_dtype(dtype)
+            if strides is None and shape:
+                # PyTorch parses sizes faster one by one.
+                return like.new_empty(*shape, dtype=element)
+            return like.new_empty_strided(shape, strides or (), dtype=element)
+        numpy = sys.modules.get("numpy")
+        if numpy is None or not isinstance(like, numpy.ndarray):
+            return for_others(like, shape, dtype, strides)
+        element = numpy_dtype(dtype)
+        count = math.prod(shape)
+        if strides is not None:
+            count = _dlpack.span(shape, strides)
+            strides = [step * element.itemsize for step in strides]
+        storage = numpy.empty(count * element.itemsize + ALIGNMENT, numpy.uint8)
+        return numpy.ndarray(shape, element, storage, -storage.ctypes.data % ALIGNMENT, strides)
+
+    return allocate
 
 
-def current_stream(device: int) -> int:
-    """PyTorch's current stream if it is using CUDA, or else the default stream."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return 0
-    return int(torch.cuda.current_stream(device).cuda_stream)
+# They differ only for DLPack arrays: a result goes back to the caller, and scratch only to kernels.
+empty = _allocator(lambda like, shape, dtype, _: _dlpack.result(like, shape, LIBRARY_NAMES[dtype]))
+scratch = _allocator(_dlpack.scratch)
 
 
 def reader_for(kind: type) -> tuple[str, Any]:
@@ -106,13 +105,15 @@ def reader_for(kind: type) -> tuple[str, Any]:
         )
         return "torch", (exchange, stream)
     if numpy and issubclass(kind, numpy.ndarray):
-        return "host", _describe_numpy
+        return "view", _describe_numpy
+    if kind is View:
+        return "view", View.describe
     if issubclass(kind, numbers.Integral):
         return "int", None
     if issubclass(kind, numbers.Real):
         return "float", None
     if hasattr(kind, "__dlpack__"):
-        return "dlpack", _export
+        return "dlpack", _dlpack.export
     return "other", None
 
 
@@ -123,18 +124,7 @@ def _describe_numpy(array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, .
     strides = tuple(stride // size for stride in array.strides)
     if not array.size and not any(strides):
         # NumPy zeroes the strides of a new empty array, where PyTorch keeps them row-major.
-        extents = [max(extent, 1) for extent in array.shape]
-        strides = tuple(math.prod(extents[d + 1 :]) for d in range(array.ndim))
+        strides = _dlpack.row_major(array.shape)
     # A byte-swapped dtype prints as ">f4", and so matches no plan.
     dtype = any_dtype_name(array.dtype)
     return array.ctypes.data, dtype, array.shape, strides, not array.flags.writeable
-
-
-def _export(array: Any) -> object:
-    """A DLPack capsule whose data is ready on the stream that the launch will use."""
-    kind, index = map(operator.index, array.__dlpack_device__())
-    stream = (current_stream(index) or _DLPACK_LEGACY_STREAM) if kind == _DLPACK_CUDA else None
-    try:
-        return array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
-    except TypeError:
-        return array.__dlpack__(stream=stream)

@@ -13,6 +13,18 @@ class Call:
     def arguments(self) -> tuple[Argument, ...]:
         """One for each value given to `bind`, None included."""
 
+    @property
+    def has_dlpack(self) -> bool:
+        """Whether a value is known only through DLPack."""
+
+    @property
+    def has_read_only(self) -> bool: ...
+
+@final
+class Scratch:
+    @property
+    def address(self) -> int: ...
+
 @final
 class Kernel:
     def launch(self, call: Call, num_sms: int | None = None, more: Call = ..., /) -> None:
@@ -20,6 +32,9 @@ class Kernel:
 
     def load(self, device: int, /) -> None:
         """Loads the code onto a GPU now, instead of at the first launch."""
+
+def allocate(device: int, size: int, stream: int, stream_owner: object, /) -> Scratch:
+    """GPU memory in the order of `stream`, on which it is freed when the result is dropped."""
 
 def bind(*arguments: object) -> Call: ...
 def create_kernel(plan: str, ptx: str, cubin: bytes | None, /) -> Kernel: ...

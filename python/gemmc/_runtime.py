@@ -16,8 +16,9 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from . import _arrays, _emulate, _native
-from ._arrays import dtype_name, empty, numpy_dtype, torch_dtype
+from . import _arrays, _dlpack, _emulate, _native
+from ._arrays import dtype_name, empty, numpy_dtype, scratch, torch_dtype
+from ._dlpack import View, view_of
 from ._errors import ArgumentError, CompileError, DeviceError, EmulationError
 from ._native import Call, Kernel, bind
 
@@ -31,6 +32,7 @@ __all__ = [
     "Call",
     "Device",
     "Kernel",
+    "View",
     "bind",
     "bundle_of",
     "device_of",
@@ -40,7 +42,9 @@ __all__ = [
     "has_gpu",
     "load",
     "numpy_dtype",
+    "scratch",
     "torch_dtype",
+    "view_of",
 ]
 
 HOST = -1
@@ -163,5 +167,5 @@ _native.install(
     _emulate.current.get,
     _arrays.reader_for,
     _arrays.any_dtype_name,
-    _arrays.current_stream,
+    _dlpack.current_stream,
 )

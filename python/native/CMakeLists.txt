@@ -1,4 +1,4 @@
-add_library(GemmcPython MODULE Call.cpp Module.cpp)
+add_library(GemmcPython MODULE Call.cpp Module.cpp Scratch.cpp)
 target_link_libraries(GemmcPython PRIVATE GemmcRuntime Python::Module)
 # One binary serves every CPython from 3.10.
 target_compile_definitions(GemmcPython PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)

@@ -4,6 +4,7 @@
 #include "DLPack.h"
 #include "Hooks.h"
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 #include <string>
@@ -16,10 +17,10 @@ constexpr uintptr_t keyedAlignment = 16;
 
 /// How to read the values of one Python type.
 struct Reader {
-  enum class Method : uint8_t { Torch, Host, DLPack, Int, Float, Other };
+  enum class Method : uint8_t { Torch, Described, DLPack, Int, Float, Other };
 
   Method method = Method::Other;
-  /// For `Torch` it gives the current stream; for `Host` and `DLPack` it describes the value.
+  /// For `Torch` it gives the current stream; for `Described` and `DLPack` it reads the value.
   PyObject *function = nullptr;
   /// PyTorch's C entry point, where it has one.
   decltype(dlpack::ExchangeApi::borrow) borrow = nullptr;
@@ -33,7 +34,7 @@ Reader makeReader(PyObject *type) {
   if (!PyArg_ParseTuple(answer.get(), "sO", &name, &reader.function))
     throw PythonError();
   for (auto [spelling, method] : {std::pair{"torch", Method::Torch},
-                                  {"host", Method::Host},
+                                  {"view", Method::Described},
                                   {"dlpack", Method::DLPack},
                                   {"int", Method::Int},
                                   {"float", Method::Float}})
@@ -202,9 +203,10 @@ void Call::read(PyObject *object, Value &value, gemmc_argument &argument) {
     else
       throw PythonError();
     return refuseNegatedView(object, argument.dtype);
-  case Reader::Method::Host:
-    return readHostArray(invoke(reader.function, object).get(), argument);
+  case Reader::Method::Described:
+    return readDescription(invoke(reader.function, object).get(), argument);
   case Reader::Method::DLPack:
+    dlpackIsUsed = true;
     value.owner = invoke(reader.function, object);
     return readCapsule(value.owner.get(), argument);
   case Reader::Method::Int: {
@@ -284,12 +286,12 @@ void Call::readTorchAttributes(PyObject *tensor, gemmc_argument &argument) {
               argument);
 }
 
-void Call::readHostArray(PyObject *description, gemmc_argument &argument) {
+void Call::readDescription(PyObject *description, gemmc_argument &argument) {
   PyObject *address = nullptr, *dtype = nullptr, *sizes = nullptr, *strides = nullptr;
-  if (!PyArg_ParseTuple(description, "OOOOp", &address, &dtype, &sizes, &strides,
-                        &argument.read_only))
-    throw PythonError();
   argument.device = GEMMC_HOST;
+  if (!PyArg_ParseTuple(description, "OOOOp|i", &address, &dtype, &sizes, &strides,
+                        &argument.read_only, &argument.device))
+    throw PythonError();
   argument.dtype = intern(toText(dtype));
   argument.data = reinterpret_cast<void *>(toInteger(address));
   readExtents(sizes, strides, argument);
@@ -352,6 +354,10 @@ int32_t Call::device() const {
 void *Call::currentStream() const {
   Reference stream = invoke(streamGetter, own(PyLong_FromLong(device())).get());
   return reinterpret_cast<void *>(toInteger(stream.get()));
+}
+
+bool Call::hasReadOnly() const {
+  return std::ranges::any_of(arguments, &gemmc_argument::read_only);
 }
 
 Reference Call::describe() const {

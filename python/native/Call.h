@@ -25,6 +25,9 @@ public:
   /// The device of the first tensor.
   int32_t device() const;
   void *currentStream() const;
+  /// Whether a value is known only through DLPack.
+  bool hasDLPack() const { return dlpackIsUsed; }
+  bool hasReadOnly() const;
 
   Reference key() const { return share(keyBytes.get()); }
   Reference describe() const;
@@ -44,7 +47,7 @@ private:
   void readDLPack(const dlpack::Tensor &tensor, gemmc_argument &argument);
   void readCapsule(PyObject *capsule, gemmc_argument &argument);
   void readTorchAttributes(PyObject *tensor, gemmc_argument &argument);
-  void readHostArray(PyObject *description, gemmc_argument &argument);
+  void readDescription(PyObject *description, gemmc_argument &argument);
   void readExtents(PyObject *sizes, PyObject *strides, gemmc_argument &argument);
   void makeKey();
 
@@ -55,6 +58,7 @@ private:
   Reference keyBytes;
   /// Borrowed from the table of readers or the hooks.
   PyObject *streamGetter;
+  bool dlpackIsUsed = false;
 };
 
 } // namespace gemmc::python

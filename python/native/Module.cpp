@@ -1,6 +1,7 @@
 // gemmc._native: the runtime's C API for Python, through the stable ABI. See _native.pyi.
 #include "Call.h"
 #include "Hooks.h"
+#include "Scratch.h"
 
 #include <algorithm>
 #include <limits>
@@ -110,6 +111,32 @@ PyObject *describe(PyObject *self, void *) {
   return entryPoint([&] { return Box<Call>::open(self).describe(); });
 }
 
+PyObject *hasDLPack(PyObject *self, void *) {
+  return PyBool_FromLong(Box<Call>::open(self).hasDLPack());
+}
+
+PyObject *hasReadOnly(PyObject *self, void *) {
+  return PyBool_FromLong(Box<Call>::open(self).hasReadOnly());
+}
+
+using ScratchBox = Box<std::unique_ptr<Scratch>>;
+
+PyObject *allocate(PyObject *, PyObject *objects) {
+  return entryPoint([&] {
+    int32_t device = 0;
+    unsigned long long bytes = 0, stream = 0;
+    PyObject *streamOwner = nullptr;
+    if (!PyArg_ParseTuple(objects, "iKKO", &device, &bytes, &stream, &streamOwner))
+      throw PythonError();
+    return ScratchBox::make(std::make_unique<Scratch>(
+        device, bytes, reinterpret_cast<void *>(stream), share(streamOwner)));
+  });
+}
+
+PyObject *address(PyObject *self, void *) {
+  return PyLong_FromUnsignedLongLong(ScratchBox::open(self)->address());
+}
+
 PyObject *bind(PyObject *, PyObject *const *objects, Py_ssize_t count) {
   return entryPoint([&] { return Box<Call>::make(Call({objects, static_cast<size_t>(count)})); });
 }
@@ -158,18 +185,25 @@ template <typename Function> PyMethodDef fastMethod(const char *name, Function f
 
 Reference createModule() {
   static PyMethodDef functions[] = {fastMethod("bind", bind),
+                                    {"allocate", allocate, METH_VARARGS},
                                     {"create_kernel", createKernel, METH_VARARGS},
                                     {"device_count", deviceCount, METH_NOARGS},
                                     {"query_device", queryDevice, METH_O},
                                     {"install", install, METH_VARARGS},
                                     {}};
   static PyMethodDef kernelMethods[] = {fastMethod("launch", launch), {"load", load, METH_O}, {}};
-  static PyGetSetDef callProperties[] = {{"key", key}, {"arguments", describe}, {}};
+  static PyGetSetDef callProperties[] = {{"key", key},
+                                         {"arguments", describe},
+                                         {"has_dlpack", hasDLPack},
+                                         {"has_read_only", hasReadOnly},
+                                         {}};
+  static PyGetSetDef scratchProperties[] = {{"address", address}, {}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gemmc._native", nullptr, -1, functions};
 
   Reference module = own(PyModule_Create(&definition));
   Box<Call>::define(module.get(), "gemmc._native.Call", {Py_tp_getset, callProperties});
   Box<Kernel>::define(module.get(), "gemmc._native.Kernel", {Py_tp_methods, kernelMethods});
+  ScratchBox::define(module.get(), "gemmc._native.Scratch", {Py_tp_getset, scratchProperties});
   return module;
 }
 

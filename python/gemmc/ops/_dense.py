@@ -85,8 +85,7 @@ def scaled_mm(
             else:
                 out = empty(a, shape, name)
         except (AttributeError, IndexError, TypeError, ValueError):
-            _explain_bad_input(bind(a, a_scale, b, b_scale, bias, None, None), out_dtype)
-            raise
+            out = _checked_result(a, bind(a, a_scale, b, b_scale, bias, None, None), out_dtype)
     if type(out) is tuple:
         call = bind(a, a_scale, b, b_scale, bias, *quantized_pair(out))
     else:
@@ -122,9 +121,16 @@ def _out_dtype_name(dtype: Any) -> str:
     return dtype_among(dtype, _OUT_DTYPES, "out_dtype").name
 
 
-def _explain_bad_input(call: Call, out_dtype: Any) -> None:
-    dtype_among(out_dtype, _OUT_DTYPES, "out_dtype")
-    _general_kernel(call.arguments)._signature.specialise(call.arguments, {})
+def _checked_result(like: Any, call: Call, out_dtype: Any) -> Any:
+    """The slow way to a result, which explains bad input and needs no attribute of an array."""
+    name = dtype_among(out_dtype, _OUT_DTYPES, "out_dtype").name
+    a, _, b, *_ = arguments = call.arguments
+    if len(a.shape) != len(b.shape) or len(a.shape) not in (2, 3):
+        _general_kernel(arguments)._signature.specialise(arguments, {})
+    shape = (*a.shape[:-1], b.shape[-2])
+    if name in FP8:
+        return empty_quantized(like, shape, 1, 128, name, "f32")
+    return empty(like, shape, name)
 
 
 def _with_out_scale(arguments: Sequence[Argument]) -> list[Argument]:

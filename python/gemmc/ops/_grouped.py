@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _runtime
 from .._errors import ArgumentError
-from .._runtime import Argument, Call, bind, empty
+from .._runtime import Argument, Call, bind, empty, scratch, view_of
 from ..kernels import tiling as tables
 from ..kernels.grouped import AK, WK, WN, G, K, N, R, fp8, grouped, masked, real, scale
 from ..kernels.tiling import integer
@@ -117,6 +117,8 @@ def grouped_scaled_mm(
         _check_recipe(recipe, call.arguments, out_dtype)
         if expected_rows is not None:
             count_in("expected_rows", expected_rows, 0, sys.maxsize)
+    if call.has_dlpack:
+        a, b, group_ids, values = map(view_of, (a, b, group_ids, values))
     groups, n, k = b.shape
     if out is None:
         shape, name = (*a.shape[:-1], n), _runtime.dtype_name(out_dtype)
@@ -202,7 +204,7 @@ def _list_tiles(
     if tiling.walk != "listed":
         return None
     most = most_tiles(rows, groups, height) if counts is None else groups * cdiv(rows, height)
-    tiles, bounds = empty(a, (most + 1, _BANDED), "i32"), offsets if counts is None else counts
+    tiles, bounds = scratch(a, (most + 1, _BANDED), "i32"), offsets if counts is None else counts
     tables.tiles_from_bounds(
         bounds, rows, tiles, BM=height, COUNTED=counts is not None, num_sms=num_sms
     )
@@ -219,8 +221,8 @@ def _tiles_by_ids(
 ) -> Any:
     rows = ids.shape[0]
     counts, tiles = (
-        empty(like, (cdiv(rows, _WINDOW),), "i32"),
-        empty(like, (rows + 1, fields), "i32"),
+        scratch(like, (cdiv(rows, _WINDOW),), "i32"),
+        scratch(like, (rows + 1, fields), "i32"),
     )
     options: dict[str, Any] = {
         "BM": height,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import _runtime
 from .._errors import ArgumentError, CompileError
-from .._runtime import Argument, Device, bind, empty
+from .._runtime import Argument, Device, View, bind, empty, scratch, view_of
 from ..kernels import indexer
 from ..kernels.indexer import KEYS
 from ..lang import _target
@@ -145,14 +146,14 @@ def paged_indexer_shares(
     batch, queries = _shape(context_lens, "context_lens", 2)
     options = _checked_sharing(heads, page, num_sms)
     if batch == 0:
-        return empty(context_lens, (2, 0), "i32")
+        return scratch(context_lens, (2, 0), "i32")
     ranges, call = (None, None, context_lens, _MAX_KEYS), bind(context_lens)
     key = (call.key, options, _targets())
     if (known := _balances.get(key)) is None:
         device = _target.restricted(_runtime.device_of(call, ["context_lens"]))
         choice, count = _plan_shares(queries, *options, device)
         known = remember(_balances, key, (_load_balance(ranges, choice, device), count))
-    shares = empty(context_lens, (2, known[1]), "i32")
+    shares = scratch(context_lens, (2, known[1]), "i32")
     known[0].launch(bind(*ranges, shares), options[-1])
     return shares
 
@@ -183,12 +184,16 @@ def _plan_shares(
 
 
 def _shape(tensor: Any, name: str, rank: int) -> Sequence[int]:
-    shape = getattr(tensor, "shape", None)
+    shape: Sequence[int] | None = getattr(tensor, "shape", None)
     if shape is None:
-        raise ArgumentError(f"`{name}` must be a tensor, but is a {type(tensor).__name__}")
+        found = bind(tensor).arguments[0]
+        if found.kind != "tensor":
+            what = found.dtype if hasattr(tensor, "__dlpack__") else f"a {type(tensor).__name__}"
+            raise ArgumentError(f"`{name}` must be a tensor, but is {what}")
+        shape = found.shape
     if len(shape) != rank:
         raise ArgumentError(f"`{name}` must have {rank} dimensions, not shape {list(shape)}")
-    return shape  # type: ignore[no-any-return]
+    return shape
 
 
 def _split_pages(cache: Any, depth: int) -> tuple[Any, Any]:
@@ -196,6 +201,8 @@ def _split_pages(cache: Any, depth: int) -> tuple[Any, Any]:
     pages, page, *entry = _shape(cache, "cache", 4)
     described = bind(cache).arguments[0]
     if described.dtype != "uint8":
+        if described.kind == "other":
+            raise ArgumentError(f"`cache` must be a tensor, but is {described.dtype}")
         raise ArgumentError(f"`cache` must have dtype uint8, not {described.dtype}")
     _check_depth(depth)
     size = depth + _SCALE_BYTES
@@ -210,9 +217,16 @@ def _split_pages(cache: Any, depth: int) -> tuple[Any, Any]:
     if described.address % _SCALE_BYTES or (pages > 1 and pitch % _SCALE_BYTES):
         raise ArgumentError("each page of `cache` must start at a multiple of 4 bytes")
     is_torch = hasattr(cache, "new_empty")
-    if not is_torch and not hasattr(cache, "__array_interface__"):
-        raise ArgumentError(
-            f"`cache` must come from PyTorch or NumPy, not be a {type(cache).__name__}"
+    if not is_torch and isinstance(whole := view_of(cache), View):
+        return (
+            replace(whole, dtype="e4m3", shape=(pages, page, depth), strides=(pitch, depth, 1)),
+            replace(
+                whole,
+                address=whole.address + page * depth,
+                dtype="f32",
+                shape=(pages, page),
+                strides=(pitch // _SCALE_BYTES, 1),
+            ),
         )
     dtype = _runtime.torch_dtype if is_torch else _runtime.numpy_dtype
     flat = cache.reshape(pages, page * size)
@@ -253,7 +267,7 @@ def _run(
     if (launches := _calls.get(key)) is None:
         launches = remember(_calls, key, _prepare(kernel, operands, ranges, shares, num_sms))
     if launches.balance:
-        shares = empty(operands[0], (2, launches.shares), "i32")
+        shares = scratch(operands[0], (2, launches.shares), "i32")
         launches.balance.launch(bind(*ranges, shares), num_sms)
         call = bind(*operands, shares)
     if launches.logits:

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
-from .._runtime import bind, dtype_name, empty
+from .._runtime import bind, dtype_name, empty, scratch, view_of
 from ..kernels import routing
 from ..kernels.grouped import fp8, real, scale
 from ..kernels.pairs import down_of_pairs, swiglu_of_pairs
@@ -130,16 +130,19 @@ def moe(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
+    if call.has_dlpack:
+        layer = Layer(*map(view_of, layer))
+        x = layer.x
     key = (call.key, scale_offset, alpha, beta, limit, num_sms, _target.active.get())
     known = recall(_plans, key)
     if known is None:
         sms = check(_layer, call, num_sms)
         _check_scales(Layer(*call.arguments[:-1]), scale_offset)
         _check_activation(alpha, beta, limit)
-        for name, tensor in (("topk_ids", topk_ids), ("w2", w2)):
+        for name, tensor in (("topk_ids", layer.topk_ids), ("w2", layer.w2)):
             if 0 in tensor.shape[name == "topk_ids" :]:
                 raise ArgumentError(f"`{name}` is empty: it has shape {list(tensor.shape)}")
-        if math.prod(topk_ids.shape) >= 2**30:
+        if math.prod(layer.topk_ids.shape) >= 2**30:
             raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
     if out is None:
         out = empty(x, x.shape, dtype_name(x.dtype))
@@ -154,8 +157,8 @@ def moe(
     if known is not None:
         run(known)
         return out
-    (tokens, top), (experts, h, f) = topk_ids.shape, w2.shape
-    everywhere = None if expert_map is None else expert_map.shape[0]
+    (tokens, top), (experts, h, f) = layer.topk_ids.shape, layer.w2.shape
+    everywhere = None if expert_map is None else layer.expert_map.shape[0]
     choices = for_experts(tokens, top, experts, everywhere, h, f, sms)
     remember(_plans, key, first_that_fits("moe", choices, run))
     return out
@@ -190,28 +193,29 @@ def _check_activation(alpha: Any, beta: Any, limit: Any) -> None:
 
 def _rows(like: Any, count: int, width: int, dtype: str) -> Any:
     """Scratch rows with a pitch that TMA can take."""
-    return empty(like, (count, width), dtype, (cdiv(width, 16) * 16, 1))
+    return scratch(like, (count, width), dtype, (cdiv(width, 16) * 16, 1))
 
 
 def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[Any, Any]:
     """Values and scales, laid out so that TMA can take both."""
     pitch, blocks = cdiv(width, 16) * 16, cdiv(width, 128)
     return (
-        empty(like, (count, height, width), "e4m3", (height * pitch, pitch, 1)),
-        empty(like, (count, height, blocks), "f32", (height * blocks, 1, height)),
+        scratch(like, (count, height, width), "e4m3", (height * pitch, pitch, 1)),
+        scratch(like, (count, height, blocks), "f32", (height * blocks, 1, height)),
     )
 
 
 def launch(layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
-    count, h = out.shape
-    tokens = _rows(out, count, h, "e4m3"), empty(out, (count, cdiv(h, 128)), "f32")
+    x = layer.x
+    count, h = x.shape
+    tokens = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32")
     run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
     run(layer, tokens, out, plan, options)
 
 
 def _launch_by_pairs(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
     ids, num_sms = layer.topk_ids, options.num_sms
-    hidden = _quantised_tiles(out, math.prod(ids.shape), plan.height, layer.w2.shape[2])
+    hidden = _quantised_tiles(layer.x, math.prod(ids.shape), plan.height, layer.w2.shape[2])
     routing.quantise_tokens(layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING, num_sms=num_sms)
     swiglu_of_pairs(
         *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
@@ -227,8 +231,8 @@ def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan, options:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
     first, second, num_sms = plan.first, plan.second, options.num_sms
     places, tiles, rows = _route(layer, tokens, plan, num_sms)
-    hidden = _quantised_tiles(out, tiles.shape[0] - 1, plan.height, f)
-    results = _rows(out, pairs, h, "bf16")
+    hidden = _quantised_tiles(layer.x, tiles.shape[0] - 1, plan.height, f)
+    results = _rows(layer.x, pairs, h, "bf16")
     swiglu(
         *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
         PEERS=first.peers,
@@ -251,8 +255,8 @@ def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[
     """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
     x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
     pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
-    places, sources = empty(x, ids.shape, "i32"), empty(x, (pairs,), "i32")
-    tiles = empty(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
+    places, sources = scratch(x, ids.shape, "i32"), scratch(x, (pairs,), "i32")
+    tiles = scratch(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
     common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
     if pairs <= _FEW_PAIRS:
         routing.route_few(
@@ -264,7 +268,7 @@ def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[
         )
         return places, tiles, (*tokens, sources)
     below, firsts = (_rows(x, experts + 1, cdiv(pairs, _CHUNK), "i32") for _ in range(2))
-    ranks, offsets = empty(x, ids.shape, "i32"), empty(x, (experts + 1,), "i32")
+    ranks, offsets = scratch(x, ids.shape, "i32"), scratch(x, (experts + 1,), "i32")
     routing.count_pairs(
         *(x, *tokens, ids, layer.expert_map, below, ranks),
         CHUNK=_CHUNK,
@@ -283,7 +287,7 @@ def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[
         return places, tiles, (*tokens, sources)
     # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
     count = cdiv(pairs + height, 8) * 8
-    rows = _rows(x, count, h, "e4m3"), empty(x, (count, cdiv(h, 128)), "f32", (1, count))
+    rows = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32", (1, count))
     routing.sort_tokens(
         *(*tokens, sources, offsets, *rows), TILE=(16, 1024), schedule=_SORTING, **common
     )

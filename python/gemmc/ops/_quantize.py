@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -64,8 +65,8 @@ def quantize(
         try:
             out = empty_quantized(x, x.shape, *recipe[:4])
         except (AttributeError, TypeError, ValueError):
-            _check_input(bind(x).arguments[0])
-            raise
+            _check_input(found := bind(x).arguments[0])
+            out = empty_quantized(x, found.shape, *recipe[:4])
     values, scales = quantized_pair(out)
     call = bind(x, values, scales)
     key = (call.key, options, _targets())
@@ -117,9 +118,8 @@ _known_recipe = functools.lru_cache(maxsize=256)(_recipe)
 def _bytes_of(scales: Any) -> Any:
     if hasattr(scales, "new_empty"):
         return scales.view(_runtime.torch_dtype("i8"))
-    if not hasattr(scales, "__array_interface__"):
-        raise ArgumentError("E8M0 scales in `out` must be a PyTorch tensor or a NumPy array")
-    return scales.view("int8")
+    view = _runtime.view_of(scales)
+    return scales.view("int8") if view is scales else dataclasses.replace(view, dtype="i8")
 
 
 def _check_input(x: Argument) -> None:

@@ -51,9 +51,8 @@ def weight_gradient(
         try:
             groups = () if block_offsets is None else (max(block_offsets.shape[0] - 1, 0),)
             out = empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
-        except (AttributeError, IndexError, TypeError):
-            _explain_bad_input(bind(a, a_scale, b, b_scale, None, block_offsets))
-            raise
+        except (AttributeError, IndexError, TypeError, ValueError):
+            out = _checked_result(a, bind(a, a_scale, b, b_scale, None, block_offsets))
     call = bind(a, a_scale, b, b_scale, out, block_offsets)
     key = (call.key, accumulate, num_sms, _targets())
     try:
@@ -69,11 +68,16 @@ def weight_gradient(
     return out
 
 
-def _explain_bad_input(call: Call) -> None:
-    offsets = call.arguments[5]
+def _checked_result(like: Any, call: Call) -> Any:
+    """The slow way to a result, which explains bad input and needs no attribute of an array."""
+    a, _, b, _, _, offsets = call.arguments
+    if len(a.shape) != 2 or len(b.shape) != 2:
+        training.weight_gradient._signature.specialise(call.arguments[:5], {})
     if offsets.kind != "none" and len(offsets.shape) != 1:
-        raise ArgumentError("`block_offsets` must be a tensor of shape [G + 1]")
-    training.weight_gradient._signature.specialise(call.arguments[:5], {})
+        found = f", but is {offsets.dtype}" if offsets.kind == "other" else ""
+        raise ArgumentError(f"`block_offsets` must be a tensor of shape [G + 1]{found}")
+    groups = [max(size - 1, 0) for size in offsets.shape]
+    return empty(like, (*groups, a.shape[0], b.shape[0]), "f32")
 
 
 def _tilings(
