@@ -223,6 +223,127 @@ def test_paged_logits(device, dtype):
     assert dtype is BF16 or (result[~is_kept] == -np.inf).all()
 
 
+def test_key_scales_may_be_a_column(device):
+    q, k, scales, weights, expected = indexer_problem()
+    ranges = np.zeros(4, np.int32), np.full(4, 128, np.int32)
+
+    def logits(q, k, scales, *rest):
+        return dg.fp8_mqa_logits(q, (k, scales), *rest)
+
+    assert_exact(device(logits, q, k, scales.reshape(128, 1), weights, *ranges), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+@pytest.mark.parametrize(
+    ("lens", "by_token"), [([100, 0, 5, 64], [100, 0, 5, 64]), ([65, 0], [64, 65, 0, 0])]
+)
+def test_a_sequences_length_is_that_of_its_last_token(device, lens, by_token, dtype):
+    q, k, scales, weights, expected = indexer_problem()
+    pages = np.hstack([x.view(np.uint8).reshape(2, -1) for x in (k, scales)])
+    cache, table = pages.reshape(2, 64, 1, 36), np.int32([[0, 1]] * len(lens))
+
+    def logits(q, *inputs):
+        metadata = dg.get_paged_mqa_logits_metadata(inputs[2], 64, dg.get_num_sms())
+        is_clean = dtype is np.float32
+        return dg.fp8_fp4_paged_mqa_logits((q, None), *inputs, metadata, 128, is_clean, dtype)
+
+    queries = q.reshape(len(lens), -1, 4, 32)
+    result = device(logits, queries, cache, weights, np.int32(lens), table)
+    is_kept = np.arange(128) < np.reshape(by_token, (4, 1))
+    assert_exact(result[is_kept], expected[is_kept])
+    assert dtype is BF16 or (result[~is_kept] == -np.inf).all()
+    with pytest.raises(g.ArgumentError, match=r"`context_lens` must have shape \[\d\], not \[3\]"):
+        device(logits, queries, cache, weights, np.int32([1, 2, 3]), table)
+
+
+@pytest.mark.parametrize("is_fp8", [True, False])
+def test_the_groups_may_be_called_m_indices(device, is_fp8):
+    (operands, products), d = experts(512, 3, 64, 128, is_fp8), unwritten((512, 64), BF16)
+    function, ids = dg.m_grouped_bf16_gemm_nt_contiguous, np.full(512, 2, np.int32)
+    function = paired(dg.m_grouped_fp8_gemm_nt_contiguous) if is_fp8 else function
+    device(function, *operands, d, m_indices=ids)
+    assert_exact(d, products[2])
+    with pytest.raises(g.ArgumentError, match="another name for `grouped_layout`"):
+        device(function, *operands, d, m_indices=ids, grouped_layout=ids)
+
+
+def test_the_groups_along_k_may_be_called_ks(device):
+    (a, b), d = draw((384, 64), (384, 64)), unwritten((1, 64, 64))
+    device(dg.k_grouped_bf16_gemm_tn_contiguous, a, b, d, ks=[384], ks_tensor=np.int32([384]))
+    assert_exact(d[0], wide(a).T @ wide(b))
+
+
+def served_products():
+    """For each FP8 product: a call on `(a, a_scale, b, b_scale, d)`, and its shapes at M rows."""
+
+    def grouped(a, sa, b, sb, d, ids):
+        dg.m_grouped_fp8_gemm_nt_contiguous((a, sa), (b, sb), d, ids)
+
+    def masked(a, sa, b, sb, d, counts):
+        dg.m_grouped_fp8_gemm_nt_masked((a, sa), (b, sb), d, counts, 100)
+
+    def adding(recipe):
+        return lambda a, sa, b, sb, d: dg.fp8_gemm_nt((a, sa), (b, sb), d, d, recipe)
+
+    def dense(m):
+        return (*Problem.draw(m, 64, 384), np.ones((m, 64), BF16))
+
+    def gradient(m):
+        x, y = Problem.draw(m, 1, 384), Problem.draw(64, 1, 384)
+        return x.a, x.a_scale, y.a, y.a_scale, np.ones((m, 64), np.float32)
+
+    def contiguous(m):
+        return (*experts(m, 2, 64, 384, True)[0], np.ones((m, 64), BF16), np.ones(m, np.int32))
+
+    def by_counts(m):
+        a, sa, b, sb, d, _ = contiguous(m)
+        return *(np.stack([x] * 2) for x in (a, sa)), b, sb, np.stack([d] * 2), np.int32([m, 3])
+
+    def heads(m):
+        a, sa, b, sb, d, _ = contiguous(m)
+        return *(np.stack([x] * 2, 1) for x in (a, sa)), b, sb, np.stack([d] * 2, 1)
+
+    def skipping(*operands):
+        paired(dg.fp8_gemm_nt_skip_head_mid)(*operands, (32, 0, 32))
+
+    return {
+        "dense": (paired(dg.fp8_gemm_nt), dense),
+        "adding": (adding(None), dense),
+        "gradient": (adding((1, 1, 128)), gradient),
+        "contiguous": (grouped, contiguous),
+        "masked": (masked, by_counts),
+        "einsum": (paired(lambda *rest: dg.fp8_einsum("bhr,hdr->bhd", *rest)), heads),
+        "skip_head_mid": (skipping, dense),
+    }
+
+
+@pytest.mark.parametrize("name", served_products())
+def test_a_warm_up_covers_column_major_scales(device, name, monkeypatch):
+    product, operands = served_products()[name]
+
+    def serve(a, a_scale, b, b_scale, *rest):
+        if name == "einsum":
+            a_scale = dg.get_mn_major_tma_aligned_tensor(a_scale.swapaxes(0, 1)).swapaxes(0, 1)
+        else:
+            a_scale = dg.get_mn_major_tma_aligned_tensor(a_scale)
+        if name == "gradient":
+            b_scale = dg.get_mn_major_tma_aligned_tensor(b_scale)
+        product(a, a_scale, b, b_scale, *rest)
+
+    warm, served = operands(133), operands(133)
+    dg.set_compile_mode(1)
+    try:
+        device(product, *warm)
+    finally:
+        dg.set_compile_mode(0)
+    monkeypatch.setattr(g.Kernel, "_trace", lambda *_: pytest.fail("serving compiled a kernel"))
+    device(serve, *served)
+    assert_exact(warm[4], wide(served[4]))
+    if name in ("contiguous", "masked"):
+        # The count of rows, and so the scales' pitch, is not compiled in.
+        device(serve, *operands(140))
+
+
 def test_empty_problems(device):
     a, b, d = draw((0, 64), (2, 64, 64), (0, 64))
     device(dg.m_grouped_bf16_gemm_nt_contiguous, a, b, d, np.int32([0, 0]), use_psum_layout=True)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from dsl_support import BF16, E4M3, Problem, dequantised, on_emulator, powers_of_two
+from runtime_support import Exported
 
 import gemmc as g
 from gemmc import deep_gemm as dg
@@ -103,6 +104,67 @@ def test_packed_layouts(host):
     assert packed.tolist() == [[1, 6], [0x05040302, 0x0A090807]]
 
 
+def test_former_spellings_of_the_layouts():
+    scales, transform = np.ones((2, 6), np.float32), dg.transform_sf_into_required_layout
+    assert transform(scales, 200, 700, (1, 128, 128)) is scales
+    assert transform(scales, 2, 700, recipe_ab=(1, 128), is_sfa=False).strides == (4, 16)
+    pack = dg.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
+    assert pack(scales, np.int32([256]), [256], 128).shape == (1, 6)
+
+
+UTILITIES = {
+    "per_token": lambda x: dg.per_token_cast_to_fp8(x, False),
+    "packed": lambda x: dg.per_token_cast_to_fp8(x, True, gran_k=64, use_packed_ue8m0=True),
+    "per_channel": lambda x: dg.per_channel_cast_to_fp8(x, True),
+    "per_block": lambda x: dg.per_block_cast_to_fp8(x, False),
+    "per_custom_dims": lambda x: dg.per_custom_dims_cast_to_fp8(x, (0,), False),
+    "unpack": lambda x: (dg.unpack_ue8m0_from_int(dg.pack_ue8m0_to_int(dg.ceil_to_ue8m0(x))),),
+    "aligned": lambda x: (dg.get_mn_major_tma_aligned_tensor(x),),
+    "aligned_packed": lambda x: (dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(x),),
+    "transform": lambda x: (
+        dg.transform_sf_into_required_layout(x, x.shape[0], 200 * 128, (1, 128, 128), is_sfa=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", UTILITIES)
+def test_pytorch_can_trace_the_utilities(name, place):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    utility = UTILITIES[name]
+    compiled = torch.compile(utility, fullgraph=True, backend="aot_eager")
+    # The second size makes the rows symbolic.
+    for rows in (5, 130):
+        x = torch.randn(rows, 200, device=place)
+        for eager, traced, meta in zip(utility(x), compiled(x), utility(x.to("meta")), strict=True):
+            assert len({(y.shape, y.stride(), y.dtype) for y in (eager, traced, meta)}) == 1
+            assert torch.equal(eager.double(), traced.double())
+
+
+def test_a_traced_packing_still_checks_its_scales():
+    torch = pytest.importorskip("torch")
+    pack = torch.compile(dg.pack_ue8m0_to_int, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="powers of two"):
+        pack(torch.full((4,), 3.0))
+
+
+def test_a_product_says_why_it_cannot_use_an_array():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(64, 64, dtype=torch.bfloat16)
+    for arguments, name in ((x, x.to("meta"), x), "b"), ((x, x, x, x.to("meta")), "c"):
+        with pytest.raises(g.ArgumentError, match=f"`{name}` must be a tensor.*cannot be used"):
+            on_emulator(dg.bf16_gemm_nt, *arguments)
+    with pytest.raises(g.ArgumentError, match="`d` must come from PyTorch or NumPy"):
+        on_emulator(dg.bf16_gemm_nt, x, x, Exported(x))
+
+
+@pytest.mark.parametrize("module", [dg, dg.utils, dg.utils.layout, dg.utils.math, g.ops])
+def test_all_lists_exactly_the_public_names(module):
+    public = {name for name in vars(module) if not name.startswith("_")}
+    assert sorted(module.__all__) == sorted(public)
+
+
 def test_the_limit_on_sms_reaches_the_ops(monkeypatch):
     limits, (a, a_scale, b, b_scale) = [], Problem.draw(5, 64, 256)
     monkeypatch.setattr(g.ops, "scaled_mm", lambda *_, **options: limits.append(options["num_sms"]))
@@ -149,6 +211,10 @@ FP8 = X.astype(E4M3), np.ones((256, 2), np.float32)
         (lambda: dg.fp8_gemm_nt((FP8[0], FP8[1].view(np.int32)), FP8, X), "UE8M0 scales in `a`"),
         (lambda: dg.fp8_gemm_nt(FP8, FP8, X, recipe=(128, 128, 128)), "recipe"),
         (lambda: dg.m_grouped_fp8_gemm_nt_masked(FP8, FP8, X, X, 1, (1, 1, 128)), "recipe"),
+        (
+            lambda: dg.fp8_m_grouped_gemm_nt_masked(FP8, FP8, X, X, 1, enable_overlap=True),
+            "enable_overlap",
+        ),
         (lambda: dg.fp8_fp4_mqa_logits(FP8, FP8, X, X, X), "FP4 queries"),
         (lambda: dg.get_paged_mqa_logits_metadata(X, 64, 132, indices=X), "indices"),
         (lambda: dg.einsum("ij,jk->ik", X, X, X), "ij,jk->ik"),

@@ -4,9 +4,6 @@ To make `import deep_gemm` give this package, start the program with
 `PYTHONPATH="$(python -m gemmc.deep_gemm)"`.
 """
 
-# Every name imported here is public.
-# ruff: noqa: F401
-
 from . import utils
 from ._attention import (
     fp8_fp4_mqa_logits,
@@ -50,8 +47,8 @@ from ._settings import (
     set_pdl,
     set_tc_util,
 )
+from .utils._layouts import transform_sf_into_required_layout
 from .utils.layout import *  # noqa: F403
-from .utils.layout import transform_sf_into_required_layout
 from .utils.math import *  # noqa: F403
 
 # Of the interface, which engines compare. gemmc's own is `gemmc.__version__`.
@@ -82,3 +79,54 @@ _NOT_OFFERED = {
 globals().update(
     {name: _not_offered(name, why) for why, names in _NOT_OFFERED.items() for name in names}
 )
+
+__all__ = [
+    "bf16_gemm_nn",
+    "bf16_gemm_nt",
+    "bf16_gemm_tn",
+    "bf16_gemm_tt",
+    "bf16_m_grouped_gemm_nt_masked",
+    "einsum",
+    "fp8_einsum",
+    "fp8_fp4_gemm_nn",
+    "fp8_fp4_gemm_nt",
+    "fp8_fp4_gemm_tn",
+    "fp8_fp4_gemm_tt",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_gemm_nn",
+    "fp8_gemm_nt",
+    "fp8_gemm_nt_skip_head_mid",
+    "fp8_gemm_tn",
+    "fp8_gemm_tt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_compile_mode",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+    "get_pdl",
+    "get_tc_util",
+    "k_grouped_bf16_gemm_tn_contiguous",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "set_block_size_multiple_of",
+    "set_compile_mode",
+    "set_ignore_compile_dims",
+    "set_num_sms",
+    "set_pdl",
+    "set_tc_util",
+    "transform_sf_into_required_layout",
+    "utils",
+]
+__all__ += utils.layout.__all__
+__all__ += utils.math.__all__
+__all__ += [name for names in _NOT_OFFERED.values() for name in names]

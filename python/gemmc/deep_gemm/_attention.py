@@ -11,8 +11,9 @@ from ..lang._schedule import count_in
 from ..lang._sizes import cdiv
 from ..ops._options import dtype_among
 from . import _kernels
-from ._checks import BLACKWELL, FP4, expect, pair, refuse, tensor
+from ._checks import BLACKWELL, FP4, expect, is_torch, pair, refuse, tensor
 from ._settings import settings
+from .utils._libraries import library_of
 
 # Engines' top-k kernels may count on rows that are as aligned as DeepGEMM's.
 _ROW_BYTES = 1024
@@ -29,6 +30,18 @@ def _queries(q: Any) -> Any:
     if scales is not None:
         refuse("FP4 queries, which a scale in `q` selects", FP4)
     return values
+
+
+def _lens_by_token(context_lens: Any, batch: int, tokens: int) -> Any:
+    """`[B, Q]`. A length for each sequence is that of its last token, which sees the others."""
+    if len(tensor(context_lens, "context_lens", 1, 2).shape) == 2:
+        return context_lens
+    expect(context_lens, "context_lens", [batch], "i32")
+    if tokens == 1:
+        return context_lens[:, None]
+    library = library_of(context_lens)
+    place = {"device": context_lens.device} if is_torch(context_lens) else {}
+    return context_lens[:, None] + library.arange(1 - tokens, 1, dtype=library.int32, **place)
 
 
 def _repacked(logits: Any, starts: Any, ends: Any, columns: int, dtype: str) -> Any:
@@ -59,6 +72,8 @@ def fp8_fp4_mqa_logits(
     if width and clean_logits:
         raise ArgumentError("`max_seqlen_k` needs `clean_logits=False`")
     keys = tensor(k, "kv[0]", 2).shape[0]
+    if getattr(k_scale, "shape", None) == (keys, 1):
+        k_scale = k_scale[:, 0]
     logits = _empty_logits(values, tensor(values, "q", 3).shape[0], keys, "f32")
     options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
     ops.indexer_logits(values, k, k_scale, weights, starts, ends, **options)
@@ -79,7 +94,7 @@ def get_paged_mqa_logits_metadata(
     """
     if indices is not None:
         refuse("`indices`", BLACKWELL)
-    expect(context_lens, "context_lens", tensor(context_lens, "context_lens", 2).shape, "i32")
+    expect(context_lens, "context_lens", tensor(context_lens, "context_lens", 1, 2).shape, "i32")
     count_in("block_kv", block_kv, 1, 256)
     metadata = _runtime.empty(context_lens, (count_in("num_sms", num_sms, 1, 2**16) + 1, 2), "i32")
     metadata[...] = 0
@@ -98,13 +113,17 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: Any = f32,
     indices: Any = None,
 ) -> Any:
-    """`gemmc.ops.paged_indexer_logits`, for `q` as `(values, None)`."""
+    """`gemmc.ops.paged_indexer_logits`, for `q` as `(values, None)`.
+
+    `context_lens` is `[B, Q]`, or `[B]` with the keys of each sequence's last token.
+    """
     if indices is not None:
         refuse("`indices`", BLACKWELL)
     values = _queries(q)
     dtype = dtype_among(logits_dtype, ("f32", "bf16"), "logits_dtype").name
     columns = count_in("max_context_len", max_context_len, 0, _MAX_KEYS)
     batch, tokens = tensor(values, "q", 4).shape[:2]
+    context_lens = _lens_by_token(context_lens, batch, tokens)
     logits = _empty_logits(values, batch * tokens, columns, "f32")
     options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
     ops.paged_indexer_logits(values, kv_cache, weights, context_lens, block_table, **options)

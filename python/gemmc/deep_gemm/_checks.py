@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
-from .._arrays import any_dtype_name
+from .._arrays import PLAN_NAMES, any_dtype_name
 from .._errors import ArgumentError, Error
-from .._runtime import Argument, bind
+from .._runtime import bind
+from ..lang._schedule import count_in
 from ..ops._matmul import BLOCK
 
 FP4 = "Hopper's tensor cores have no FP4"
 BLACKWELL = "DeepGEMM has it only on Blackwell"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _NotOfferedError(Error, NotImplementedError):
@@ -34,16 +39,51 @@ def not_offered(name: str, why: str) -> Callable[..., NoReturn]:
     return function
 
 
-def tensor(value: Any, name: str, *ranks: int) -> Argument:
-    described = bind(value).arguments[0]
-    if described.kind != "tensor":
-        raise ArgumentError(f"`{name}` must be a tensor, but is a {type(value).__name__}")
-    if ranks and len(described.shape) not in ranks:
+def formerly(**names: str) -> Callable[[_Function], _Function]:
+    """Also takes keywords by their names in earlier DeepGEMMs, given as `former="present"`."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def renaming(*arguments: Any, **keywords: Any) -> Any:
+            for former, present in names.items():
+                if (value := keywords.pop(former, None)) is None:
+                    continue
+                if keywords.get(present) is not None:
+                    raise ArgumentError(f"`{former}` is another name for `{present}`; give one")
+                keywords[present] = value
+            return function(*arguments, **keywords)
+
+        return cast(_Function, renaming)
+
+    return decorate
+
+
+class Described(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def is_torch(value: Any) -> bool:
+    return hasattr(value, "new_empty")
+
+
+def tensor(value: Any, name: str, *ranks: int) -> Described:
+    """Reads no address, so that it also takes meta tensors and those of a tracer."""
+    if not is_torch(value):
+        numpy = sys.modules.get("numpy")
+        if numpy is None or not isinstance(value, numpy.ndarray):
+            found = "None" if value is None else f"a {type(value).__name__}"
+            if hasattr(value, "__dlpack__"):
+                raise ArgumentError(
+                    f"`{name}` must come from PyTorch or NumPy, but is {found}; "
+                    "gemmc.ops takes other frameworks' arrays"
+                )
+            raise ArgumentError(f"`{name}` must be a tensor, but is {found}")
+    shape, dtype = tuple(value.shape), str(value.dtype).split(".")[-1]
+    if ranks and len(shape) not in ranks:
         wanted = " or ".join(map(str, ranks))
-        raise ArgumentError(
-            f"`{name}` must have {wanted} dimensions, not shape {list(described.shape)}"
-        )
-    return described
+        raise ArgumentError(f"`{name}` must have {wanted} dimensions, not shape {list(shape)}")
+    return Described(shape, PLAN_NAMES.get(dtype, dtype))
 
 
 def expect(value: Any, name: str, shape: Sequence[int], *dtypes: str) -> None:
@@ -118,13 +158,27 @@ def require_usual_block(block: tuple[int, int]) -> None:
         )
 
 
+def bounds_of(ks_cpu: Any, grouped_layout: Any, use_psum_layout: bool) -> list[int]:
+    """Where each group starts along K, and then the end."""
+    if use_psum_layout:
+        refuse("`use_psum_layout` along K", BLACKWELL)
+    if not isinstance(ks_cpu, Sequence):
+        raise ArgumentError(f"`ks_cpu` must be a list of each group's K, not {ks_cpu!r}")
+    expect(grouped_layout, "grouped_layout", [len(ks_cpu)], "i32")
+    sizes = (count_in("ks_cpu", k, 0, 2**31 - 1) for k in ks_cpu)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
 def with_addend(product: Callable[[bool], Any], c: Any, d: Any) -> None:
     """Leaves `c + product` in `d`. `product(accumulate)` writes `d`, or adds to it."""
     if c is None or c is d:
         product(c is d)
         return
-    addend, result = tensor(c, "c"), tensor(d, "d")
-    expect(c, "c", result.shape, result.dtype)
+    expect(c, "c", *tensor(d, "d"))
+    addend, result = bind(c, d).arguments
+    for name, found in (("c", addend), ("d", result)):
+        if found.kind != "tensor":
+            raise ArgumentError(f"`{name}` must be a tensor, but is {found.dtype}")
     if addend.device != result.device:
         raise ArgumentError("`c` and `d` must be on one device")
     is_same = addend.address == result.address

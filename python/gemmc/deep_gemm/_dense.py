@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import ops
@@ -23,6 +23,7 @@ from ._checks import (
 )
 from ._launch import bf16_tilings, height_for, launch
 from ._settings import settings
+from ._warm_up import layouts_to_run, warm_up
 
 _RESULTS = ("bf16", "f32")
 
@@ -57,13 +58,16 @@ def _fp8_gemm(layout: str, usual_dims: str) -> Callable[..., None]:
         if d is None:
             raise ArgumentError("`d` must be a tensor, but is None")
 
-        def product(accumulate: bool) -> None:
+        def product(adds: bool, inputs: Sequence[Any] = operands, out: Any = d) -> None:
             if is_gradient:
-                ops.weight_gradient(*operands, out=d, accumulate=accumulate, num_sms=sms)
+                ops.weight_gradient(*inputs, out=out, accumulate=adds, num_sms=sms)
             else:
-                ops.scaled_mm(*operands, block=block, out=d, accumulate=accumulate, num_sms=sms)
+                ops.scaled_mm(*inputs, block=block, out=out, accumulate=adds, num_sms=sms)
 
-        with_addend(product, c, d)
+        if settings.compile_mode:
+            warm_up(product, operands, d, c, block)
+        else:
+            with_addend(product, c, d)
 
     gemm.__name__ = gemm.__qualname__ = f"fp8_fp4_gemm_{layout}"
     return gemm
@@ -141,5 +145,5 @@ def fp8_gemm_nt_skip_head_mid(
         yield Tiling({"BM": 64, "BN": min(width, 16)}, Schedule())
 
     if m and n:
-        operands = (x, x_scale, w, w_scale, d)
-        launch(_kernels.skip_head_mid, operands, tilings, SPLITS=(left, mid, right))
+        for inputs in layouts_to_run((x, x_scale, w, w_scale)):
+            launch(_kernels.skip_head_mid, (*inputs, d), tilings, SPLITS=(left, mid, right))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .. import _runtime, ops
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
 from ..ops._fitting import Tiling, usable_sms
+from ..ops._matmul import BLOCK
 from . import _kernels
 from ._checks import block_of, expect, operand, refuse, tensor, transposed, with_addend
 from ._launch import launch
 from ._settings import settings
+from ._warm_up import warm_up
 
 _PROJECT, _PROJECT_BACK, _SUM = "bhr,hdr->bhd", "bhd,hdr->bhr", "bmk,bnk->mn"
 _SUM_TILINGS = (
@@ -39,10 +42,17 @@ def _sum_batch(a: Any, b: Any, d: Any, accumulate: bool) -> None:
         _kernels.add_parts(sums, d, ACCUMULATE=accumulate, num_sms=settings.num_sms)
 
 
-def _project(operands: tuple[Any, ...], d: Any, c: Any, **options: Any) -> None:
+def _project(operands: tuple[Any, ...], d: Any, c: Any, block: tuple[int, int] = BLOCK) -> None:
     # Like DeepGEMM, this never splits K, so a token's bits do not depend on the batch.
-    options |= {"out": _by_head(d, "d"), "batch_invariant": True, "num_sms": settings.num_sms}
-    with_addend(lambda adds: ops.scaled_mm(*operands, accumulate=adds, **options), c, d)
+    options: dict[str, Any] = {"block": block, "batch_invariant": True, "num_sms": settings.num_sms}
+
+    def product(adds: bool, inputs: Sequence[Any] = operands, out: Any = d) -> None:
+        ops.scaled_mm(*inputs, out=_by_head(out, "d"), accumulate=adds, **options)
+
+    if settings.compile_mode and operands[1] is not None:
+        warm_up(product, operands, d, c, block)
+    else:
+        with_addend(product, c, d)
 
 
 def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool = False) -> None:
@@ -66,4 +76,4 @@ def fp8_einsum(
         refuse(f"the FP8 einsum {expr!r}", f"on Hopper DeepGEMM has only {_PROJECT!r}")
     values, scales = operand(a, "a")
     operands = (_by_head(values, "a[0]"), _by_head(scales, "a[1]"), *operand(b, "b"))
-    _project(operands, d, c, block=block_of(recipe))
+    _project(operands, d, c, block_of(recipe))

@@ -9,21 +9,11 @@ from typing import Any
 
 from .. import ops
 from .._errors import ArgumentError
-from ..lang._schedule import count_in
-from ._checks import BLACKWELL, block_of, expect, operand, refuse, tensor, with_addend
+from ._checks import block_of, bounds_of, expect, formerly, operand, refuse, tensor, with_addend
 from ._dense import bf16_any_depth
 from ._settings import settings
 
-
-def bounds_of(ks_cpu: Any, grouped_layout: Any, use_psum_layout: bool) -> list[int]:
-    """Where each group starts along K, and then the end."""
-    if use_psum_layout:
-        refuse("`use_psum_layout` along K", BLACKWELL)
-    if not isinstance(ks_cpu, Sequence):
-        raise ArgumentError(f"`ks_cpu` must be a list of each group's K, not {ks_cpu!r}")
-    expect(grouped_layout, "grouped_layout", [len(ks_cpu)], "i32")
-    sizes = (count_in("ks_cpu", k, 0, 2**31 - 1) for k in ks_cpu)
-    return list(itertools.accumulate(sizes, initial=0))
+_with_former_names = formerly(ks="ks_cpu", ks_tensor="grouped_layout")
 
 
 def _result_sizes(d: Any, bounds: Sequence[int]) -> tuple[int, int]:
@@ -39,6 +29,7 @@ def _flat(values: Any, name: str, count: int) -> Any:
     return values.reshape(-1)
 
 
+@_with_former_names
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Any,
     b: Any,
@@ -84,6 +75,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     with_addend(product, c, d)
 
 
+@_with_former_names
 def k_grouped_bf16_gemm_tn_contiguous(
     a: Any,
     b: Any,

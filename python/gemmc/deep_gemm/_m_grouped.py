@@ -14,12 +14,23 @@ from ..lang._schedule import count_in
 from ..lang._sizes import cdiv
 from ..ops._grouped import _tiles_by_ids
 from . import _kernels
-from ._checks import block_of, expect, operand, require_usual_block, tensor, transposed
+from ._checks import (
+    block_of,
+    expect,
+    formerly,
+    operand,
+    refuse,
+    require_usual_block,
+    tensor,
+    transposed,
+)
 from ._launch import bf16_tilings, height_for, launch
 from ._settings import settings
+from ._warm_up import layouts_to_run
 
 # Groups are often this much larger than expected.
 _MARGIN = 1.3
+_with_former_names = formerly(m_indices="grouped_layout")
 
 
 def _contiguous(
@@ -43,6 +54,7 @@ def _contiguous(
         _kernels.zero_padding(ids, d, num_sms=sms)
 
 
+@_with_former_names
 def m_grouped_fp8_fp4_gemm_nt_contiguous(
     a: Any,
     b: Any,
@@ -66,7 +78,8 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
 
     def product(ids: Any) -> None:
         rows, sms = expected_m_for_psum_layout, settings.num_sms
-        ops.grouped_scaled_mm(*operands, group_ids=ids, expected_rows=rows, out=d, num_sms=sms)
+        for inputs in layouts_to_run(operands):
+            ops.grouped_scaled_mm(*inputs, group_ids=ids, expected_rows=rows, out=d, num_sms=sms)
 
     groups = tensor(operands[2], "b[0]", 3).shape[0]
     _contiguous(product, groups, d, grouped_layout, use_psum_layout, ensure_zero_padding)
@@ -83,13 +96,25 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     recipe_b: Any = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: Any = None,
 ) -> None:
-    """`d[i] = a[i] @ b[i].T`, in the first `masked_m[i]` rows."""
+    """`d[i] = a[i] @ b[i].T`, in the first `masked_m[i]` rows.
+
+    The last three arguments belong to SGLang's fork of DeepGEMM.
+    """
+    if enable_overlap:
+        refuse("`enable_overlap`", "its kernels do not signal each finished tile")
     operands, sms = (*operand(a, "a"), *operand(b, "b")), settings.num_sms
     require_usual_block(block_of(recipe, recipe_a, recipe_b))
     if d is None or masked_m is None:
         raise ArgumentError("`d` and `masked_m` must be tensors, not None")
-    ops.grouped_scaled_mm(*operands, counts=masked_m, expected_rows=expected_m, out=d, num_sms=sms)
+    for inputs in layouts_to_run(operands):
+        ops.grouped_scaled_mm(
+            *inputs, counts=masked_m, expected_rows=expected_m, out=d, num_sms=sms
+        )
 
 
 def _bf16_sizes(a: Any, b: Any, d: Any, *, masked: bool) -> tuple[int, int, int]:
@@ -102,6 +127,7 @@ def _bf16_sizes(a: Any, b: Any, d: Any, *, masked: bool) -> tuple[int, int, int]
     return groups, rows, n
 
 
+@_with_former_names
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Any,
     b: Any,

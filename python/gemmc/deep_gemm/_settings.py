@@ -73,7 +73,7 @@ def get_pdl() -> bool:
 
 
 def set_compile_mode(mode: int) -> None:
-    """Only recorded. SGLang sets 1 while it warms up; calls then compile, and also run."""
+    """SGLang sets 1 to warm up. FP8 products then also run with their scales laid out to serve."""
     settings.compile_mode = count_in("mode", mode, 0, 1)
 
 

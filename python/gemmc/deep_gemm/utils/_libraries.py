@@ -1,34 +1,60 @@
-"""The little that PyTorch and NumPy spell differently."""
+"""The little that PyTorch and NumPy spell differently. PyTorch's tracers can follow all of it."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ..._arrays import LIBRARY_NAMES, empty, numpy_dtype
 from ..._errors import ArgumentError
+from .._checks import is_torch, tensor
 
 
 def library_of(x: Any) -> Any:
-    for name, kind in (("torch", "Tensor"), ("numpy", "ndarray")):
-        library = sys.modules.get(name)
-        if library and isinstance(x, getattr(library, kind)):
-            return library
-    raise ArgumentError(f"expected a PyTorch tensor or a NumPy array, not a {type(x).__name__}")
+    tensor(x, "x")
+    if is_torch(x):
+        import torch
+
+        return torch
+    import numpy
+
+    return numpy
+
+
+def strides_of(x: Any) -> tuple[float, ...]:
+    """In elements."""
+    return x.stride() if is_torch(x) else tuple(step / x.itemsize for step in x.strides)
+
+
+def _element(like: Any, dtype: str) -> Any:
+    return getattr(library_of(like), LIBRARY_NAMES[dtype]) if is_torch(like) else numpy_dtype(dtype)
+
+
+def allocated(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    # `empty` fills a table of dtypes, on which a traced graph would then depend.
+    if is_torch(like):
+        return like.new_empty(shape, dtype=_element(like, dtype))
+    return empty(like, shape, dtype)
 
 
 def converted(x: Any, dtype: str) -> Any:
-    library = library_of(x)
-    if library.__name__ == "torch":
-        return x.to(getattr(library, LIBRARY_NAMES[dtype]))
-    return x.astype(numpy_dtype(dtype), copy=False)
+    element = _element(x, dtype)
+    return x.to(element) if is_torch(x) else x.astype(element, copy=False)
 
 
 def padded(x: Any, shape: Sequence[int], dtype: str) -> Any:
     """A row-major copy of `x`, which zeros extend to `shape`."""
-    result = empty(x, shape, dtype)
+    result = allocated(x, shape, dtype)
     if tuple(shape) != tuple(x.shape):
         result[...] = 0
-    result[tuple(map(slice, x.shape))] = x
+    result[tuple(slice(size) for size in x.shape)] = x
     return result
+
+
+def require(holds: Any, message: str) -> None:
+    """Checks a condition on data. Where there is none yet, the graph checks it when it runs."""
+    library = library_of(holds) if is_torch(holds) else None
+    if library is not None and (library.compiler.is_compiling() or holds.is_meta):
+        library._assert_async(holds, message)
+    elif not holds:
+        raise ArgumentError(message)
