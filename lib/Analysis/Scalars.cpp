@@ -140,13 +140,25 @@ bool gemmc::isClusterRank(Operation *op, int64_t axis) {
   return rank && int64_t(rank.getAxis()) == axis;
 }
 
+/// `value` as a base, which is null for a constant, plus a constant. A sum that may wrap is a base.
+static std::pair<Value, int64_t> splitOffset(Value value) {
+  if (std::optional<int64_t> constant = getConstantIntValue(value))
+    return {nullptr, *constant};
+  auto sum = value.getDefiningOp<arith::AddIOp>();
+  std::optional<int64_t> added = sum ? getConstantIntValue(sum.getRhs()) : std::nullopt;
+  if (!added || !sum.hasNoSignedWrap())
+    return {value, 0};
+  auto [base, offset] = splitOffset(sum.getLhs());
+  return {base, offset + *added};
+}
+
 std::optional<int64_t> gemmc::getTripCount(scf::ForOp loop) {
-  std::optional<int64_t> low = getConstantIntValue(loop.getLowerBound());
-  std::optional<int64_t> high = getConstantIntValue(loop.getUpperBound());
+  auto [lowBase, low] = splitOffset(loop.getLowerBound());
+  auto [highBase, high] = splitOffset(loop.getUpperBound());
   std::optional<int64_t> step = getConstantIntValue(loop.getStep());
-  if (!low || !high || !step || *step <= 0)
+  if (lowBase != highBase || !step || *step <= 0)
     return std::nullopt;
-  return *high <= *low ? 0 : llvm::divideCeil(*high - *low, *step);
+  return high <= low ? 0 : llvm::divideCeil(high - low, *step);
 }
 
 /// Dynamic sizes count, as the launch plan refuses an empty view when there is work.

@@ -46,15 +46,12 @@ void KernelLowering::initializeBarriers() {
   });
   if (llvm::all_of(memory.allocations, [](const Allocation &each) { return each.barriers == 0; }))
     return;
+  // Given an address for each lane, ptxas makes a loop with a fence in every trip.
   gpu.when(gpu.integer(warp).equals(0), [&] {
-    for (const Allocation &allocation : memory.allocations) {
-      if (auto ring = dyn_cast<RingOp>(allocation.owner))
-        initialize(ring);
-      else if (allocation.barriers > 0)
-        gpu.when(gpu.integer(lane) < allocation.barriers,
-                 [&] { gpu.initBarrier(getBarrier(allocation.owner, gpu.integer(lane)), 1); });
-    }
-    gpu.fenceBarrierInit();
+    gpu.when(gpu.elect(), [&] {
+      llvm::for_each(memory.allocations, [&](const Allocation &each) { initialize(each); });
+      gpu.fenceBarrierInit();
+    });
   });
   gpu.syncCta();
 }
@@ -111,6 +108,7 @@ void KernelLowering::lowerRoles() {
 void KernelLowering::lowerRole(RoleOp op) {
   role = op;
   cursors.clear();
+  isWaitOwed = nullptr;
   gpu.setLoc(op.getLoc());
   auto runBody = [&] {
     startTimeline();
@@ -195,6 +193,27 @@ void KernelLowering::lower(scf::IfOp op) {
                 [&] { return branch(op.getElseRegion()); }));
 }
 
+/// ptxas moves a wait to the top of its block, above the arithmetic that could have run meanwhile.
+/// The thread that feeds TMA therefore waits under a branch, just before its next access.
+void KernelLowering::lower(GridWaitOp) {
+  if (role.getThreads() == 1) {
+    isWaitOwed = isWaitOwed ? isWaitOwed : makeVariable(gpu.getI1Type(), /*zeroed=*/true);
+    LLVM::StoreOp::create(gpu, gpu.integer(1, /*bits=*/1), isWaitOwed);
+    return;
+  }
+  gpu.waitForPreviousGrid();
+  if (role.isConsumer() && schedule.launchAfterWait == true)
+    gpu.launchDependents();
+}
+
+void KernelLowering::waitIfOwed() {
+  if (!isWaitOwed)
+    return;
+  gpu.when(LLVM::LoadOp::create(gpu, gpu.getI1Type(), isWaitOwed),
+           [&] { gpu.waitForPreviousGrid(); });
+  LLVM::StoreOp::create(gpu, gpu.integer(0, /*bits=*/1), isWaitOwed);
+}
+
 int64_t KernelLowering::getClusterStride(int64_t axis) const {
   return computeStrides(schedule.getClusterShape())[axis];
 }
@@ -245,6 +264,10 @@ void KernelLowering::lowerOperation(Operation *op) {
     return;
   if (isForwarder && lowerInForwarder(op))
     return;
+  // A TMA copy finds its coordinates first, unless it must load them.
+  auto copy = dyn_cast<CopyOp>(op);
+  if (copy ? !copy.usesTma() || copy.getAccess().isGather() : isa<tile::LoadOp, tile::StoreOp>(op))
+    waitIfOwed();
   auto give = [&](Value value) {
     int64_t count = std::max<int64_t>(getRegisterCount(op->getResult(0).getType()), 1);
     define(op->getResult(0), Registers(count, value));
@@ -252,7 +275,7 @@ void KernelLowering::lowerOperation(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case<scf::ForOp, scf::IfOp, tile::IotaOp, tile::LoadOp, tile::StoreOp, WarpReduceOp, ReadOp,
             ShareOp, CopyOp, PrefetchOp, StagedStoreOp, AcquireOp, PublishOp, WaitOp, ReleaseOp,
-            DrainOp, FieldOp, OwnsSumOp, ClusterSumOp, MmaStartOp, MmaAwaitOp, MmaRetireOp>(
+            DrainOp, GridWaitOp, FieldOp, OwnsSumOp, ClusterSumOp, MmaStartOp, MmaAwaitOp, MmaRetireOp>(
           [&](auto own) { lower(own); })
       .Case<tile::BroadcastOp, tile::ReshapeOp, tile::TransposeOp, tile::SliceOp, tile::ConcatOp>(
           [&](Operation *) { lowerRearrangement(op); })
@@ -262,11 +285,6 @@ void KernelLowering::lowerOperation(Operation *op) {
       .Case([&](ClusterIdOp) { give(gpu.integer(cta) / schedule.getClusterSize()); })
       .Case([&](ClusterCountOp) { give(gpu.ctaCount() / schedule.getClusterSize()); })
       .Case([&](ClusterRankOp rank) { give(getClusterRank(rank.getAxis())); })
-      .Case([&](GridWaitOp) {
-        gpu.waitForPreviousGrid();
-        if (role.isConsumer() && schedule.launchAfterWait == true)
-          gpu.launchDependents();
-      })
       .Case<RoleOp, RingOp, StagingOp, TensorMapOp, GridOp, tile::RequireOp, scf::YieldOp,
             func::ReturnOp>([](Operation *) {})
       .Default([&](Operation *) { lowerElementwise(op); });

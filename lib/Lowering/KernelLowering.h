@@ -52,6 +52,9 @@ private:
   void lowerOperation(Operation *op);
   void lower(scf::ForOp op);
   void lower(scf::IfOp op);
+  void lower(pipe::GridWaitOp op);
+  /// Must precede each access to global memory in a role of one thread.
+  void waitIfOwed();
   Registers flatten(ValueRange values);
   void defineAll(ValueRange values, ValueRange flat);
   Registers get(Value value);
@@ -140,7 +143,7 @@ private:
   void lower(pipe::StagedStoreOp op);
 
   // Rings.cpp: barriers.
-  void initialize(pipe::RingOp ring);
+  void initialize(const Allocation &allocation);
   Int getFullBarrier(pipe::RingOp ring, Int slot) { return getBarrier(ring, slot); }
   Int getEmptyBarrier(pipe::RingOp ring, Int slot) {
     return getBarrier(ring, slot + int64_t(*ring.getDepth()));
@@ -198,6 +201,8 @@ private:
   DenseMap<Operation *, Cursor> cursors;
   SmallVector<HeldIndex> heldIndices;
   bool isForwarder = false;
+  /// A variable that is set from a pipe.grid_wait until the access that needs it.
+  Value isWaitOwed;
   /// For each field that is forwarded, a variable with the parity of each slot's next landing.
   DenseMap<Operation *, Value> landingParities;
   SmallVector<SpareSum> spareSums;

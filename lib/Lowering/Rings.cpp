@@ -24,14 +24,16 @@ static bool arrivesOnAcquire(RoleOp role, RingOp ring) {
          !fillsBy(role, ring, Transfer::Staged);
 }
 
-void KernelLowering::initialize(RingOp ring) {
-  Int slot = gpu.integer(lane);
-  gpu.when(slot < int64_t(*ring.getDepth()), [&] {
-    gpu.initBarrier(getFullBarrier(ring, slot), *ring.getFullArrivals());
-    gpu.initBarrier(getEmptyBarrier(ring, slot), *ring.getEmptyArrivals());
-    for (int64_t place : llvm::seq<int64_t>(getForwardedCopies(ring).size()))
-      gpu.initBarrier(getLandingBarrier(ring, place, slot), 1);
-  });
+/// A ring's full barriers come first, and then its empty ones. Any other takes one arrival.
+void KernelLowering::initialize(const Allocation &allocation) {
+  SmallVector<int64_t> arrivals;
+  if (auto ring = dyn_cast<RingOp>(allocation.owner)) {
+    arrivals.append(*ring.getDepth(), *ring.getFullArrivals());
+    arrivals.append(*ring.getDepth(), *ring.getEmptyArrivals());
+  }
+  arrivals.resize(allocation.barriers, 1);
+  for (auto [index, count] : llvm::enumerate(arrivals))
+    gpu.initBarrier(getBarrier(allocation.owner, gpu.integer(int64_t(index))), count);
 }
 
 void KernelLowering::lower(AcquireOp op) {

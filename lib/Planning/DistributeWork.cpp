@@ -18,19 +18,27 @@ using namespace gemmc;
 /// Leaves room for the loop's counter to step past its bound.
 static constexpr int64_t kMaxItems = 1 << 30;
 
-/// Block `number`'s position along each axis. Blocks go down a band of rows before they move
-/// across, so that those in flight share their operands in L2.
+/// Blocks go down a band of rows before they move across, so that those in flight share their
+/// operands in L2.
+static SmallVector<Int> locateInPlane(Int number, Int rows, Int columns, int64_t band) {
+  // A division by a height that only the launch knows would delay the first load.
+  if (band == 1)
+    return {number / columns, number % columns};
+  // A short last band would read all that the columns need once more, so it joins the one before.
+  Int lastRow = (((rows + band / 2) / band).max(1) - 1) * band;
+  Int firstRow = (number / columns / band * band).unsignedMin(lastRow);
+  Int inBand = (number - firstRow * columns).max(0);
+  Int height = firstRow.equals(lastRow).select(rows - lastRow, rows.min(band));
+  return {firstRow + inBand % height, inBand / height};
+}
+
+/// Block `number`'s position along each axis.
 static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
   if (counts.size() == 1)
     return {number};
   Int rows = counts[counts.size() - 2], columns = counts.back();
   Int inPlane = counts.size() == 2 ? number : number % (rows * columns);
-  // A short last band would read all that the columns need once more, so it joins the one before.
-  Int lastRow = (((rows + band / 2) / band).max(1) - 1) * band;
-  Int firstRow = (inPlane / columns / band * band).unsignedMin(lastRow);
-  Int inBand = (inPlane - firstRow * columns).max(0);
-  Int height = firstRow.equals(lastRow).select(rows - lastRow, rows.min(band));
-  SmallVector<Int> position{firstRow + inBand % height, inBand / height};
+  SmallVector<Int> position = locateInPlane(inPlane, rows, columns, band);
   Int outer = number / (rows * columns);
   for (Int count : llvm::reverse(counts.drop_back(2))) {
     position.insert(position.begin(), outer % count);

@@ -22,8 +22,11 @@ static constexpr StringLiteral kPipelinedAttr = "pipelined";
 static void unroll(scf::ForOp loop, int64_t factor) {
   ImplicitLocOpBuilder builder(loop.getLoc(), loop);
   Int low(builder, loop.getLowerBound()), step(builder, loop.getStep());
-  Int trips = (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(step);
-  Int stride = step * factor, middle = low + trips / factor * stride;
+  std::optional<int64_t> known = getTripCount(loop);
+  Int trips = known ? Int(builder, *known)
+                    : (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(step);
+  Int stride = step * factor, length = trips / factor * stride;
+  Int middle = known ? low.plusExactly(length) : low + length;
   auto unrolled = scf::ForOp::create(
       builder, low, middle, stride, loop.getInitArgs(),
       [&](OpBuilder &nested, Location loc, Value position, ValueRange initial) {
@@ -38,6 +41,13 @@ static void unroll(scf::ForOp loop, int64_t factor) {
       });
   loop.setLowerBound(middle);
   loop.getInitArgsMutable().assign(unrolled.getResults());
+}
+
+static int64_t chooseFactor(scf::ForOp loop, int64_t mmas, std::optional<int64_t> trips) {
+  // Each copy of a pipe.share would take a buffer of its own.
+  int64_t usual = contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4);
+  // One pass is no more code than a pass and a remainder.
+  return trips && *trips < 2 * usual ? *trips : usual;
 }
 
 /// Scales of rows or of blocks take a register or two. Those of columns take many.
@@ -127,13 +137,15 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
       int64_t mmas = llvm::range_size(loop.getOps<MmaStartOp>());
       if (loop == work || mmas == 0 || contains<scf::ForOp>(loop))
         continue;
-      // Each copy of a pipe.share would take a buffer of its own.
-      int64_t factor = schedule.unroll.value_or(
-          contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4));
-      factor = std::min(factor, getTripCount(loop).value_or(factor));
+      std::optional<int64_t> trips = getTripCount(loop);
+      int64_t factor = schedule.unroll.value_or(chooseFactor(loop, mmas, trips));
+      factor = std::min(factor, trips.value_or(factor));
       explain(loop, "unroll = {0}: each pass of the loop starts {1} MMAs", factor, factor * mmas);
       if (factor > 1)
         unroll(loop, factor);
+      // MMAs overlap only within a pass, so a known remainder becomes one too.
+      if (factor > 1 && trips && *trips % factor > 1)
+        unroll(loop, *trips % factor);
       chosen = std::max(chosen, factor);
     }
     schedule.unroll = schedule.unroll.value_or(chosen);

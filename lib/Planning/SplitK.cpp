@@ -50,8 +50,11 @@ static void split(scf::ForOp loop, scf::ForOp work, const tile::Schedule &schedu
   auto boundary = [&](Int part) {
     return low + (trips / ctas * part + trips % ctas * part / ctas) * loop.getStep();
   };
-  loop.setLowerBound(boundary(rank));
-  loop.setUpperBound(boundary(rank + 1));
+  Int first = boundary(rank);
+  bool isEven = (trips % ctas).getConstant() == 0;
+  loop.setLowerBound(first);
+  loop.setUpperBound(isEven ? first.plusExactly(trips / ctas * loop.getStep())
+                            : boundary(rank + 1));
   Int again = Int(builder, work.getInductionVar()) + work.getStep() < work.getUpperBound();
 
   for (auto [init, part] : llvm::zip_equal(loop.getInitArgsMutable(), loop.getResults())) {

@@ -22,6 +22,11 @@ public:
   template <typename T> Int operator&(T other) const { return apply<arith::AndIOp>(other); }
   template <typename T> Int operator|(T other) const { return apply<arith::OrIOp>(other); }
   template <typename T> Int operator^(T other) const { return apply<arith::XOrIOp>(other); }
+  /// A sum that the caller knows not to overflow, so that loops between such sums can be counted.
+  template <typename T> Int plusExactly(T other) const {
+    return {*builder, builder->createOrFold<arith::AddIOp>(value, operand(other),
+                                                           arith::IntegerOverflowFlags::nsw)};
+  }
   /// `/` and `%` are unsigned.
   template <typename T> Int operator/(T other) const { return apply<arith::DivUIOp>(other); }
   template <typename T> Int operator%(T other) const { return apply<arith::RemUIOp>(other); }
