@@ -142,6 +142,15 @@ def test_pytorch_can_trace_the_utilities(name, place):
             assert torch.equal(eager.double(), traced.double())
 
 
+@pytest.mark.gpu
+def test_inductor_keeps_the_padding_of_columns():
+    import torch
+
+    x = torch.randn(2, 7, 3, device="cuda")
+    aligned = torch.compile(dg.get_mn_major_tma_aligned_tensor, fullgraph=True)(x)
+    assert aligned.stride() == (24, 1, 8) and torch.equal(aligned, x)
+
+
 def test_a_traced_packing_still_checks_its_scales():
     torch = pytest.importorskip("torch")
     pack = torch.compile(dg.pack_ue8m0_to_int, fullgraph=True, backend="aot_eager")

@@ -10,7 +10,7 @@ from ..._errors import ArgumentError
 from ...lang._layouts import MAX_ALIGNMENT
 from .._checks import BLACKWELL, bounds_of, expect, formerly, refuse, tensor
 from ._casts import _exponents, _size, align, ceil_div
-from ._libraries import allocated, strides_of
+from ._libraries import allocated, is_traced, library_of, strides_of
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -26,6 +26,10 @@ def _column_major(x: Any) -> Any:
     pitch = get_tma_aligned_size(rows, 4)
     if strides_of(x) == (*[pitch * columns] * len(batch), 1, pitch):
         return x
+    if is_traced(x):
+        # Inductor would drop the padding from a copy into a slice.
+        columns_first = library_of(x).nn.functional.pad(x.mT, (0, pitch - rows))
+        return columns_first.contiguous().mT[..., :rows, :]
     # With the last column's padding too, which a reader of whole columns may touch.
     result = allocated(x, (*batch, columns, pitch), described.dtype).swapaxes(-1, -2)[..., :rows, :]
     result[...] = x

@@ -21,6 +21,10 @@ def library_of(x: Any) -> Any:
     return numpy
 
 
+def is_traced(x: Any) -> bool:
+    return is_torch(x) and library_of(x).compiler.is_compiling()
+
+
 def strides_of(x: Any) -> tuple[float, ...]:
     """In elements."""
     return x.stride() if is_torch(x) else tuple(step / x.itemsize for step in x.strides)
@@ -53,8 +57,7 @@ def padded(x: Any, shape: Sequence[int], dtype: str) -> Any:
 
 def require(holds: Any, message: str) -> None:
     """Checks a condition on data. Where there is none yet, the graph checks it when it runs."""
-    library = library_of(holds) if is_torch(holds) else None
-    if library is not None and (library.compiler.is_compiling() or holds.is_meta):
-        library._assert_async(holds, message)
+    if is_traced(holds) or getattr(holds, "is_meta", False):
+        library_of(holds)._assert_async(holds, message)
     elif not holds:
         raise ArgumentError(message)
