@@ -78,6 +78,11 @@ class Names:
     def place_of(self, name: str) -> Place:
         renamed = self._renamed(name)
         spellings = [renamed, name]
+        results = (each.rename_source_key(renamed) for each in self._conversions)
+        converted = next((target for target, pattern in results if pattern), None)
+        if converted and (expert := re.search(r"\.\d+\.\w+\.weight$", renamed)):
+            # Fusing may rename the module too.
+            spellings.append(converted.rpartition(".")[0] + expert[0])
         # A model with no head lacks this prefix, and so does its checkpoint.
         if prefix := getattr(self.root, "base_model_prefix", ""):
             spellings += [
@@ -88,5 +93,4 @@ class Names:
         splits = [self._split(each) for each in dict.fromkeys(spellings)]
         # One that stops at the root has found nothing, however little of it is left.
         module, rest = min(splits, key=lambda s: (not s[0] and len(s[1]) > 1, len(s[1])))
-        is_converted = any(each.rename_source_key(renamed)[1] for each in self._conversions)
-        return Place(module, rest, is_converted)
+        return Place(module, rest, converted is not None)

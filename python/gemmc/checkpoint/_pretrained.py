@@ -72,7 +72,9 @@ def _skeleton(config: Any, dtype: Any) -> Any:
 
 def _dtype_for(model: Any, name: str, built: torch.dtype) -> torch.dtype:
     """Models name what must stay in FP32, as rounding a router's bias would change routes."""
-    patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    # Those of transformers 4 do not all name that bias.
+    patterns = ["e_score_correction_bias"]
+    patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     if built == torch.float16:
         patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
     is_kept = any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
