@@ -284,6 +284,12 @@ def test_tensors_with_no_data_give_shapes():
     assert g.ops.quantize(x)[1].shape == (5, 2)
 
 
+def test_a_meta_operand_cannot_write_a_real_result():
+    (a, *rest), _ = operands("cpu")
+    with pytest.raises(g.ArgumentError, match="needs one device, but has cpu and meta"):
+        g.ops.scaled_mm(a.to("meta"), *rest, out=torch.zeros(5, 64))
+
+
 def test_autograd_notices_every_write(place):
     (tensors, _), x = operands(place), torch.ones(5, 64, device=place)
     op = g.custom_op("tests::writer", axpy, mutates=["y"], BM=4)

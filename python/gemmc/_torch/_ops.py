@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, get_args, get_origin
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .._arrays import LIBRARY_NAMES, dtype_name, empty
 from .._errors import ArgumentError
@@ -29,10 +30,19 @@ def define(
     library: Any, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
     """An op on every device that, like an eager call, gives no gradient."""
+
+    def checked_fake(*arguments: Any, **keywords: Any) -> Any:
+        # One meta tensor sends the whole call here, which would leave a real `out` unwritten.
+        leaves = tree_leaves((arguments, keywords))
+        places = sorted({str(x.device) for x in leaves if isinstance(x, torch.Tensor)})
+        if len(places) > 1:
+            raise ArgumentError(f"`{name}` needs one device, but has {' and '.join(places)}")
+        return fake(*arguments, **keywords)
+
     library.define(name + schema)
     library.impl(name, real, "CompositeExplicitAutograd")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    torch.library.register_fake(f"{library.ns}::{name}", checked_fake, lib=library)
     return getattr(getattr(torch.ops, library.ns), name).default
 
 

@@ -2,3 +2,5 @@
 
 Only the command line and the target description that it writes are public.
 """
+
+__all__: list[str] = []
