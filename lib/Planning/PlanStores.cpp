@@ -232,7 +232,9 @@ private:
     int64_t budget = std::min(usual, whole);
     // In a short ring, one more slot is worth more than half of the staging.
     int64_t fewSlots = slotBytes ? (free - budget * warps) / slotBytes : usefulSlots;
-    if (!schedule.stages && fewSlots < shortRing && budget / 2 <= spare(fewSlots + 1))
+    bool halfServes = llvm::all_of(
+        staged, [&](tile::StoreOp store) { return planStaging(store, budget / 2).has_value(); });
+    if (!schedule.stages && fewSlots < shortRing && halfServes && budget / 2 <= spare(fewSlots + 1))
       budget /= 2;
     while (budget >= least && budget > spare(schedule.stages.value_or(neededSlots)))
       budget /= 2;

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from dsl_support import Problem, assert_exact
 
 import gemmc as g
 from gemmc.kernels.dense import dense
-from gemmc.kernels.edges import inside
+from gemmc.kernels.edges import columns_inside, inside
 from gemmc.ops import _selection
 
 H100 = {
@@ -86,6 +87,36 @@ def test_the_last_tile_is_moved_back_inside(rows, starts):
     with g.emulate():
         record(rows, out)
     assert out[out >= 0].tolist() == starts
+
+
+@pytest.mark.parametrize(
+    ("columns", "width", "starts"),
+    [(192, 96, [0, 96]), (200, 96, [0, 96, 128]), (264, 256, [0, 128]), (200, 128, [0, 128])],
+)
+def test_the_last_columns_move_back_as_far_as_their_scales_allow(columns, width, starts):
+    @g.kernel
+    def record(out: g.i32[3]):
+        for n in g.work(g.blocks(columns, width)):
+            out[n.index] = columns_inside(n, columns).start
+
+    out = np.full(3, -1, np.int32)
+    with g.emulate():
+        record(out)
+    assert out[out >= 0].tolist() == starts
+
+
+@pytest.mark.parametrize(("bn", "split"), [(48, 1), (96, 2), (192, 1), (256, 1)])
+def test_tiles_that_overlap_at_both_edges_agree(device, bn, split):
+    problem, out = Problem.draw(133, 264, 512), np.zeros((133, 264), np.float32)
+    bias = np.arange(264, dtype=np.float32)
+    device(dense, *problem, bias, out, BM=64, BN=bn, schedule=g.Schedule(split_k=split))
+    assert_exact(out, problem.product() + bias)
+
+
+def test_a_ring_never_takes_the_memory_that_a_store_needs():
+    tensors = g.e4m3[128, 256], g.f32[2, 128].T, g.e4m3[256, 256], g.f32[2, 2], None
+    compiled = dense.compile(*tensors, g.bf16[128, 256], BM=64, schedule=g.Schedule(warpgroups=2))
+    assert "`out` stores by tma" in compiled.explanation
 
 
 @pytest.mark.parametrize("scales", [g.f32[129, 56], g.f32[56, 129].T], ids=["rows", "unaligned"])

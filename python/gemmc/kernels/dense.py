@@ -5,7 +5,7 @@
 
 import gemmc as g
 
-from .edges import inside
+from .edges import columns_inside, inside
 
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
 fp8 = g.e4m3 | g.e5m2
@@ -30,7 +30,7 @@ def dense(
     x = g.scaled(a, a_scale, (1, 128))
     w = g.scaled(b, b_scale, (128, 128))
     for m, n in g.work(g.blocks(M, BM), g.blocks(N, BN)):
-        m = inside(m, M)
+        m, n = inside(m, M), columns_inside(n, int(N))
         acc = g.accumulator(m, n)
         for k in g.steps(K, BK):
             acc += g.dot(x[m, k], w[n, k].T)

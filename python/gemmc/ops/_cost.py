@@ -1,8 +1,7 @@
 """Estimates the time of the dense kernel from its tiles and the GPU's description.
 
 A CTA's step along K is bound by the tensor cores or by its loads, and the whole kernel by its steps
-or by memory. The coefficients are least-squares fits to sweeps on an H100 and an H200;
-docs/performance.md says how well they rank.
+or by memory. docs/performance.md says how well the model ranks.
 """
 
 from __future__ import annotations
@@ -10,10 +9,41 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..kernels.edges import ROW_STEP
+from ..kernels.edges import ROW_STEP, column_step
 
 STEP = 128
 """Elements of K in one step."""
+
+
+class Fit(NamedTuple):
+    """The model's coefficients, which tools/fit_cost.py fitted to a sweep on an H100."""
+
+    mma_ns: float = 0.346
+    operand_row: float = 1.03
+    column_scale: float = 1.55
+    block_scale: float = 2.65
+    tall: float = 1.03
+    load_bytes_per_ns: float = 211
+    slot_ns: float = 11.4
+    power: float = 0.765
+    shared_row_ns: float = 2.3
+    missing_row_ns: float = 3.24
+    tile_ns: float = 109
+    store_ns: float = 0.0221
+    narrow_store_ns: float = 0.00779
+    reread: float = 1.17
+    result_bytes: float = 1.94
+    idle: float = 0.234
+    early: float = 0.0555
+    launch_ns: float = 1590
+    constant_ns: float = 493
+    last_store_ns: float = 0.0482
+    multicast_ns: float = 161
+    sum_ns: float = 0.0529
+    warpgroup_sum_ns: float = 0.0924
+
+
+FIT = Fit()
 
 
 class Gpu(NamedTuple):
@@ -40,6 +70,7 @@ _SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 class Tiles(NamedTuple):
     bm: int
     bn: int
+    bk: int
     swap: bool
     warpgroups: int
     cluster: tuple[int, int]
@@ -52,11 +83,15 @@ class Tiles(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
+        """For each step that a slot holds."""
         return (self.bm + self.bn) * STEP
 
-    def count_ctas(self, m: int, n: int) -> int:
+    def count_clusters(self, m: int, n: int) -> tuple[int, int]:
         rows, columns = self.bm * self.cluster[0], self.bn * self.cluster[1]
-        return math.ceil(m / rows) * math.ceil(n / columns) * self.cluster_size
+        return math.ceil(m / rows), math.ceil(n / columns)
+
+    def count_ctas(self, m: int, n: int) -> int:
+        return math.prod(self.count_clusters(m, n)) * self.cluster_size
 
 
 def usable_sms(sms: int, cluster_size: int) -> int:
@@ -65,61 +100,85 @@ def usable_sms(sms: int, cluster_size: int) -> int:
     return sms - sms % cluster_size
 
 
-def _bottleneck(a: float, b: float) -> float:
+def _slower(a: float, b: float, sharpness: float) -> float:
     """The time of two things that overlap, though never perfectly."""
-    return math.pow(a**3 + b**3, 1 / 3)
+    return math.pow(a**sharpness + b**sharpness, 1 / sharpness)
 
 
-def _tensor_ns(tiles: Tiles, gpu: Gpu) -> float:
+def _tensor_ns(tiles: Tiles, gpu: Gpu, fit: Fit) -> float:
     """One step's MMAs and promotions, on a GPU that is otherwise idle."""
     rows, columns = (tiles.bn, tiles.bm) if tiles.swap else (tiles.bm, tiles.bn)
-    width = columns / max(tiles.warpgroups * 64 / rows, 1)
+    width: float = columns
     sums = rows * columns / (128 * tiles.warpgroups)
     if sums + width / 2 + 26 > (152 if tiles.warpgroups == 3 else 232):
         width /= 2
-    mmas = rows * columns / (64 * width)
     # A narrow MMA is bound by reading its operands from shared memory.
-    cycles = max(2 * width / gpu.tensor_rate, 1.2 * (64 + width))
+    work = max(2 * width / gpu.tensor_rate, fit.operand_row * (64 + width))
     # Each distinct scale along wgmma's columns costs a read and two multiplications.
     if tiles.swap:
-        cycles += 1.19 * width
+        work += fit.column_scale * width
     elif 128 % columns:
-        cycles += 3.09 * columns / math.gcd(columns, 128)
-    return mmas * cycles / 2.45 * (1.019 if tiles.bm == 256 else 1)
+        work += fit.block_scale * columns / math.gcd(columns, 128)
+    mmas = rows * columns / (64 * width)
+    return mmas * work * fit.mma_ns * (fit.tall if tiles.bm == 256 else 1)
 
 
-def _step_ns(tiles: Tiles, m: int, gpu: Gpu, waves: int, busy: float) -> float:
+def _step_ns(tiles: Tiles, m: int, n: int, gpu: Gpu, waves: int, busy: float, fit: Fit) -> float:
     """The mean time of a step in the CTA that ends last."""
-    is_alone = tiles.warpgroups * min(tiles.ctas_per_sm, waves) == 1
-    load = tiles.slot_bytes / 204
-    step = _bottleneck(_tensor_ns(tiles, gpu) * (1.08 if is_alone else 1), load)
-    # Busy SMs slow one another, through L2 and through the power limit.
-    from_l2 = (tiles.bm / tiles.cluster[1] + tiles.bn / tiles.cluster[0]) * STEP
-    step = (step + 3 * (tiles.cluster != (1, 1))) * (1 + 0.528 * busy) + 0.0013 * busy * from_l2
+    load = tiles.slot_bytes / fit.load_bytes_per_ns
+    step = _slower(_tensor_ns(tiles, gpu, fit), load, 3) + fit.slot_ns * STEP / tiles.bk
+    # Busy SMs slow one another, through the power limit and through L2. What counts there is the
+    # larger operand, if several clusters read it.
+    step *= 1 + fit.power * busy
+    (down, across), (rows, columns) = tiles.count_clusters(m, n), tiles.cluster
+    shared = m * tiles.bm / columns * (across > 1) + n * tiles.bn / rows * (down > 1)
+    step = _slower(step, fit.shared_row_ns * busy * shared / (m + n), 8)
     # TMA takes several times as long to fill a row outside the tensor as to load one.
-    # The last of several tall tiles is moved back inside.
-    if missing_rows := -m % (ROW_STEP if 64 <= tiles.bm < m else tiles.bm):
-        at_edge = math.pow(step**4 + (load + 3.2 * missing_rows) ** 4, 1 / 4)
-        step += (at_edge - step) / min(waves, math.ceil(m / tiles.bm))
-    return step
+    # The last of several tiles is moved back inside.
+    missing_rows = -m % (ROW_STEP if 64 <= tiles.bm < m else tiles.bm)
+    missing_columns = -n % (column_step(tiles.bn) if tiles.bn < n else tiles.bn)
+    delay = 0.0
+    for missing, count in ((missing_rows, down), (missing_columns / rows, across)):
+        at_edge = _slower(step, load + fit.missing_row_ns * missing, 4) - _slower(step, load, 4)
+        delay += at_edge / min(waves, count)
+    return step + delay
 
 
-def estimate_ns(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool) -> float:
+def _memory_ns(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, busy: float, fit: Fit) -> float:
+    down, across = tiles.count_clusters(m, n)
+    operands = k * (m * (fit.reread if across > 1 else 1) + n * (fit.reread if down > 1 else 1))
+    return (operands + fit.result_bytes * m * n) / gpu.bytes_per_ns * (1 + fit.idle * (1 - busy))
+
+
+def _early_bytes(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool) -> float:
+    """The weights that are requested before the previous kernel has ended."""
+    resident = min(tiles.count_ctas(m, n), gpu.sms * tiles.ctas_per_sm)
+    slots = min(16, 200_000 / tiles.ctas_per_sm / tiles.slot_bytes)
+    depth = slots * STEP if constant_weights else count_prefetches(m) * tiles.bk
+    return min(resident * tiles.bn * depth, n * k)
+
+
+def count_prefetches(m: int) -> int:
+    """Slots of weights to fetch into L2 between two kernels, when memory would be idle."""
+    return 2 if m <= 128 else 1 if m <= 256 else 0
+
+
+def estimate_ns(
+    tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool, fit: Fit = FIT
+) -> float:
     ctas = tiles.count_ctas(m, n)
     waves = math.ceil(ctas / usable_sms(gpu.sms, tiles.cluster_size))
     busy, area = ctas / waves / gpu.sms, tiles.bm * tiles.bn
 
-    steps = math.ceil(k / (STEP * tiles.split_k))
-    compute = waves * (steps * _step_ns(tiles, m, gpu, waves, busy) + 0.0264 * area + 100)
-    # With room for a second CTA, the next kernel's can start early, but may also pair up on an SM.
-    starts_early = tiles.ctas_per_sm > 1 and waves == 1
-    compute *= 1 + 0.654 * busy * starts_early
+    steps = math.ceil(k / (tiles.bk * tiles.split_k)) * tiles.bk / STEP
+    # Rows of the result that are no multiple of 64 bytes are stored in narrow boxes.
+    store = area * (fit.store_ns + fit.narrow_store_ns * (tiles.bn % 32 != 0))
+    compute = waves * (steps * _step_ns(tiles, m, n, gpu, waves, busy, fit) + store + fit.tile_ns)
+    early = fit.early * _early_bytes(tiles, m, n, k, gpu, constant_weights) / gpu.bytes_per_ns
+    memory = max(_memory_ns(tiles, m, n, k, gpu, busy, fit) - early, 0)
 
-    weights = n * k * (1.21 if m > tiles.bm * tiles.cluster[0] else 1)
-    memory = (m * k + weights + 1.68 * m * n) / gpu.bytes_per_ns * (0.976 + 0.162 * (1 - busy))
-
-    ends = 1975 + 0.0243 * area + 75 * (tiles.cluster != (1, 1)) + 133 * (tiles.bn % 32 != 0)
+    ends = fit.launch_ns - fit.constant_ns * constant_weights + fit.last_store_ns * area
+    ends += fit.multicast_ns * (tiles.cluster != (1, 1))
     if tiles.split_k > 1:
-        ends += 0.0925 * area + 56 * tiles.split_k
-    ends -= 216 * starts_early + constant_weights * (219 + 204 * starts_early)
-    return ends + _bottleneck(compute, memory)
+        ends += area * (fit.sum_ns + fit.warpgroup_sum_ns / tiles.warpgroups)
+    return ends + _slower(compute, memory, 4)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
-from ._cost import RATES, STEP, Gpu, Tiles, estimate_ns, usable_sms
+from ._cost import RATES, STEP, Gpu, Tiles, count_prefetches, estimate_ns, usable_sms
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,10 @@ class Choice:
 # Rows, columns, swap and warpgroups.
 _SHAPES = [
     *((bm, bn, True, bn // 64) for bm in (8, 16, 32) for bn in (64, 128)),
-    *((64, bn, False, 1) for bn in range(16, 129, 16)),
-    *((64, bn, False, 2) for bn in (128, 192, 256)),
-    *((128, bn, False, 2) for bn in (32, *range(64, 257, 16))),
-    (192, 96, False, 3),
-    (256, 96, False, 2),
+    *((64, bn, False, 1) for bn in range(16, 145, 16)),
+    *((128, bn, False, 2) for bn in (*range(32, 193, 16), 224, 256)),
+    *((192, bn, False, 3) for bn in (64, 80, 96)),
+    *((256, bn, False, 2) for bn in (64, 96, 112, 128)),
 ]
 _SPLITS = (1, 2, 3, 4, 6, 8)
 # The usual batch sizes each get their best kernel, unless a larger one's is as good. The rest of
@@ -84,18 +83,26 @@ class _Problem(NamedTuple):
             and self.count_waves(tiles, m) == 1
         )
 
+    def deepened(self, tiles: Tiles) -> Tiles:
+        """One warpgroup's short step is mostly handshakes, so it takes two at a time."""
+        is_short = tiles.bm == 64 and tiles.bn <= 112 and tiles.ctas_per_sm == 1
+        is_long = self.k % (2 * STEP) == 0 and self.k >= 8 * STEP * tiles.split_k
+        fits = _LEAST_SLOTS * 2 * tiles.slot_bytes + 32768 <= self.shared_memory
+        return tiles._replace(bk=2 * STEP) if is_short and is_long and fits else tiles
+
     def best_first(self, m: int) -> list[Tiles]:
         found = []
         for bm, bn, swap, warpgroups in _SHAPES:
             if (m > 2 * bm if swap else m <= 32) or bm >= 2 * m + 8:
                 continue
-            # Multicast the larger tile. Where few weights meet many rows, L2 holds them anyway.
-            shared = (1, 2) if bm > 128 else (2, 1)
-            has_peer = self.n > bn if bm > 128 else bm < m and (m <= self.n or bn > 192)
-            clusters = [(1, 1), shared] if has_peer else [(1, 1)]
-            for cluster, split_k, ctas in itertools.product(clusters, _SPLITS, (1, 2)):
-                tiles = Tiles(bm, bn, swap, warpgroups, cluster, split_k, ctas)
-                if self.fits(tiles) and self.allows_split(tiles, m):
+            pairs = {(1, 1): True, (2, 1): m > bm, (1, 2): self.n > bn and m > bm}
+            clusters = [cluster for cluster, has_peer in pairs.items() if has_peer]
+            crowds = (1, 2, 3) if swap and warpgroups == 1 else (1, 2)
+            for cluster, split_k, ctas in itertools.product(clusters, _SPLITS, crowds):
+                tiles = self.deepened(Tiles(bm, bn, STEP, swap, warpgroups, cluster, split_k, ctas))
+                # With room to spare, some SMs would take two CTAs while others take none.
+                is_filled = tiles.count_ctas(m, self.n) > (ctas - 1) * self.gpu.sms
+                if is_filled and self.fits(tiles) and self.allows_split(tiles, m):
                     found.append(tiles)
         return sorted(found, key=lambda tiles: self.cost(tiles, m))
 
@@ -103,6 +110,10 @@ class _Problem(NamedTuple):
         """Fills in the choices that the cost model does not weigh."""
         steps = cdiv(self.k, STEP * tiles.split_k)
         is_crowded = tiles.ctas_per_sm > 1
+        # A band of `a` stays in L2 while the weights stream past it.
+        band = (4096 if self.k <= 2048 else 2048) // (max(tiles.bm, 128) * tiles.cluster[0])
+        # Weights that leave L2 first would be crowded out by a large result.
+        streams = _reads_weights_once(tiles, m) and m * self.n < 2**21
         schedule = Schedule(
             swap=tiles.swap,
             warpgroups=tiles.warpgroups,
@@ -110,20 +121,13 @@ class _Problem(NamedTuple):
             split_k=tiles.split_k,
             ctas_per_sm=tiles.ctas_per_sm,
             in_flight=1 if is_crowded and tiles.bm * tiles.bn > 64 * 80 else None,
-            unroll=8 if steps >= 24 and tiles.bm * tiles.bn >= 128 * 128 else None,
+            unroll=8 if steps >= 12 and tiles.bm > 64 and tiles.bn >= 64 else None,
             overlap_epilogue=False if self.count_waves(tiles, m) == 1 else None,
-            # A band of `a` stays in L2 while the weights stream past it.
-            band=(4096 if self.k <= 2048 else 2048) // (max(tiles.bm, 128) * tiles.cluster[0]),
-            # Larger kernels already keep memory busy until they end.
-            prefetch=4 if is_crowded and self.n * self.k < 6_000_000 else None,
-            eviction={"b": "first"} if _reads_weights_once(tiles, m) else None,
+            band=1 if _reads_weights_once(tiles, m) or tiles.split_k > 1 else band,
+            prefetch=None if self.constant_weights else count_prefetches(m),
+            eviction={"b": "first"} if streams else None,
         )
-        # One warpgroup's short step is mostly handshakes, so it takes two at a time.
-        is_short = tiles.bm == 64 and tiles.bn <= 96 and not is_crowded and self.k % (2 * STEP) == 0
-        fits = _LEAST_SLOTS * 2 * tiles.slot_bytes + 32768 <= self.shared_memory
-        return Choice(
-            tiles.bm, tiles.bn, 2 * STEP if is_short and fits and steps >= 8 else STEP, schedule
-        )
+        return Choice(tiles.bm, tiles.bn, tiles.bk, schedule)
 
 
 def _reads_weights_once(tiles: Tiles, m: int) -> bool:
