@@ -18,29 +18,29 @@ STEP = 128
 class Fit(NamedTuple):
     """The model's coefficients, which tools/fit_cost.py fitted to a sweep on an H100."""
 
-    mma_ns: float = 0.346
-    operand_row: float = 1.03
-    column_scale: float = 1.55
-    block_scale: float = 2.65
-    tall: float = 1.03
-    load_bytes_per_ns: float = 211
-    slot_ns: float = 11.4
-    power: float = 0.765
-    shared_row_ns: float = 2.3
-    missing_row_ns: float = 3.24
-    tile_ns: float = 109
-    store_ns: float = 0.0221
-    narrow_store_ns: float = 0.00779
-    reread: float = 1.17
-    result_bytes: float = 1.94
-    idle: float = 0.234
-    early: float = 0.0555
-    launch_ns: float = 1590
-    constant_ns: float = 493
-    last_store_ns: float = 0.0482
-    multicast_ns: float = 161
-    sum_ns: float = 0.0529
-    warpgroup_sum_ns: float = 0.0924
+    mma_ns: float = 0.347
+    operand_row: float = 0.986
+    column_scale: float = 2.05
+    block_scale: float = 3.01
+    tall: float = 1.04
+    load_bytes_per_ns: float = 199
+    slot_ns: float = 10.9
+    power: float = 0.7
+    shared_row_ns: float = 2.28
+    missing_row_ns: float = 3.25
+    tile_ns: float = 124
+    store_ns: float = 0.0238
+    narrow_store_ns: float = 0.013
+    reread: float = 1.19
+    result_bytes: float = 1.78
+    idle: float = 0.273
+    later_wave_ns: float = 44.6
+    launch_ns: float = 1540
+    constant_ns: float = 611
+    last_store_ns: float = 0.0522
+    multicast_ns: float = 157
+    sum_ns: float = 0.0659
+    warpgroup_sum_ns: float = 0.0709
 
 
 FIT = Fit()
@@ -150,19 +150,6 @@ def _memory_ns(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, busy: float, fit:
     return (operands + fit.result_bytes * m * n) / gpu.bytes_per_ns * (1 + fit.idle * (1 - busy))
 
 
-def _early_bytes(tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool) -> float:
-    """The weights that are requested before the previous kernel has ended."""
-    resident = min(tiles.count_ctas(m, n), gpu.sms * tiles.ctas_per_sm)
-    slots = min(16, 200_000 / tiles.ctas_per_sm / tiles.slot_bytes)
-    depth = slots * STEP if constant_weights else count_prefetches(m) * tiles.bk
-    return min(resident * tiles.bn * depth, n * k)
-
-
-def count_prefetches(m: int) -> int:
-    """Slots of weights to fetch into L2 between two kernels, when memory would be idle."""
-    return 2 if m <= 128 else 1 if m <= 256 else 0
-
-
 def estimate_ns(
     tiles: Tiles, m: int, n: int, k: int, gpu: Gpu, constant_weights: bool, fit: Fit = FIT
 ) -> float:
@@ -174,11 +161,10 @@ def estimate_ns(
     # Rows of the result that are no multiple of 64 bytes are stored in narrow boxes.
     store = area * (fit.store_ns + fit.narrow_store_ns * (tiles.bn % 32 != 0))
     compute = waves * (steps * _step_ns(tiles, m, n, gpu, waves, busy, fit) + store + fit.tile_ns)
-    early = fit.early * _early_bytes(tiles, m, n, k, gpu, constant_weights) / gpu.bytes_per_ns
-    memory = max(_memory_ns(tiles, m, n, k, gpu, busy, fit) - early, 0)
 
     ends = fit.launch_ns - fit.constant_ns * constant_weights + fit.last_store_ns * area
     ends += fit.multicast_ns * (tiles.cluster != (1, 1))
+    ends += fit.later_wave_ns * (waves > tiles.ctas_per_sm)
     if tiles.split_k > 1:
         ends += area * (fit.sum_ns + fit.warpgroup_sum_ns / tiles.warpgroups)
-    return ends + _slower(compute, memory, 4)
+    return ends + _slower(compute, _memory_ns(tiles, m, n, k, gpu, busy, fit), 4)

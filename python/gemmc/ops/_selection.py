@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
-from ._cost import RATES, STEP, Gpu, Tiles, count_prefetches, estimate_ns, usable_sms
+from ._cost import RATES, STEP, Gpu, Tiles, estimate_ns, usable_sms
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ _SHAPES = [
 _SPLITS = (1, 2, 3, 4, 6, 8)
 # The usual batch sizes each get their best kernel, unless a larger one's is as good. The rest of
 # the list goes to the values of M that lose most without one, such as those just past a whole tile.
-_USUAL_MS = (4096, 1024, 512, 256, 128, 64, 16)
-_OTHER_MS = (1, 8, 24, 32, 48, 65, 96, 129, 192, 257, 320, 384, 448, 513, 640, 768, 896, 1025, 1280)
-_LARGE_MS = (1536, 1792, 2049, 2560, 3072, 3584, 4097, 6144, 16384)
+_USUAL_MS = (4096, 1024, 512, 256, 128, 64, 16, 8)
+_OTHER_MS = (1, 24, 32, 48, 65, 96, 129, 192, 257, 320, 384, 448, 513, 576, 641, 768, 896)
+_LARGE_MS = (1025, 1280, 1536, 1792, 2049, 2304, 2560, 3072, 3328, 3584, 4097, 6144, 16384)
 _MAX_KERNELS = 12
 _LEAST_SLOTS = 4
 
@@ -98,7 +98,9 @@ class _Problem(NamedTuple):
             pairs = {(1, 1): True, (2, 1): m > bm, (1, 2): self.n > bn and m > bm}
             clusters = [cluster for cluster, has_peer in pairs.items() if has_peer]
             crowds = (1, 2, 3) if swap and warpgroups == 1 else (1, 2)
-            for cluster, split_k, ctas in itertools.product(clusters, _SPLITS, crowds):
+            count = cdiv(m, bm) * cdiv(self.n, bn)
+            splits = [s for s in _SPLITS if s == 1 or count * s <= crowds[-1] * self.gpu.sms]
+            for cluster, split_k, ctas in itertools.product(clusters, splits, crowds):
                 tiles = self.deepened(Tiles(bm, bn, STEP, swap, warpgroups, cluster, split_k, ctas))
                 # With room to spare, some SMs would take two CTAs while others take none.
                 is_filled = tiles.count_ctas(m, self.n) > (ctas - 1) * self.gpu.sms
@@ -110,8 +112,12 @@ class _Problem(NamedTuple):
         """Fills in the choices that the cost model does not weigh."""
         steps = cdiv(self.k, STEP * tiles.split_k)
         is_crowded = tiles.ctas_per_sm > 1
-        # A band of `a` stays in L2 while the weights stream past it.
+        # Two warpgroups' narrow MMAs saturate shared memory, and the scales queue behind them.
+        is_saturated = (tiles.bm, tiles.bn, tiles.cluster_size) == (128, 64, 1) and steps >= 12
+        # A band of `a` stays in L2 while the weights stream past it, unless they stay there too.
         band = (4096 if self.k <= 2048 else 2048) // (max(tiles.bm, 128) * tiles.cluster[0])
+        needs_band = self.n * self.k > 10_000_000 and tiles.split_k == 1
+        needs_band &= not _reads_weights_once(tiles, m)
         # Weights that leave L2 first would be crowded out by a large result.
         streams = _reads_weights_once(tiles, m) and m * self.n < 2**21
         schedule = Schedule(
@@ -120,11 +126,12 @@ class _Problem(NamedTuple):
             cluster=tiles.cluster,
             split_k=tiles.split_k,
             ctas_per_sm=tiles.ctas_per_sm,
-            in_flight=1 if is_crowded and tiles.bm * tiles.bn > 64 * 80 else None,
+            in_flight=1 if is_saturated or (is_crowded and tiles.bm * tiles.bn > 64 * 80) else None,
             unroll=8 if steps >= 12 and tiles.bm > 64 and tiles.bn >= 64 else None,
             overlap_epilogue=False if self.count_waves(tiles, m) == 1 else None,
-            band=1 if _reads_weights_once(tiles, m) or tiles.split_k > 1 else band,
-            prefetch=None if self.constant_weights else count_prefetches(m),
+            band=band if needs_band else 1,
+            # Memory would otherwise be idle between two kernels.
+            prefetch=None if self.constant_weights or m > 256 else 2 if m <= 128 else 1,
             eviction={"b": "first"} if streams else None,
         )
         return Choice(tiles.bm, tiles.bn, tiles.bk, schedule)
@@ -146,8 +153,8 @@ def _cost_at(problem: _Problem, entry: _Entry, m: int) -> float:
     if _reads_weights_once(entry.tiles, m) != _reads_weights_once(entry.tiles, entry.made_for):
         cost *= 1.25 if m > entry.made_for else 1.02
     # The model is blind to idle rows where memory is the limit, but they delay each step.
-    if entry.tiles.bm >= 2 * m + 16:
-        cost *= 1.1
+    if entry.tiles.bm >= 2 * m:
+        cost *= 1 + 0.005 * min(entry.tiles.bm - m, 20)
     if entry.choice.schedule.overlap_epilogue is False and problem.count_waves(entry.tiles, m) > 1:
         cost *= 1.03
     return cost
@@ -155,22 +162,27 @@ def _cost_at(problem: _Problem, entry: _Entry, m: int) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _short_list(problem: _Problem) -> list[_Entry]:
-    best = {
-        m: _Entry(tiles, m, problem.complete(tiles, m))
-        for m in (*_USUAL_MS, *_OTHER_MS, *_LARGE_MS)
-        for tiles in problem.best_first(m)[:1]
-    }
+    ms = (*_USUAL_MS, *_OTHER_MS, *_LARGE_MS)
+    best = {m: found[:2] for m in ms if (found := problem.best_first(m))}
+    pool = [_Entry(tiles, m, problem.complete(tiles, m)) for m in best for tiles in best[m]]
+    least = {m: min(_cost_at(problem, e, m) for e in pool if e.made_for == m) for m in best}
+    # How many times as long as the best each entry takes, at each M.
+    losses = {entry: {m: _cost_at(problem, entry, m) / least[m] for m in best} for entry in pool}
     entries: list[_Entry] = []
+    now = dict.fromkeys(best, math.inf)
 
-    def loss(m: int) -> float:
-        now = min((_cost_at(problem, entry, m) for entry in entries), default=math.inf)
-        return now / _cost_at(problem, best[m], m)
+    def take(entry: _Entry) -> None:
+        entries.append(entry)
+        now.update({m: min(now[m], losses[entry][m]) for m in best})
+
+    def remaining(entry: _Entry) -> float:
+        return sum((min(now[m], losses[entry][m]) - 1) ** 2 for m in best)
 
     for m in _USUAL_MS:
-        if m in best and loss(m) > 1.005:
-            entries.append(best[m])
-    while best and len(entries) < _MAX_KERNELS and loss(worst := max(best, key=loss)) > 1.04:
-        entries.append(best[worst])
+        if m in best and now[m] > 1.005:
+            take(min((e for e in pool if e.made_for == m), key=lambda e: losses[e][e.made_for]))
+    while best and len(entries) < _MAX_KERNELS and max(now.values()) > 1.04:
+        take(min(pool, key=remaining))
     return entries
 
 
