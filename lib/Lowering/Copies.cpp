@@ -145,7 +145,6 @@ void KernelLowering::lower(CopyOp op) {
   tile::Access access = op.getAccess();
   forEachBox(access, getIndices(access), field.getType(), op.getMap(), op.getAxis(),
              [&](Int offset, ValueRange coordinates) {
-               waitIfOwed();
                gpu.tmaLoad(getInt(field) + offset, map, coordinates, barrier, ctaMask,
                            op.getEviction());
              });

@@ -108,7 +108,6 @@ void KernelLowering::lowerRoles() {
 void KernelLowering::lowerRole(RoleOp op) {
   role = op;
   cursors.clear();
-  isWaitOwed = nullptr;
   gpu.setLoc(op.getLoc());
   auto runBody = [&] {
     startTimeline();
@@ -193,25 +192,19 @@ void KernelLowering::lower(scf::IfOp op) {
                 [&] { return branch(op.getElseRegion()); }));
 }
 
-/// ptxas moves a wait to the top of its block, above the arithmetic that could have run meanwhile.
-/// The thread that feeds TMA therefore waits under a branch, just before its next access.
-void KernelLowering::lower(GridWaitOp) {
-  if (role.getThreads() == 1) {
-    isWaitOwed = isWaitOwed ? isWaitOwed : makeVariable(gpu.getI1Type(), /*zeroed=*/true);
-    LLVM::StoreOp::create(gpu, gpu.integer(1, /*bits=*/1), isWaitOwed);
+void KernelLowering::lower(GridWaitOp op) {
+  if (role.isConsumer() || !op->getParentOfType<scf::ForOp>()) {
+    gpu.waitForPreviousGrid();
+    if (role.isConsumer() && schedule.launchAfterWait == true)
+      gpu.launchDependents();
     return;
   }
-  gpu.waitForPreviousGrid();
-  if (role.isConsumer() && schedule.launchAfterWait == true)
-    gpu.launchDependents();
-}
-
-void KernelLowering::waitIfOwed() {
-  if (!isWaitOwed)
-    return;
-  gpu.when(LLVM::LoadOp::create(gpu, gpu.getI1Type(), isWaitOwed),
-           [&] { gpu.waitForPreviousGrid(); });
-  LLVM::StoreOp::create(gpu, gpu.integer(0, /*bits=*/1), isWaitOwed);
+  // ptxas moves a wait to the top of its block, above the arithmetic that could have run meanwhile.
+  // A branch that only the first item takes gives the wait a block of its own.
+  Value hasWaited = makeVariable(gpu.getI1Type(), /*zeroed=*/true);
+  Int isFirst = gpu.integer(LLVM::LoadOp::create(gpu, gpu.getI1Type(), hasWaited)) ^ 1;
+  gpu.when(isFirst, [&] { gpu.waitForPreviousGrid(); });
+  LLVM::StoreOp::create(gpu, gpu.integer(1, /*bits=*/1), hasWaited);
 }
 
 int64_t KernelLowering::getClusterStride(int64_t axis) const {
@@ -264,10 +257,6 @@ void KernelLowering::lowerOperation(Operation *op) {
     return;
   if (isForwarder && lowerInForwarder(op))
     return;
-  // A TMA copy finds its coordinates first, unless it must load them.
-  auto copy = dyn_cast<CopyOp>(op);
-  if (copy ? !copy.usesTma() || copy.getAccess().isGather() : isa<tile::LoadOp, tile::StoreOp>(op))
-    waitIfOwed();
   auto give = [&](Value value) {
     int64_t count = std::max<int64_t>(getRegisterCount(op->getResult(0).getType()), 1);
     define(op->getResult(0), Registers(count, value));
@@ -275,8 +264,8 @@ void KernelLowering::lowerOperation(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case<scf::ForOp, scf::IfOp, tile::IotaOp, tile::LoadOp, tile::StoreOp, WarpReduceOp, ReadOp,
             ShareOp, CopyOp, PrefetchOp, StagedStoreOp, AcquireOp, PublishOp, WaitOp, ReleaseOp,
-            DrainOp, GridWaitOp, FieldOp, OwnsSumOp, ClusterSumOp, MmaStartOp, MmaAwaitOp, MmaRetireOp>(
-          [&](auto own) { lower(own); })
+            DrainOp, GridWaitOp, FieldOp, OwnsSumOp, ClusterSumOp, MmaStartOp, MmaAwaitOp,
+            MmaRetireOp>([&](auto own) { lower(own); })
       .Case<tile::BroadcastOp, tile::ReshapeOp, tile::TransposeOp, tile::SliceOp, tile::ConcatOp>(
           [&](Operation *) { lowerRearrangement(op); })
       .Case([&](arith::ConstantOp constant) { give(arithmetic.constant(constant.getValue())); })

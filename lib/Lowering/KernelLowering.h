@@ -53,8 +53,6 @@ private:
   void lower(scf::ForOp op);
   void lower(scf::IfOp op);
   void lower(pipe::GridWaitOp op);
-  /// Must precede each access to global memory in a role of one thread.
-  void waitIfOwed();
   Registers flatten(ValueRange values);
   void defineAll(ValueRange values, ValueRange flat);
   Registers get(Value value);
@@ -201,8 +199,6 @@ private:
   DenseMap<Operation *, Cursor> cursors;
   SmallVector<HeldIndex> heldIndices;
   bool isForwarder = false;
-  /// A variable that is set from a pipe.grid_wait until the access that needs it.
-  Value isWaitOwed;
   /// For each field that is forwarded, a variable with the parity of each slot's next landing.
   DenseMap<Operation *, Value> landingParities;
   SmallVector<SpareSum> spareSums;

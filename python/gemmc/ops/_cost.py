@@ -18,29 +18,31 @@ STEP = 128
 class Fit(NamedTuple):
     """The model's coefficients, which tools/fit_cost.py fitted to a sweep on an H100."""
 
-    mma_ns: float = 0.347
-    operand_row: float = 0.986
-    column_scale: float = 2.05
-    block_scale: float = 3.01
+    mma_ns: float = 0.352
+    operand_row: float = 1.03
+    column_scale: float = 2.11
+    block_scale: float = 3.09
     tall: float = 1.04
-    load_bytes_per_ns: float = 199
-    slot_ns: float = 10.9
-    power: float = 0.7
-    shared_row_ns: float = 2.28
-    missing_row_ns: float = 3.25
-    tile_ns: float = 124
-    store_ns: float = 0.0238
-    narrow_store_ns: float = 0.013
-    reread: float = 1.19
-    result_bytes: float = 1.78
-    idle: float = 0.273
-    later_wave_ns: float = 44.6
-    launch_ns: float = 1540
-    constant_ns: float = 611
-    last_store_ns: float = 0.0522
-    multicast_ns: float = 157
-    sum_ns: float = 0.0659
-    warpgroup_sum_ns: float = 0.0709
+    load_bytes_per_ns: float = 202
+    slot_ns: float = 9.58
+    power: float = 0.667
+    shared_row_ns: float = 2.18
+    side_by_side: float = 0.0301
+    drifted_row_ns: float = 0.096
+    missing_row_ns: float = 3.22
+    tile_ns: float = 136
+    store_ns: float = 0.0196
+    narrow_store_ns: float = 0.0129
+    reread: float = 1.18
+    result_bytes: float = 1.75
+    idle: float = 0.264
+    later_wave_ns: float = 41.5
+    launch_ns: float = 1560
+    constant_ns: float = 630
+    last_store_ns: float = 0.0566
+    multicast_ns: float = 151
+    sum_ns: float = 0.0571
+    warpgroup_sum_ns: float = 0.0735
 
 
 FIT = Fit()
@@ -133,6 +135,11 @@ def _step_ns(tiles: Tiles, m: int, n: int, gpu: Gpu, waves: int, busy: float, fi
     (down, across), (rows, columns) = tiles.count_clusters(m, n), tiles.cluster
     shared = m * tiles.bm / columns * (across > 1) + n * tiles.bn / rows * (down > 1)
     step = _slower(step, fit.shared_row_ns * busy * shared / (m + n), 8)
+    # After the first wave the CTAs drift apart, and L2 serves each of them alone.
+    step += fit.drifted_row_ns * busy * (tiles.bm / columns + tiles.bn / rows) * (1 - 1 / waves)
+    # Neighbours share their reads in L2. A pair side by side shares `a` in place of `b`.
+    if columns > 1 and tiles.bm <= 128:
+        step *= 1 + fit.side_by_side * (n - m) / (n + m)
     # TMA takes several times as long to fill a row outside the tensor as to load one.
     # The last of several tiles is moved back inside.
     missing_rows = -m % (ROW_STEP if 64 <= tiles.bm < m else tiles.bm)
