@@ -1,5 +1,7 @@
 """The exceptions that gemmc raises."""
 
+import re
+
 
 class Error(Exception):
     """The base of every gemmc error."""
@@ -15,7 +17,8 @@ class CompileError(Error):
     @property
     def _spills(self) -> bool:
         """Whether the kernel ran out of registers, which a smaller tile may cure."""
-        return any("spills" in line.partition("error: ")[2] for line in str(self).splitlines())
+        # Short of registers, ptxas spills, or else serializes or refuses the MMAs.
+        return bool(re.search(r"error: .*(spills|ptxas objects: \(C7(511|512|602)\))", str(self)))
 
 
 class ArgumentError(Error, ValueError):

@@ -113,6 +113,14 @@ def test_tiles_that_overlap_at_both_edges_agree(device, bn, split):
     assert_exact(out, problem.product() + bias)
 
 
+@pytest.mark.filterwarnings("error:.*passes over")
+@pytest.mark.parametrize(("n", "k"), [(576, 147456), (512, 17920), (10624, 10752)])
+def test_no_choice_is_passed_over_for_its_registers(n, k):
+    # Many parts of a split K, and 128 x 176 tiles unrolled 8 times, are the tightest.
+    g.ops.precompile(n, k)
+    assert len(_selection.cover(n, k, **H100)) > 1
+
+
 def test_a_ring_never_takes_the_memory_that_a_store_needs():
     tensors = g.e4m3[128, 256], g.f32[2, 128].T, g.e4m3[256, 256], g.f32[2, 2], None
     compiled = dense.compile(*tensors, g.bf16[128, 256], BM=64, schedule=g.Schedule(warpgroups=2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,22 @@ def usable_sms(device: Device, num_sms: Any) -> int:
     return sms if num_sms is None else min(sms, count_in("num_sms", num_sms, 1, sys.maxsize))
 
 
+def _load(
+    kernel: Kernel,
+    forms: Sequence[Form],
+    constants: Mapping[str, Any],
+    schedule: Schedule,
+    device: Device,
+) -> _runtime.Kernel:
+    """An op's unrolling is worth less than its tiles, so it gives way if registers run out."""
+    try:
+        return kernel._load(forms, constants, schedule, device)
+    except CompileError as error:
+        if not error._spills or (schedule.unroll or 1) == 1:
+            raise
+    return kernel._load(forms, constants, dataclasses.replace(schedule, unroll=None), device)
+
+
 def first_that_fits(
     op: str,
     kernel: Kernel,
@@ -47,7 +64,7 @@ def first_that_fits(
             refusal = known
             continue
         try:
-            return kernel._load(forms, chosen, schedule, device)
+            return _load(kernel, forms, chosen, schedule, device)
         except CompileError as error:
             cause = str(error).partition("error: ")[2].partition("\n")[0]
             lacks_registers = error._spills or "registers" in cause

@@ -75,10 +75,13 @@ class _Problem(NamedTuple):
 
     def allows_split(self, tiles: Tiles, m: int) -> bool:
         """A split changes the order of the sum, and pays only where SMs would otherwise be idle."""
+        # A thread loads every CTA's part of its sums into registers at once.
+        parts = tiles.split_k * tiles.bm * tiles.bn / (128 * tiles.warpgroups)
         return tiles.split_k == 1 or (
             not self.batch_invariant
             and cdiv(self.k, STEP) >= 2 * tiles.split_k
             and tiles.bm * tiles.bn <= 128 * 160
+            and parts <= (200 if tiles.warpgroups * tiles.ctas_per_sm == 1 else 160)
             and (tiles.split_k == 2 or tiles.cluster == (1, 1))
             and self.count_waves(tiles, m) == 1
         )
