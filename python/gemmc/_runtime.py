@@ -13,6 +13,7 @@ it knows no names: `device_of` and `launch` do.
 """
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -45,6 +46,7 @@ __all__ = [
     "scratch",
     "torch_dtype",
     "view_of",
+    "written_by",
 ]
 
 HOST = -1
@@ -159,6 +161,18 @@ def load(bundle: "Bundle") -> Kernel:
 def bundle_of(kernel: Kernel) -> "Bundle":
     """What `load` made a kernel from."""
     return _bundles[kernel]
+
+
+@functools.cache
+def _written_names(kernel: Kernel) -> frozenset[str]:
+    arguments = json.loads(_bundles[kernel].plan)["arguments"]
+    return frozenset(each["name"] for each in arguments if "write" in each.get("access", ""))
+
+
+def written_by(kernel: Kernel, names: Sequence[str]) -> tuple[int, ...]:
+    """The positions in `names` of the tensors that a kernel, or a wrapper's `inner`, writes."""
+    written = _written_names(getattr(kernel, "inner", kernel))
+    return tuple(position for position, name in enumerate(names) if name in written)
 
 
 _native.install(

@@ -255,12 +255,12 @@ def record_launches(num_sms):
 
     class Recorder:
         def __init__(self, kernel, *arguments):
-            code, self.loaded = kernel._function.__code__, load(kernel, *arguments)
+            code, self.inner = kernel._function.__code__, load(kernel, *arguments)
             self.name = Path(code.co_filename).name, code.co_name
 
         def launch(self, call, limit=None):
             assert limit == num_sms, f"{self.name} was given {limit} SMs"
-            self.loaded.launch(call, limit)
+            self.inner.launch(call, limit)
             launched.add(self.name)
 
     g.Kernel._load = lambda *arguments: Recorder(*arguments)

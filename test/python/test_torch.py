@@ -10,13 +10,14 @@ from dsl_support import M, N, Problem, on_emulator
 from test_examples import run_page
 
 import gemmc as g
-from gemmc import _runtime
+from gemmc import _runtime, deep_gemm
 
 torch = pytest.importorskip("torch")
 
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmc.nn import Linear, QuantizedLinear  # noqa: E402
 
@@ -252,9 +253,14 @@ TRACERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* deprecated")
-@pytest.mark.parametrize("tracer", TRACERS)
-def test_every_tracer_records_the_kernels(place, tracer):
+def every_tracer(test):
+    ignored = "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* deprecated"
+    test = pytest.mark.filterwarnings(*ignored)(test)
+    return pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)(test)
+
+
+@every_tracer
+def test_every_tracer_records_the_kernels(place, trace):
     layer = Linear(256, 64, device=place).quantized()
     op = g.custom_op("tests::traced", axpy, mutates=["y"], BM=4)
 
@@ -265,7 +271,61 @@ def test_every_tracer_records_the_kernels(place, tracer):
         return y
 
     first, second = torch.randn(2, 5, 256, device=place)
-    assert torch.equal(TRACERS[tracer](run, first)(second), run(second))
+    assert torch.equal(trace(run, first)(second), run(second))
+
+
+def bare_kernel(x):
+    y = torch.ones(64, 64)
+    axpy(x, y, 2.0)
+    return y
+
+
+def drop_in(x):
+    y = torch.zeros(64, 64)
+    deep_gemm.bf16_gemm_tn(x.bfloat16(), x.bfloat16(), y)
+    return y
+
+
+@every_tracer
+@pytest.mark.parametrize("function", [bare_kernel, drop_in])
+def test_a_tracer_cannot_miss_a_kernel(trace, function):
+    schema = "(Tensor x) -> Tensor"
+    wrapped = torch.library.custom_op("tests::wrapped", function, mutates_args=(), schema=schema)
+    wrapped.register_fake(torch.empty_like)
+    first, second = torch.randn(2, 64, 64)
+    with g.emulate(sms=8):
+        # Run first, so that the refusal is of a call that is already prepared.
+        expected = function(second)
+        with pytest.raises(g.ArgumentError, match=r"leave .* out of its graph.*custom_op"):
+            trace(function, first)
+        assert torch.equal(trace(lambda x: wrapped(x), first)(second), expected)
+
+
+@every_tracer
+def test_every_op_is_traced_whole(place, trace):
+    def everything(_):
+        return tuple(
+            tree_leaves([call.function(*call.arguments, **call.keywords) for call in calls])
+        )
+
+    calls, unused = [library_call(name, place) for name in CUSTOM_OPS.values()], torch.ones(1)
+    assert bits(trace(everything, unused)(unused)) == bits(everything(unused))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_a_kernel_runs_where_nothing_would_replay_without_it():
+    def run(x):
+        y = x * 3
+        axpy(x, y, 2.0)
+        return y + 1
+
+    x, array = torch.ones(5, 64), np.ones((5, 64), np.float32)
+    with g.emulate(sms=8):
+        with FlopCounterMode(display=False):
+            assert (run(x) == 6).all()
+        assert (torch.compile(run, backend="aot_eager")(x) == 6).all()
+        make_fx(lambda x: axpy(array.copy(), array, 2.0) or x + 1)(x)
+    assert (array == 3).all()
 
 
 def test_tensors_with_no_data_give_shapes():
@@ -294,11 +354,15 @@ def test_autograd_notices_every_write(place):
     (tensors, _), x = operands(place), torch.ones(5, 64, device=place)
     op = g.custom_op("tests::writer", axpy, mutates=["y"], BM=4)
     values = torch.empty(5, 64, dtype=E4M3, device=place)
+    wide = torch.ones(64, 64, dtype=torch.bfloat16, device=place)
     for width, write in [
         (64, lambda out: g.ops.scaled_mm(*tensors, out=out)),
         (64, lambda out: torch.ops.gemmc.scaled_mm_out(out, *tensors)),
         (1, lambda out: g.ops.quantize(x, out=(values, out))),
         (1, lambda out: torch.ops.gemmc.quantize_out([values, out], x)),
+        (64, lambda out: axpy(x, out, 2.0)),
+        (64, lambda out: axpy(x, factor=2.0, y=out)),
+        (64, lambda out: deep_gemm.bf16_gemm_nt(wide[:5], wide, out, compiled_dims="n")),
         (64, lambda out: op(x, out, 2.0)),
         (64, lambda out: torch.ops.tests.writer(x, out, 2.0, None)),
     ]:
@@ -309,6 +373,7 @@ def test_autograd_notices_every_write(place):
             loss.backward()
         with torch.inference_mode():
             write(saved.clone())
+    assert x._version == 0
 
 
 def exact(*shape, place):

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from .._eager import mark_written, needs_dispatcher
 from ..lang._kernel import Kernel
-from ._eager import mark_written, needs_dispatcher
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 

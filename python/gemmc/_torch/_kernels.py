@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .. import _runtime, _timeline
+from .. import _runtime
+from .._eager import needs_dispatcher
 from .._errors import ArgumentError
 from ..lang import _target
 from ..lang._dtypes import i32
-from ..lang._kernel import Kernel, remember
+from ..lang._kernel import Kernel, Prepared, remember
 from ..lang._signature import Parameter
-from ._eager import mark_written, needs_dispatcher
 from ._ops import define
 
 _NAME = r"[A-Za-z_]\w*"
@@ -48,24 +47,20 @@ def register(
     tensors = [parameter.name for parameter in signature.parameters if parameter.shape]
     if isinstance(mutates, str) or not mutates or not set(mutates) <= set(tensors):
         raise ArgumentError(f"`mutates` must list some of {', '.join(tensors)}, not {mutates!r}")
-    mutates = tuple(mutates)
-    outputs = [i for i, parameter in enumerate(signature.parameters) if parameter.name in mutates]
+    mutates, names = tuple(mutates), tuple(signature.names)
+    outputs = tuple(map(names.index, mutates))
     identity = object()
 
     def launch(*arguments: Any) -> None:
         call = _runtime.bind(*arguments)
         key = (identity, call.key, _target.active.get())
-        if (built := kernel._calls.get(key)) is None:
-            built = kernel._prepare(call, arguments, constants, schedule, num_sms)
-            code = built.inner if isinstance(built, _timeline.RecordedKernel) else built
-            for argument in json.loads(_runtime.bundle_of(code).plan)["arguments"]:
-                written = argument["name"]
-                if "write" in argument.get("access", "") and written in set(tensors) - {*mutates}:
+        if (prepared := kernel._calls.get(key)) is None:
+            loaded = kernel._prepare(call, arguments, constants, schedule, num_sms)
+            for position in _runtime.written_by(loaded, names):
+                if (written := names[position]) not in mutates:
                     raise ArgumentError(f"`{name}` writes `{written}`, so `mutates` must list it")
-            remember(kernel._calls, key, built)
-        built.launch(call, num_sms)
-        for position in outputs:
-            mark_written(torch, arguments[position])
+            prepared = remember(kernel._calls, key, Prepared(loaded, outputs))
+        prepared.launch(call, arguments, num_sms)
 
     namespace, _, short = name.partition("::")
     fields = ", ".join(_field(*numbered, mutates) for numbered in enumerate(signature.parameters))
@@ -75,7 +70,6 @@ def register(
     library = torch.library.Library(namespace, "FRAGMENT")
     op = define(library, short, f"({fields}) -> ()", launch, lambda *_: None)
     _libraries[name] = library
-    names = tuple(signature.names)
     # The first tensor that is given stands for them all.
     positions = [names.index(tensor) for tensor in tensors]
     defaults = {

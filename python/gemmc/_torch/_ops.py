@@ -11,12 +11,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .._arrays import LIBRARY_NAMES, dtype_name, empty
+from .._eager import mark_written
 from .._errors import ArgumentError
 from ..lang._dtypes import BY_NAME, bf16, e4m3
 from ..lang._layouts import MAX_ALIGNMENT
 from ..ops import _dense, _grouped, _indexer, _moe, _quantize, _training
 from ..ops._options import FP8
-from ._eager import mark_written
 
 _library = torch.library.Library("gemmc", "DEF")
 DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}

@@ -7,12 +7,12 @@ from typing import Any
 
 from .. import _runtime
 from ..lang import _target
-from ..lang._kernel import Kernel, remember
+from ..lang._kernel import Kernel, Prepared, remember
 from ..lang._schedule import Schedule
 from ..ops._fitting import Tiling, first_that_fits, restricted, usable_sms
 from ._settings import settings
 
-_calls: dict[Hashable, _runtime.Kernel] = {}
+_calls: dict[Hashable, Prepared] = {}
 
 
 def height_for(rows: float) -> int:
@@ -34,14 +34,15 @@ def launch(
     **constants: Any,
 ) -> None:
     """Runs the first of `tilings(sms)` that fits."""
-    call, signature = _runtime.bind(*arguments), kernel._signature
+    call, signature = kernel._bind(arguments), kernel._signature
     key = (kernel, call.key, *constants.values(), settings.num_sms, _target.active.get())
-    if (loaded := _calls.get(key)) is None:
+    if (prepared := _calls.get(key)) is None:
         forms = signature.specialise(call.arguments, {})
         device = _runtime.device_of(call, signature.names)
         choices = tilings(usable_sms(device, settings.num_sms))
         loaded = first_that_fits(
             signature.name, kernel, forms, constants, choices, *restricted(device)
         )
-        remember(_calls, key, loaded)
-    loaded.launch(call, settings.num_sms)
+        prepared = Prepared(loaded, _runtime.written_by(loaded, signature.names))
+        remember(_calls, key, prepared)
+    prepared.launch(call, arguments, settings.num_sms)

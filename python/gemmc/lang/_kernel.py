@@ -7,9 +7,10 @@ import json
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from .. import _compiler, _runtime, _timeline
+from .._eager import mark_written, refuse_tracers
 from .._errors import ArgumentError
 from .._runtime import HOST, Device
 from . import _target, _trace
@@ -60,6 +61,19 @@ class Compiled:
     """Each choice that the compiler made, and why."""
 
 
+class Prepared(NamedTuple):
+    """A compiled kernel, and the positions of the arguments that it writes."""
+
+    loaded: _runtime.Kernel
+    written: tuple[int, ...]
+
+    def launch(self, call: _runtime.Call, arguments: Sequence[Any], num_sms: int | None) -> None:
+        self.loaded.launch(call, num_sms)
+        if torch := sys.modules.get("torch"):
+            for position in self.written:
+                mark_written(torch, arguments[position])
+
+
 class Kernel:
     """A function that is traced and compiled for each kind of call, and runs on the GPU."""
 
@@ -70,7 +84,7 @@ class Kernel:
         self._signature = Signature(function)
         self._schedule = Schedule()
         self._schedule = self._checked(schedule)
-        self._calls: dict[Hashable, _runtime.Kernel] = {}
+        self._calls: dict[Hashable, Prepared] = {}
         self._variants: dict[Hashable, _runtime.Kernel] = {}
         functools.update_wrapper(self, function, updated=())
 
@@ -98,7 +112,7 @@ class Kernel:
             self._checked(schedule)
         if num_sms is not None and type(num_sms) is not int:
             num_sms = count_in("num_sms", num_sms, 1, sys.maxsize)
-        call = _runtime.bind(*arguments)
+        call = self._bind(arguments)
         key = (
             call.key,
             (keywords and _constants_key(keywords)) or (),
@@ -106,11 +120,12 @@ class Kernel:
             num_sms,
             _target.active.get(),
         )
-        kernel = self._calls.get(key)
-        if kernel is None:
-            kernel = self._prepare(call, arguments, keywords, self._checked(schedule), num_sms)
-            remember(self._calls, key, kernel)
-        kernel.launch(call, num_sms)
+        prepared = self._calls.get(key)
+        if prepared is None:
+            loaded = self._prepare(call, arguments, keywords, self._checked(schedule), num_sms)
+            prepared = Prepared(loaded, _runtime.written_by(loaded, names))
+            remember(self._calls, key, prepared)
+        prepared.launch(call, arguments, num_sms)
 
     def mlir(self, /, *arguments: Any, schedule: Schedule | None = None, **keywords: Any) -> str:
         """The tile IR for such a call. A tensor may be a stand-in, such as `bf16[64, 128]`."""
@@ -123,6 +138,12 @@ class Kernel:
         source, device = self._describe(arguments, schedule, keywords)
         bundle = _compiler.compile_for(source, _target.restricted(device))
         return Compiled(source, bundle.ptx, bundle.cubin, json.loads(bundle.plan), bundle.explain)
+
+    def _bind(self, arguments: Sequence[Any]) -> _runtime.Call:
+        """The arguments of a launch that PyTorch does not see."""
+        if torch := sys.modules.get("torch"):
+            refuse_tracers(torch, self._signature.name, arguments)
+        return _runtime.bind(*arguments)
 
     def _split(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+from ._errors import ArgumentError
 
 
 def needs_dispatcher(torch: Any, tensor: Any) -> bool:
@@ -29,6 +32,30 @@ def needs_dispatcher(torch: Any, tensor: Any) -> bool:
             and native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch)
         )
     )
+
+
+def _is_recording(torch: Any) -> bool:
+    """Whether a tracer is making a graph of the calls that reach the dispatcher."""
+    native = torch._C
+    # Dynamo breaks its graph at a launch, and so misses nothing.
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if native._is_tracing():
+        return True
+    if not (native._len_torch_dispatch_stack() or native._is_torch_function_mode_enabled()):
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
+
+
+def refuse_tracers(torch: Any, name: str, arguments: Sequence[Any]) -> None:
+    """For a kernel that has no custom op to fall back on."""
+    if _is_recording(torch) and any(isinstance(value, torch.Tensor) for value in arguments):
+        raise ArgumentError(
+            f"PyTorch's tracer would leave the kernel `{name}` out of its graph; register a kernel "
+            "with gemmc.custom_op, or a function that launches one with torch.library.custom_op"
+        )
 
 
 def mark_written(torch: Any, out: Any) -> None:
