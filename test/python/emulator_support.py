@@ -44,9 +44,13 @@ ret;
 
 
 def aligned(values):
-    """A copy at an address that a tensor map accepts."""
-    storage = np.zeros(values.nbytes + 128, np.uint8)
-    copy = np.ndarray(values.shape, values.dtype, storage, -storage.ctypes.data % 128)
+    """A copy at an address that a tensor map accepts.
+
+    A report names the operand nearest to a stray access, so margins keep other arrays away.
+    """
+    margin = 4096
+    storage = np.zeros(values.nbytes + 128 + 2 * margin, np.uint8)
+    copy = np.ndarray(values.shape, values.dtype, storage, margin + -storage.ctypes.data % 128)
     copy[...] = values
     return copy
 

@@ -47,7 +47,7 @@ CASES["exchange"] = Case(
         ("%r0, 128;", "%r0, 256;", "uninitialised read: shared address 0x5"),
         ("%r0, 128;", "%r0, 16384;", "out of bounds: 4 bytes at shared address 0x44"),
         ("%r0, 128;", "%r0, 2;", "misaligned access"),
-        ("[%d0]", "[%d0+1024]", "out of bounds: a global write of byte 1.*"),
+        ("[%d0]", "[%d0+1024]", r"out of bounds: .* byte 1\d+, past the end of `out`"),
         ("[%d0]", "[%d1]", "of `data`, which is read-only"),
         ("bar.sync 0;", "spin: bra spin;", "deadlock: .* spin for ever"),
         ("bar.sync 0;", "trap;", "trap"),
