@@ -8,7 +8,7 @@ from support import BF16, check, run
 
 import gemmc as g
 from gemmc import bf16, f32, i32
-from gemmc.kernels.argmin import argmin, least
+from gemmc.ops._dense.argmin import argmin, least
 
 M, N, K, TOP = g.Size("M", dynamic=True), g.Size("N"), g.Size("K"), g.Size("TOP")
 

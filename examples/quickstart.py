@@ -4,7 +4,7 @@ import numpy as np
 from support import BF16, check, quantised, run
 
 import gemmc
-from gemmc.kernels.dense import dense
+from gemmc.ops._dense.dense import dense
 
 
 def main(run=run, m=512, n=512, k=1024):

@@ -1,6 +1,6 @@
 """Fits the dense cost model to the logs of `python -m gemmc.tune --dense ... --log FILE`.
 
-It prints the fields of `Fit` in python/gemmc/ops/_cost.py, and how far the model's first choice is
+It prints the fields of `Fit` in ops/_dense/_cost.py, and how far the model's first choice is
 from the fastest trial before and after.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmc.ops._cost import FIT, RATES, Fit, Gpu, Tiles, estimate_ns
+from gemmc.ops._dense._cost import FIT, RATES, Fit, Gpu, Tiles, estimate_ns
 
 Vector = NDArray[np.float64]
 # M, N, K, and whether the weights are constant.

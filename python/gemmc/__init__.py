@@ -1,10 +1,10 @@
 """A compiler and Python DSL for block-scaled FP8 matrix products on Hopper GPUs."""
 
-from ._emulate import emulate
 from ._errors import ArgumentError, CompileError, DeviceError, EmulationError, Error
-from ._runtime import has_gpu
-from ._timeline import timeline
-from ._torch import custom_op
+from .integrations.torch import custom_op
+from .jit._kernel import Compiled, Kernel, kernel
+from .jit._target import Target
+from .jit._timeline import timeline
 from .lang._arithmetic import where
 from .lang._blocks import Block, blocks, span
 from .lang._control import require, steps, when, work
@@ -33,14 +33,14 @@ from .lang._functions import (
     sqrt,
     tanh,
 )
-from .lang._kernel import Compiled, Kernel, kernel
 from .lang._schedule import Schedule
 from .lang._shapes import concat, full, iota
 from .lang._sizes import Size, cdiv
-from .lang._target import Target
 from .lang._tile import Tile
 from .lang._variables import Variable, accumulator, var
 from .lang._views import View, scaled
+from .runtime import has_gpu
+from .runtime._emulate import emulate
 
 # The library's kernels are written against the names above.
 from . import ops  # isort: skip

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from ._runtime import Argument
+from ._types import Argument
 
 @final
 class Call:

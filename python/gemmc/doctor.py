@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Literal, NamedTuple
 
-from . import _cache, _native, _runtime, _tools
+from . import _native, runtime
 from ._errors import DeviceError, Error
+from .compiler import _cache, _tools
 
 __all__ = ["main"]
 
@@ -25,7 +26,7 @@ class _Finding(NamedTuple):
     detail: str
 
 
-def _compiler() -> _Finding:
+def compiler() -> _Finding:
     try:
         path = _tools.find_tool("gemm-opt")
         subprocess.run([path, "--version"], capture_output=True, check=True, timeout=60)
@@ -53,7 +54,7 @@ def _gpus() -> Iterator[_Finding]:
         return
     for ordinal in range(count):
         try:
-            gpu = _runtime.gpu(ordinal)
+            gpu = runtime.gpu(ordinal)
         except DeviceError as error:
             yield _Finding("note", f"GPU {ordinal}", str(error))
         else:
@@ -87,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.parse_args(arguments)
     findings = [
         _Finding("ok", "gemmc", f"{os.path.dirname(__file__)}, Python {platform.python_version()}"),
-        _compiler(),
+        compiler(),
         _ptxas(),
         *_gpus(),
         _cache_folder(),

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ._errors import ArgumentError
-from ._torch._frozen import SCALE_DTYPES, Frozen, as_scale
-from ._torch._linear import BLOCK, linear
+from .integrations.torch._frozen import SCALE_DTYPES, Frozen, as_scale
+from .integrations.torch._linear import BLOCK, linear
 from .lang._sizes import cdiv
 from .ops import quantize
 from .ops._options import pair_among

@@ -1,6 +1,8 @@
 """The `device` fixture, through which one set of tests runs on the emulator and on a GPU."""
 
 import importlib.util
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -41,3 +43,20 @@ def device(request):
     import dsl_support
 
     return dsl_support.on_gpu if request.param == "gpu" else dsl_support.on_emulator
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    """Where the runtime is installed: in a wheel's package, or else from the build."""
+    from runtime_support import ROOT, run
+
+    import gemmc as g
+
+    if Path(g.__path__[0], "lib/cmake").exists():
+        return Path(g.__path__[0])
+    build = ROOT / os.environ.get("GEMMC_BUILD_DIR", "build") / "lib/Runtime"
+    if not build.exists() or not shutil.which("cmake"):
+        pytest.skip("needs the built runtime and CMake")
+    folder = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", build, "--prefix", folder)
+    return folder

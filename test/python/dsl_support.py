@@ -138,3 +138,17 @@ def assert_only_writes(view):
     view[...] = old
     np.testing.assert_array_equal(allocation(view), before)
     view[...] = new
+
+
+def operand(rng, shape, block, offset=(0, 0)):
+    block = [size or 2**30 for size in block]
+    values = small_integers(rng, shape, E4M3)
+    counts = [g.cdiv(n + shift, size) for n, shift, size in zip(shape, offset, block, strict=True)]
+    scales = powers_of_two(rng, counts)
+    return values, scales, dequantised(values, scales, block, offset)
+
+
+def matrices(*shapes, dtype=BF16):
+    rng = np.random.default_rng(0)
+    values = [small_integers(rng, shape, dtype) for shape in shapes]
+    return values, [value.astype(np.float64) for value in values]

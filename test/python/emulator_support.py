@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gemmc import _compiler, _native, _runtime
-from gemmc._emulate import emulate
+from gemmc import _native, compiler, runtime
+from gemmc.runtime._emulate import emulate
 
 ROOT = Path(__file__).resolve().parents[2]
 BF16 = ml_dtypes.bfloat16
@@ -86,7 +86,7 @@ def launch(ptx, tensors, parameters, *, constant=(), seed=0, sms=132, **fields):
             return {"kind": "pointer", "value": ["address", parameter]}
         return {"kind": "i32", "value": parameter}
 
-    call = _runtime.bind(*tensors.values())
+    call = runtime.bind(*tensors.values())
     arguments = [
         {
             "name": name,
@@ -195,9 +195,9 @@ def compile_dense(n, k):
     sizes = {"7168": n, "2048": k, "56x16xf32": f"{-(-n // 128)}x{k // 128}xf32"}
     sizes["?x16xf32"] = f"?x{k // 128}xf32"
     source = re.sub("|".join(map(re.escape, sizes)), lambda size: str(sizes[size[0]]), source)
-    return _compiler.compile_source(source, cubin=False)
+    return compiler.compile_source(source, cubin=False)
 
 
 def launch_plan(plan, ptx, tensors, *, sms, seed):
     with emulate(sms=sms, seed=seed):
-        _native.create_kernel(plan, ptx, None).launch(_runtime.bind(*tensors.values()))
+        _native.create_kernel(plan, ptx, None).launch(runtime.bind(*tensors.values()))

@@ -20,7 +20,7 @@ from dsl_support import BF16, E4M3, E5M2, E8M0, powers_of_two, small_integers
 import gemmc as g
 from gemmc import deep_gemm as dg
 from gemmc import ops
-from gemmc.kernels.argmin import argmin
+from gemmc.ops._dense.argmin import argmin
 
 F32 = np.float32
 
@@ -242,7 +242,7 @@ def library_kernels():
     package = Path(g.__file__).parent
     return {
         (path.name, node.name)
-        for path in [*package.glob("kernels/*.py"), *package.glob("deep_gemm/*.py")]
+        for path in [*package.glob("ops/*/*.py"), *package.glob("integrations/deep_gemm/*.py")]
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.FunctionDef)
         and any(ast.unparse(mark).startswith("g.kernel") for mark in node.decorator_list)
@@ -286,7 +286,7 @@ def main():
     if options.num_sms:
         dg.set_num_sms(options.num_sms)
         for call in todo.values():
-            if not call.function.__module__.startswith(dg.__name__):
+            if not call.function.__module__.startswith("gemmc.integrations.deep_gemm"):
                 call.keywords["num_sms"] = options.num_sms
     # Threads, so that the kernels compile side by side.
     with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:

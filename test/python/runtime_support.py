@@ -116,7 +116,7 @@ def aligned(*shape, dtype=np.float32):
 def run_python(code, **environment):
     """Starts a process that has this module's names, and gemmc's errors and `bind`."""
     prelude = "from runtime_support import *\nfrom gemmc._errors import *\n"
-    prelude += "from gemmc import _runtime\nfrom gemmc._runtime import bind\n"
+    prelude += "from gemmc import runtime\nfrom gemmc.runtime import bind\n"
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     return subprocess.Popen(
         [sys.executable, "-c", prelude + textwrap.dedent(code)],
@@ -125,3 +125,9 @@ def run_python(code, **environment):
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result

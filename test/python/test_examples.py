@@ -10,11 +10,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from dsl_support import on_emulator, on_gpu
-from test_language_dots import operand
+from dsl_support import on_emulator, on_gpu, operand
 
 import gemmc
-from gemmc.kernels.swiglu import swiglu
+from gemmc.ops._moe.swiglu import swiglu
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")

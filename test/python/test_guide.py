@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 from test_examples import ROOT, run_page
-from test_export import prefix  # noqa: F401
 
 import gemmc as g
 
@@ -20,7 +19,7 @@ def listing(language):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_the_guide(on_gpu, prefix, tmp_path, monkeypatch):  # noqa: F811
+def test_the_guide(on_gpu, prefix, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(g, "has_gpu", lambda: on_gpu)
     run_page("guide.md", "python")

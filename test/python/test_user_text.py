@@ -12,7 +12,7 @@ import pytest
 from dsl_support import E4M3, assert_exact, on_emulator, unwritten
 
 import gemmc as g
-from gemmc import _tools
+from gemmc.compiler import _tools
 
 SOURCE = """
 import gemmc as g

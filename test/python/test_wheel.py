@@ -10,10 +10,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from test_export import ROOT, prefix, run  # noqa: F401
+from runtime_support import ROOT, run
 
 import gemmc as g
-from gemmc import _native, _tools, doctor
+from gemmc import _native, doctor
+from gemmc.compiler import _tools
 
 CC = os.environ.get("CC", "cc")
 MACHINE = platform.machine()
@@ -38,7 +39,7 @@ def program(folder, source, *flags):
 @pytest.mark.skipif(GLIBC > (2, 36), reason="a newer glibc's headers ask for newer symbols")
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizers are a shared library")
 @pytest.mark.skipif((ROOT / ".toolchain/mlir").exists(), reason="conda's zstd is a shared library")
-def test_the_binaries_need_only_glibc_2_34(prefix, tmp_path):  # noqa: F811
+def test_the_binaries_need_only_glibc_2_34(prefix, tmp_path):
     tools = map(_tools.find_tool, ["gemm-opt", "gemm-lint"])
     tag = tag_of(tmp_path, *tools, _native.__file__, prefix / "lib/libgemmc.so.1")
     assert tag.startswith("manylinux_2_") and int(tag.split("_")[2]) <= 34
@@ -73,7 +74,7 @@ def test_arc4random_is_random_with_or_without_getrandom(tmp_path, stub):
     assert len({number for _ in range(2) for number in run(binary).stdout.split()}) >= 15
 
 
-def test_a_program_asks_for_the_major_version_that_it_was_built_with(prefix, tmp_path):  # noqa: F811
+def test_a_program_asks_for_the_major_version_that_it_was_built_with(prefix, tmp_path):
     source = """
         #include <gemmc/gemmc.h>
         int main(void) { return gemmc_api_version() != GEMMC_API_VERSION || GEMMC_API_MAJOR != 1; }

@@ -1,5 +1,5 @@
 # The header of an export has one template, which Python fills in too.
-set(template ${PROJECT_SOURCE_DIR}/python/gemmc/export/header.h.in)
+set(template ${PROJECT_SOURCE_DIR}/python/gemmc/jit/header.h.in)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${template})
 file(READ ${template} header)
 file(CONFIGURE OUTPUT Header.inc CONTENT [[R"header(@header@)header"]] @ONLY)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ._timing import Rotation
+from ..jit.autotune._timing import Rotation
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     import torch
 
-    from ..kernels.argmin import argmin
+    from ..ops._dense.argmin import argmin
 
     batch, m, n, k = shape
     rotation = Rotation(sets=6, calls=6, rest=0.01, evict=False)

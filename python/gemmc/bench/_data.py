@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._timing import Rotation, plan_rotation
+from ..jit.autotune._timing import Rotation, plan_rotation
 
 BLOCK = 128
 _E4M3_MAX = 448

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ._timing import Call
+from ..jit.autotune._timing import Call
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._timing import Call, plan_rotation
+from ..jit.autotune._timing import Call, plan_rotation
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..jit.autotune._timing import Call, capture, race_graphs
 from ._data import relative_error
 from ._results import Outcome
-from ._timing import Call, capture, race_graphs
 from ._work import BenchError, Contender, Workload, describe
 
 if TYPE_CHECKING:

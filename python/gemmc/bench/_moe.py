@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ._timing import Call, plan_rotation
+from ..jit.autotune._timing import Call, plan_rotation
 from ._work import BenchError, Contender, Shape, Workload
 
 if TYPE_CHECKING:

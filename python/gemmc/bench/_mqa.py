@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from ._timing import plan_rotation
+from ..jit.autotune._timing import plan_rotation
 from ._work import BenchError, Shape, Workload
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
+from ..jit.autotune._timing import plan_rotation
 from ._mqa import DEPTH, HEADS
-from ._timing import plan_rotation
 from ._work import Shape, Workload
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ._timing import plan_rotation
+from ..jit.autotune._timing import plan_rotation
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ._timing import Call, Rotation, plan_rotation
+from ..jit.autotune._timing import Call, Rotation, plan_rotation
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ._timing import plan_rotation
+from ..jit.autotune._timing import plan_rotation
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, cast
 
-from ._timing import Call, Rotation
+from ..jit.autotune._timing import Call, Rotation
 
 if TYPE_CHECKING:
     from torch import Tensor

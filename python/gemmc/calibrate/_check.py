@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..bench._timing import ROTATED_BYTES, race
 from ..bench._work import BenchError
+from ..jit.autotune._timing import ROTATED_BYTES, race
 from ._problems import Problem
 from ._trials import TRANSFERS, Trial, build
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _runtime
+from .. import runtime
 from .._errors import Error
 from ..bench._work import BenchError
-from ..lang._target import Target, read_target_file
+from ..jit._target import Target, read_target_file
 from . import _charts, _check
 from ._cases import CASES
 from ._measure import Calibration
@@ -35,14 +35,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _find_gpu() -> _runtime.Device:
+def _find_gpu() -> runtime.Device:
     try:
         import torch
     except ImportError as error:
         raise BenchError(f"measuring needs a Hopper GPU and PyTorch ({error})") from error
     if not torch.cuda.is_available():
         raise BenchError("measuring needs a Hopper GPU, and PyTorch finds no GPU")
-    return _runtime.gpu(torch.cuda.current_device())
+    return runtime.gpu(torch.cuda.current_device())
 
 
 def _spell(description: Mapping[str, Any]) -> str:

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._runtime import Device, torch_dtype
-from ..bench._timing import Call, race
 from ..bench._work import BenchError
+from ..jit.autotune._timing import Call, race
 from ..lang._schedule import Schedule
-from ..ops._cost import usable_sms
+from ..ops._dense._cost import usable_sms
+from ..runtime import Device, torch_dtype
 from . import _probes
 from ._probes import DEPTH, KEYS
 from ._trials import Trial, aligned_to, build

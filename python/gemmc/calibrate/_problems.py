@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._runtime import torch_dtype
-from ..kernels import indexer
-from ..kernels.dense import dense as dense_kernel
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
+from ..ops._dense.dense import dense as dense_kernel
+from ..ops._indexer import indexer
+from ..runtime import torch_dtype
 from . import _workloads
 from ._trials import Trial, aligned_to
 

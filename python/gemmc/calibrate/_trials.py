@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from .. import _runtime
+from .. import runtime
 from .._errors import CompileError
-from ..lang._kernel import Kernel
+from ..jit._kernel import Kernel
 from ..lang._schedule import Schedule
 
 TRANSFERS = ("tma", "multicast", "dsm", "cp_async", "staged", "direct")
@@ -44,7 +44,7 @@ class Built(NamedTuple):
 
 
 def _build(trial: Trial) -> Built:
-    call = _runtime.bind(*trial.arguments)
+    call = runtime.bind(*trial.arguments)
     try:
         loaded = trial.kernel._prepare(call, trial.arguments, trial.constants, trial.schedule, None)
     except CompileError as error:
@@ -53,7 +53,7 @@ def _build(trial: Trial) -> Built:
         if not error._spills and not any(reason in cause for reason in reasons):
             raise
         return Built(refusal=cause)
-    return Built(_runtime.bundle_of(loaded).explain)
+    return Built(runtime.bundle_of(loaded).explain)
 
 
 def build(trials: Sequence[Trial]) -> list[Built]:

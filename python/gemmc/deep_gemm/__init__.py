@@ -4,17 +4,16 @@ To make `import deep_gemm` give this package, start the program with
 `PYTHONPATH="$(python -m gemmc.deep_gemm)"`.
 """
 
-from . import utils
-from ._attention import (
+from ..integrations.deep_gemm._attention import (
     fp8_fp4_mqa_logits,
     fp8_fp4_paged_mqa_logits,
     fp8_mqa_logits,
     fp8_paged_mqa_logits,
     get_paged_mqa_logits_metadata,
 )
-from ._checks import BLACKWELL as _BLACKWELL
-from ._checks import not_offered as _not_offered
-from ._dense import (
+from ..integrations.deep_gemm._checks import BLACKWELL as _BLACKWELL
+from ..integrations.deep_gemm._checks import not_offered as _not_offered
+from ..integrations.deep_gemm._dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
@@ -25,9 +24,13 @@ from ._dense import (
     fp8_fp4_gemm_tt,
     fp8_gemm_nt_skip_head_mid,
 )
-from ._einsum import einsum, fp8_einsum
-from ._k_grouped import k_grouped_bf16_gemm_tn_contiguous, k_grouped_fp8_gemm_nt_contiguous
-from ._m_grouped import (
+from ..integrations.deep_gemm._einsum import einsum, fp8_einsum
+from ..integrations.deep_gemm._k_grouped import (
+    k_grouped_bf16_gemm_tn_contiguous,
+    k_grouped_fp8_gemm_nt_contiguous,
+)
+from ..integrations.deep_gemm._layouts import transform_sf_into_required_layout
+from ..integrations.deep_gemm._m_grouped import (
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
@@ -35,7 +38,7 @@ from ._m_grouped import (
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
-from ._settings import (
+from ..integrations.deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,
     get_pdl,
@@ -47,7 +50,7 @@ from ._settings import (
     set_pdl,
     set_tc_util,
 )
-from .utils._layouts import transform_sf_into_required_layout
+from . import utils
 from .utils.layout import *  # noqa: F403
 from .utils.math import *  # noqa: F403
 

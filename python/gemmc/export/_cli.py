@@ -8,11 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import _compiler
+from .. import compiler
 from .._errors import ArgumentError, Error
-from ..lang import _target
+from ..jit import _target
+from ..jit._export import write
 from ..ops._options import FP8, REAL, SCALE
-from ._export import scaled_mm, write
+from ._dense import scaled_mm
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -62,12 +63,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _compile(path: str) -> _compiler.Bundle:
+def _compile(path: str) -> compiler.Bundle:
     try:
         source = Path(path).read_text(encoding="utf-8-sig")
     except UnicodeError as cause:
         raise ArgumentError(f"{path} is not UTF-8 text: {cause}") from None
     try:
-        return _compiler.compile_for(source, _target.restricted(_target.OFFLINE))
+        return compiler.compile_for(source, _target.restricted(_target.OFFLINE))
     except Error as error:
         raise type(error)(str(error).replace("<stdin>", path)) from None

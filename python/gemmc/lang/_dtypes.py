@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._arrays import any_dtype_name
+from .._types import any_dtype_name
 from . import _trace
 from ._sizes import Size
 

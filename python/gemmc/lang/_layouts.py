@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._runtime import Argument
+from .._types import Argument
 from ._dtypes import BY_NAME, DType
 
 # TMA and vector accesses gain nothing from more.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ArgumentError, CompileError
-from .._runtime import HOST, Argument
+from .._types import HOST, Argument
 from . import _trace
 from ._dtypes import Annotation, DType, DTypes, f32, i32
 from ._layouts import Layout, layout_of

@@ -1,6 +1,6 @@
 """Ready-made operations on PyTorch tensors, or under `gemmc.emulate()` on CPU data."""
 
-from .._torch import traceable as _traceable
+from ..integrations.torch import traceable as _traceable
 from . import _dense, _grouped, _indexer, _moe, _quantize, _training
 from ._dense import precompile
 

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import _compiler, _runtime
+from .. import compiler, runtime
 from .._errors import CompileError
-from .._runtime import Device
-from ..lang import _target
-from ..lang._kernel import Kernel, remember
+from ..jit import _target
+from ..jit._kernel import Kernel, remember
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Form
+from ..runtime import Device
 
 # Only the text: an exception would keep its callers' frames, and their tensors, alive.
 _refusals: dict[Hashable, str] = {}
@@ -36,7 +36,7 @@ def _load(
     constants: Mapping[str, Any],
     schedule: Schedule,
     device: Device,
-) -> _runtime.Kernel:
+) -> runtime.Kernel:
     """An op's unrolling is worth less than its tiles, so it gives way if registers run out."""
     try:
         return kernel._load(forms, constants, schedule, device)
@@ -54,7 +54,7 @@ def first_that_fits(
     tilings: Iterable[Tiling],
     device: Device,
     is_capped: bool,
-) -> _runtime.Kernel:
+) -> runtime.Kernel:
     """`device` is as the active targets describe it. Only a cap excuses a misfit without a word."""
     refusal = f"`{op}` has no tiles for this call"
     for sizes, schedule in tilings:
@@ -73,7 +73,7 @@ def first_that_fits(
             refusal = remember(_refusals, key, str(error))
             if lacks_registers or not is_capped:
                 tiles = " x ".join(str(size) for name, size in sizes.items() if name[0] == "B")
-                _compiler._warn(f"{op} passes over tiles of {tiles}: {cause}")
+                compiler._warn(f"{op} passes over tiles of {tiles}: {cause}")
     raise CompileError(refusal)
 
 

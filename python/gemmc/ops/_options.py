@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _runtime
+from .. import runtime
 from .._errors import ArgumentError
 from ..lang._dtypes import BY_NAME, DType
 
@@ -18,7 +18,7 @@ Block = tuple[int | None, int | None]
 
 
 def dtype_among(dtype: Any, names: Sequence[str], argument: str) -> DType:
-    name = _runtime.dtype_name(dtype, argument)
+    name = runtime.dtype_name(dtype, argument)
     if name not in names:
         raise ArgumentError(f"`{argument}` must be {' or '.join(names)}, not {name}")
     return BY_NAME[name]

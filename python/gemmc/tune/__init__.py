@@ -1,6 +1,6 @@
 """Finds a kernel's fastest constants and schedule. Run `python -m gemmc.tune --help`."""
 
-from ._autotuned import Autotuned, autotune
-from ._search import Trial
+from ..jit.autotune._autotuned import Autotuned, autotune
+from ..jit.autotune._search import Trial
 
 __all__ = ["Autotuned", "Trial", "autotune"]

@@ -16,17 +16,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _runtime
-from .._emulate import emulate
+from .. import runtime
 from .._errors import ArgumentError, Error
 from ..bench._dense import SUITES
+from ..jit._kernel import Kernel
+from ..jit.autotune._autotuned import Autotuned
+from ..jit.autotune._file import TuningFile
+from ..jit.autotune._search import Trial
+from ..jit.autotune._space import Candidate
 from ..lang._dtypes import BY_NAME
-from ..lang._kernel import Kernel
-from ._autotuned import Autotuned
+from ..runtime._emulate import emulate
 from ._dense import Outcome, Shape, tune_dense
-from ._file import TuningFile
-from ._search import Trial
-from ._space import Candidate
 
 
 def _shape(text: str) -> Shape:
@@ -103,12 +103,12 @@ def _value(text: str, on_gpu: bool) -> Any:
 
         values = torch.randn(shape, device="cuda")
         values = values.abs() if dtype.name == "e8m0" else values
-        array = values.to(_runtime.torch_dtype(dtype.name))
+        array = values.to(runtime.torch_dtype(dtype.name))
         return array.permute(*reversed(range(len(shape)))) if tensor[3] else array
     import numpy
 
     values = numpy.random.default_rng(0).standard_normal(shape, numpy.float32)
-    array = _runtime.empty(values, shape, dtype.name)
+    array = runtime.empty(values, shape, dtype.name)
     array[...] = abs(values) if dtype.name == "e8m0" else values
     return array.T if tensor[3] else array
 
@@ -143,7 +143,7 @@ def _row(outcome: Outcome) -> str:
 
 def _tune_dense(shapes: Sequence[Shape], options: argparse.Namespace, log: Any) -> bool:
     """Whether every result was right."""
-    device = _runtime.EMULATOR if options.emulate else _runtime.gpu()
+    device = runtime.EMULATOR if options.emulate else runtime.gpu()
     print(f"{device.name}\n{'M':>7}{'N':>7}{'K':>7}{'default µs':>11}{'best µs':>9}{'gap':>8}")
     gaps, right = [], True
     for outcome in tune_dense(
@@ -189,7 +189,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 0
         if not options.emulate:
             try:
-                _runtime.gpu()
+                runtime.gpu()
             except Error as cause:
                 raise Error(f"{cause}. With no GPU, --emulate checks the candidates.") from None
         device = emulate() if options.emulate else contextlib.nullcontext()

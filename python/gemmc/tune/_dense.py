@@ -6,19 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from .. import _compiler, _runtime
+from .. import compiler, runtime
 from .._errors import CompileError
-from ..kernels.dense import dense
+from ..jit.autotune._rig import Expected, Rig
+from ..jit.autotune._search import Builder, Progress, Search, Trial
+from ..jit.autotune._space import Candidate
 from ..lang._dtypes import bf16, e4m3, f32
 from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
-from ..ops import _dense, _selection
-from ._rig import Expected, Rig
-from ._search import Builder, Progress, Search, Trial
-from ._space import Candidate
+from ..ops import _dense
+from ..ops._dense import _selection
+from ..ops._dense.dense import dense
 
 Shape = tuple[int, ...]
-_Jobs = dict[Candidate, "Future[_compiler.Bundle]"]
+_Jobs = dict[Candidate, "Future[compiler.Bundle]"]
 
 
 class Outcome(NamedTuple):
@@ -50,7 +51,7 @@ class _DenseRig(Rig):
         self._out = sets[0].out
         self._expected = Expected(_data.dense_reference(sets[0]), "bf16")
 
-    def check(self, kernel: _runtime.Kernel, access: Mapping[str, str]) -> str | None:
+    def check(self, kernel: runtime.Kernel, access: Mapping[str, str]) -> str | None:
         self._out.fill_(float("nan"))
         self.launch(kernel)
         count = self._expected.difference(self._out)
@@ -58,7 +59,7 @@ class _DenseRig(Rig):
 
 
 def _submit(
-    builder: Builder, shape: Shape, device: _runtime.Device, constant: bool
+    builder: Builder, shape: Shape, device: runtime.Device, constant: bool
 ) -> tuple[_Jobs, list[Candidate]]:
     """The compiles for a shape, and the candidates in the order that the op tries them."""
     m, n, k = shape
@@ -66,7 +67,7 @@ def _submit(
     tensors = e4m3[m, k], f32[depth, m].T, e4m3[n, k], f32[cdiv(n, 128), depth], bf16[m, n]
     arguments = [stand_in(tensor, "") for tensor in tensors]
     arguments[1] = arguments[1]._replace(strides=(1, cdiv(m, 4) * 4))
-    arguments.insert(4, _runtime.bind(None).arguments[0])
+    arguments.insert(4, runtime.bind(None).arguments[0])
     forms = _dense._forms(arguments)
     options = _dense._Problem(arguments, device, constant, None, False).options
 
@@ -83,7 +84,7 @@ def _submit(
 
 
 def tune_dense(
-    shapes: Sequence[Shape], device: _runtime.Device, *, constant_weights: bool, progress: bool
+    shapes: Sequence[Shape], device: runtime.Device, *, constant_weights: bool, progress: bool
 ) -> Iterator[Outcome]:
     from ..bench._data import Pool
 

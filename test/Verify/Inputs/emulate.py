@@ -8,18 +8,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "python"))
 
 import numpy as np
 
-from gemmc import _compiler, _runtime
-from gemmc._emulate import emulate
+from gemmc import compiler, runtime
 from gemmc._errors import EmulationError
+from gemmc.runtime._emulate import emulate
 
 folder = Path(sys.argv[1])
 plan = (folder / "plan.json").read_text()
-kernel = _runtime.load(_compiler.Bundle((folder / "kernel.ptx").read_text(), plan, "", None))
+kernel = runtime.load(compiler.Bundle((folder / "kernel.ptx").read_text(), plan, "", None))
 shapes = re.findall(r"memref<(\d+)x(\d+)x(\w+)>", Path(sys.argv[2]).read_text())
-tensors = [np.zeros((int(m), int(n)), _runtime.numpy_dtype(dtype)) for m, n, dtype in shapes]
+tensors = [np.zeros((int(m), int(n)), runtime.numpy_dtype(dtype)) for m, n, dtype in shapes]
 for trips in range(8):
     try:
         with emulate(seed=trips):
-            kernel.launch(_runtime.bind(*tensors, trips))
+            kernel.launch(runtime.bind(*tensors, trips))
     except EmulationError as error:
         sys.exit(f"emulator: {error}")

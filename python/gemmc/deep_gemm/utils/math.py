@@ -1,6 +1,6 @@
 """DeepGEMM's `utils.math`."""
 
-from ._casts import (
+from ...integrations.deep_gemm._casts import (
     align,
     cast_back_from_fp4,
     ceil_div,

@@ -1,0 +1,57 @@
+"""How every layer describes arguments, their dtypes and devices."""
+
+from typing import Any, Literal, NamedTuple
+
+# The launch plan's dtypes, with the name that PyTorch, NumPy and ml_dtypes share.
+LIBRARY_NAMES = {
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f32": "float32",
+    "i8": "int8",
+    "i32": "int32",
+    "i64": "int64",
+}
+PLAN_NAMES = {library: plan for plan, library in LIBRARY_NAMES.items()}
+
+HOST = -1
+
+
+class Argument(NamedTuple):
+    kind: Literal["tensor", "int", "float", "none", "other"]
+    dtype: str
+    """The plan's name where there is one (i32 and f32 for numbers), else such as "float64".
+
+    For the kind "other", it says what the value is and why it cannot be read."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    address: int
+    device: int
+    """A GPU's index, or HOST."""
+
+
+class Device(NamedTuple):
+    """What to compile for."""
+
+    ordinal: int
+    name: str
+    sms: int
+    shared_memory: int
+    """The most bytes that a CTA can have."""
+    target: str
+    """The value of gemm-opt's --target."""
+    measurements: bytes | None = None
+    """The contents of its --target-file."""
+
+    @property
+    def emulated(self) -> bool:
+        return self.ordinal == HOST
+
+
+def any_dtype_name(dtype: Any) -> str:
+    """The plan's name for `dtype` if it has one, or else its library's."""
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    return PLAN_NAMES.get(name, name)

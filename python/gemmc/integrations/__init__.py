@@ -1,0 +1,1 @@
+"""What fits gemmc into other libraries, behind `gemmc.nn`, `checkpoint` and `deep_gemm`."""

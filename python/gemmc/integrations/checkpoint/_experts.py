@@ -1,0 +1,100 @@
+"""The layer that stands in for the fused experts of transformers 5."""
+
+# PyTorch is opaque to the type checker.
+# mypy: disable-error-code="misc"
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..._errors import ArgumentError
+from ...ops import moe
+from ..torch._frozen import Frozen, exactly_for
+
+
+def parts(gate_up: torch.Tensor, down: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views of each expert's gate, up and down projections in turn, or of their scales."""
+    for expert in range(len(down)):
+        yield from (*gate_up[expert].chunk(2), down[expert])
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run with autograd on, where a backward pass would silently be wrong."""
+
+    @staticmethod
+    def forward(context: Any, layer: QuantizedExperts, *tensors: torch.Tensor) -> torch.Tensor:
+        return layer._run(*tensors)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> None:
+        raise ArgumentError("no gradient passes through fused FP8 experts")
+
+
+class QuantizedExperts(Frozen):
+    """SwiGLU experts, stacked as `gemmc.ops.moe` takes them.
+
+    Its state has a linear layer for each of `projections` of each expert, as checkpoints do.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[torch.Tensor],
+        scales: Sequence[torch.Tensor],
+        projections: Sequence[str],
+    ) -> None:
+        super().__init__()
+        for name, weight, scale in zip(("gate_up_proj", "down_proj"), weights, scales, strict=True):
+            self.register_buffer(name, weight)
+            self.register_buffer(f"{name}_scale_inv", scale)
+        self.num_experts, self.hidden_dim, self.intermediate_dim = self.down_proj.shape
+        self.projections = tuple(projections)
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
+            return _NoGradient.apply(self, hidden_states, top_k_index, top_k_weights)
+        return self._run(hidden_states, top_k_index, top_k_weights)
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        first = self.gate_up_proj, self.gate_up_proj_scale_inv
+        second = self.down_proj, self.down_proj_scale_inv
+        # The up projection's scales start afresh, even where the gate ends inside a block.
+        offset = 0 if self.intermediate_dim % 128 else None
+        return moe(x, ids, weights, *first, *second, scale_offset=offset)
+
+    def extra_repr(self) -> str:
+        sizes = ("num_experts", "hidden_dim", "intermediate_dim")
+        return ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
+
+    def _views(self, prefix: str) -> dict[str, torch.Tensor]:
+        layers = [
+            f"{prefix}{i}.{name}" for i in range(self.num_experts) for name in self.projections
+        ]
+        views = {}
+        for kind in ("", "_scale_inv"):
+            stacks = self._buffers[f"gate_up_proj{kind}"], self._buffers[f"down_proj{kind}"]
+            for layer, view in zip(layers, parts(*stacks), strict=True):
+                views[f"{layer}.weight{kind}"] = view
+        return views
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state.update(self._views(prefix))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, missing, unexpected, errors = rest
+        views = self._views(prefix)
+        unexpected += [name for name in state if name.startswith(prefix) and name not in views]
+        for name, view in views.items():
+            if name not in state:
+                missing.append(name)
+            elif state[name].shape != view.shape:
+                shapes = list(view.shape), list(state[name].shape)
+                errors.append(f"`{name}` must have shape {shapes[0]}, not {shapes[1]}")
+            elif view.is_meta:
+                errors.append(f"`{name}` is on the meta device; call `to_empty` first")
+            else:
+                view.copy_(exactly_for(view, state[name], name).detach())

@@ -1,0 +1,134 @@
+"""Puts a checkpoint's FP8 layers into a model."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import compiler
+from ..._errors import ArgumentError
+from ._files import Checkpoint, checked_device
+from ._fusing import Experts, is_fused_expert
+from ._names import Names, Place, is_pretrained
+
+
+class Matches(NamedTuple):
+    """Where a model keeps a checkpoint's tensors."""
+
+    single: dict[str, Place]
+    """By the tensor's name in the checkpoint."""
+    fused: dict[str, dict[tuple[str, ...], str]]
+    """By module, what `Experts` takes."""
+
+
+def match(names: Names, checkpoint: Checkpoint) -> Matches:
+    matches, scales = Matches({}, {}), set(checkpoint._scales.values())
+    for tensor in sorted(checkpoint._entries.keys() - scales):
+        place = names.place_of(tensor)
+        if is_fused_expert(place, names.modules[place.module]):
+            matches.fused.setdefault(place.module, {})[place.rest] = tensor
+        else:
+            matches.single[tensor] = place
+    return matches
+
+
+def _is_left_out(place: Place, module: torch.nn.Module) -> bool:
+    """Whether the model lacks a whole part, such as a draft layer, and so never needs it."""
+    if len(place.rest) == 1:
+        return False
+    if not place.module and getattr(module, "base_model", None) is module:
+        # It has no head.
+        return True
+    if next(itertools.chain(module.parameters(), module.buffers()), None) is None:
+        # It is a placeholder, as for a layer in another stage of a pipeline.
+        return True
+    is_in_a_layer = any(part.isdigit() for part in place.module.split("."))
+    return len(place.rest) > 2 and not is_in_a_layer
+
+
+def _check_linear(checkpoint: Checkpoint, tensor: str, place: Place, old: Any) -> None:
+    layer, shape = tensor.removesuffix(".weight"), checkpoint._entries[tensor].shape
+    if layer not in checkpoint._scales:
+        raise ArgumentError(f"`{tensor}` is FP8, but is not the weight of a linear layer")
+    if place.rest != ("weight",) or not place.module:
+        raise ArgumentError(
+            f"`{layer}` is FP8, but {f'`{place.module}`' if place.module else 'the model'}, a "
+            f"{type(old).__name__}, has no linear layer for it"
+        )
+    if place.is_converted:
+        raise ArgumentError(f"`{layer}` is FP8, but transformers rearranges it for this model")
+    if [getattr(old, size, None) for size in ("out_features", "in_features")] != shape:
+        raise ArgumentError(f"`{layer}` has a weight of {shape}, but in the model is {old}")
+    if (old.bias is not None) != (f"{layer}.bias" in checkpoint._entries):
+        raise ArgumentError(f"`{layer}` has a bias in only one of the model and the checkpoint")
+
+
+def _describe_format(names: Names, checkpoint: Checkpoint, swapped: Collection[str]) -> None:
+    """Tells `save_pretrained` the form of the model's state, which is not always the source's."""
+    linears = {name for name, old in names.modules.items() if isinstance(old, torch.nn.Linear)}
+    form = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(checkpoint.block),
+        # A model with no head shares its config with the one that has it.
+        "modules_to_not_convert": sorted({*linears, "lm_head"} - {*swapped}),
+    }
+    if all(checkpoint._entries[s].dtype in ("F8_E8M0", "U8") for s in checkpoint._scales.values()):
+        form["scale_fmt"] = "ue8m0"
+    names.root.config.quantization_config = form
+
+
+def swap(names: Names, checkpoint: Checkpoint, matches: Matches, device: Any) -> list[str]:
+    """Checks everything, and only then changes the model. `names` then has the new modules."""
+    plans: dict[str, tuple[Callable[[Any], torch.nn.Module], torch.device]] = {}
+
+    def plan(name: str, build: Callable[[Any], torch.nn.Module], weight: torch.Tensor) -> None:
+        if device is None and weight.is_meta:
+            raise ArgumentError(f"`{name}` is on the meta device, so pass `device`")
+        plans[name] = build, weight.device if device is None else device
+
+    absent = []
+    for tensor, place in matches.single.items():
+        if checkpoint._entries[tensor].is_fp8:
+            layer, old = tensor.removesuffix(".weight"), names.modules[place.module]
+            if _is_left_out(place, old):
+                absent.append(layer)
+                continue
+            _check_linear(checkpoint, tensor, place, old)
+            plan(place.module, functools.partial(checkpoint.linear, layer), old.weight)
+    for name, tensors in matches.fused.items():
+        if any(checkpoint._entries[tensor].is_fp8 for tensor in tensors.values()):
+            old = names.modules[name]
+            plan(name, Experts(checkpoint, name, old, tensors).layer, old.down_proj)
+    if absent:
+        message = f"the model lacks {len(absent)} of the checkpoint's FP8 layers, as `{absent[0]}`"
+        if not plans:
+            raise ArgumentError(message)
+        compiler._warn(message)
+    for name, (build, where) in plans.items():
+        parent, _, child = name.rpartition(".")
+        # This drops the old layer too, so the two sets of weights never both exist.
+        names.modules[name] = build(where).train(names.modules[name].training)
+        setattr(names.modules[parent], child, names.modules[name])
+    if is_pretrained(names.root):
+        _describe_format(names, checkpoint, plans)
+    return list(plans)
+
+
+def swap_linears(
+    model: torch.nn.Module, checkpoint: Checkpoint | str | os.PathLike[str], *, device: Any = None
+) -> list[str]:
+    """Replaces each linear layer or fused set of experts that is FP8 in the checkpoint.
+
+    Returns their names. A new layer is on `device`, or else where the old one was. A mismatch
+    changes nothing.
+    """
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = Checkpoint(checkpoint)
+    names, place = Names(model), None if device is None else checked_device(device)
+    return swap(names, checkpoint, match(names, checkpoint), place)

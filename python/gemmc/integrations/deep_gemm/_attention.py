@@ -1,0 +1,163 @@
+"""The lightning indexer's logits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import ops, runtime
+from ..._errors import ArgumentError
+from ...lang._dtypes import BY_NAME, f32
+from ...lang._schedule import count_in
+from ...lang._sizes import cdiv
+from ...ops._options import dtype_among
+from . import _kernels
+from ._checks import BLACKWELL, FP4, expect, is_torch, pair, refuse, tensor
+from ._libraries import library_of
+from ._settings import settings
+
+# Engines' top-k kernels may count on rows that are as aligned as DeepGEMM's.
+_ROW_BYTES = 1024
+_MAX_KEYS = 2**30
+
+
+def _empty_logits(like: Any, rows: int, columns: int, dtype: str) -> Any:
+    unit = _ROW_BYTES // BY_NAME[dtype].itemsize
+    return runtime.empty(like, (rows, cdiv(columns, unit) * unit), dtype)[:, :columns]
+
+
+def _queries(q: Any) -> Any:
+    values, scales = pair(q, "q")
+    if scales is not None:
+        refuse("FP4 queries, which a scale in `q` selects", FP4)
+    return values
+
+
+def _lens_by_token(context_lens: Any, batch: int, tokens: int) -> Any:
+    """`[B, Q]`. A length for each sequence is that of its last token, which sees the others."""
+    if len(tensor(context_lens, "context_lens", 1, 2).shape) == 2:
+        return context_lens
+    expect(context_lens, "context_lens", [batch], "i32")
+    if tokens == 1:
+        return context_lens[:, None]
+    library = library_of(context_lens)
+    place = {"device": context_lens.device} if is_torch(context_lens) else {}
+    return context_lens[:, None] + library.arange(1 - tokens, 1, dtype=library.int32, **place)
+
+
+def _repacked(logits: Any, starts: Any, ends: Any, columns: int, dtype: str) -> Any:
+    out = _empty_logits(logits, logits.shape[0], columns, dtype)
+    if 0 not in (*out.shape, *logits.shape):
+        _kernels.repack_logits(logits, starts, ends, out, num_sms=settings.num_sms)
+    return out
+
+
+def fp8_fp4_mqa_logits(
+    q: Any,
+    kv: Any,
+    weights: Any,
+    cu_seq_len_k_start: Any,
+    cu_seq_len_k_end: Any,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: Any = f32,
+) -> Any:
+    """`gemmc.ops.indexer_logits`, for `q` as `(values, None)` and `kv` as `(keys, scales)`.
+
+    With `max_seqlen_k`, the result has that many columns, and each row begins at its first key.
+    """
+    values, (k, k_scale) = _queries(q), pair(kv, "kv")
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    dtype = dtype_among(logits_dtype, ("f32", "bf16"), "logits_dtype").name
+    width = count_in("max_seqlen_k", max_seqlen_k, 0, _MAX_KEYS)
+    if width and clean_logits:
+        raise ArgumentError("`max_seqlen_k` needs `clean_logits=False`")
+    keys = tensor(k, "kv[0]", 2).shape[0]
+    if getattr(k_scale, "shape", None) == (keys, 1):
+        k_scale = k_scale[:, 0]
+    logits = _empty_logits(values, tensor(values, "q", 3).shape[0], keys, "f32")
+    options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
+    ops.indexer_logits(values, k, k_scale, weights, starts, ends, **options)
+    if width:
+        return _repacked(logits, starts, ends, width, dtype)
+    if dtype == "f32":
+        return logits
+    return _repacked(logits, None, None if clean_logits else ends, keys, dtype)
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Any, block_kv: int, num_sms: int, indices: Any = None
+) -> Any:
+    """Zeros in DeepGEMM's shape, `[num_sms + 1, 2]`, for which engines keep a buffer.
+
+    Our kernels run several shares on each SM, which that shape has no room for. So each paged call
+    shares out its own work.
+    """
+    if indices is not None:
+        refuse("`indices`", BLACKWELL)
+    expect(context_lens, "context_lens", tensor(context_lens, "context_lens", 1, 2).shape, "i32")
+    count_in("block_kv", block_kv, 1, 256)
+    metadata = runtime.empty(context_lens, (count_in("num_sms", num_sms, 1, 2**16) + 1, 2), "i32")
+    metadata[...] = 0
+    return metadata
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: Any,
+    kv_cache: Any,
+    weights: Any,
+    context_lens: Any,
+    block_table: Any,
+    schedule_meta: Any,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: Any = f32,
+    indices: Any = None,
+) -> Any:
+    """`gemmc.ops.paged_indexer_logits`, for `q` as `(values, None)`.
+
+    `context_lens` is `[B, Q]`, or `[B]` with the keys of each sequence's last token.
+    """
+    if indices is not None:
+        refuse("`indices`", BLACKWELL)
+    values = _queries(q)
+    dtype = dtype_among(logits_dtype, ("f32", "bf16"), "logits_dtype").name
+    columns = count_in("max_context_len", max_context_len, 0, _MAX_KEYS)
+    batch, tokens = tensor(values, "q", 4).shape[:2]
+    context_lens = _lens_by_token(context_lens, batch, tokens)
+    logits = _empty_logits(values, batch * tokens, columns, "f32")
+    options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
+    ops.paged_indexer_logits(values, kv_cache, weights, context_lens, block_table, **options)
+    if dtype == "f32":
+        return logits
+    ends = None if clean_logits else context_lens.reshape(-1)
+    return _repacked(logits, None, ends, columns, dtype)
+
+
+def fp8_mqa_logits(
+    q: Any,
+    kv: Any,
+    weights: Any,
+    cu_seq_len_k_start: Any,
+    cu_seq_len_k_end: Any,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Any:
+    """`fp8_fp4_mqa_logits` in FP32, for a bare `q`."""
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    return fp8_fp4_mqa_logits((q, None), kv, weights, *ranges, clean_logits, max_seqlen_k)
+
+
+def fp8_paged_mqa_logits(
+    q: Any,
+    kv_cache: Any,
+    weights: Any,
+    context_lens: Any,
+    block_table: Any,
+    schedule_meta: Any,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Any = None,
+) -> Any:
+    """`fp8_fp4_paged_mqa_logits` in FP32, for a bare `q`."""
+    inputs = (q, None), kv_cache, weights, context_lens, block_table, schedule_meta
+    return fp8_fp4_paged_mqa_logits(*inputs, max_context_len, clean_logits, indices=indices)

@@ -1,0 +1,119 @@
+"""The product of a linear layer in FP8, and its gradients."""
+
+# PyTorch is opaque to the type checker.
+# mypy: disable-error-code="misc, untyped-decorator"
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from ..._errors import ArgumentError
+from ...ops import quantize, scaled_mm, weight_gradient
+
+BLOCK = (128, 128)
+# The counts of tokens that get a transposing quantiser of their own: four to each doubling.
+_ROUND_COUNTS = frozenset(odd * 128 << power for odd in (1, 3, 5, 7) for power in range(24))
+
+
+def _product(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor | None,
+    block: Any,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    constant: bool = False,
+) -> torch.Tensor:
+    """`x @ weight.T + bias`. A weight with no scale is quantised first."""
+    operand = quantize(weight, block=block) if scale is None else (weight, scale)
+    rows = quantize(x, block=(1, block[1]))
+    return scaled_mm(
+        *rows, *operand, block=block, bias=bias, out_dtype=dtype, constant_weights=constant
+    )
+
+
+def _along_tokens(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize(x.T)`, perhaps with zeros after the last token.
+
+    A quantiser is compiled for the length of its rows, and batches may all differ in length. So
+    most are transposed by PyTorch, and quantised as any number of rows of 128.
+    """
+    tokens, width = x.shape
+    if has_static_value(tokens) and int(tokens) in _ROUND_COUNTS:
+        return quantize(x.T)
+    blocks = (tokens + 127) // 128
+    turned = torch.nn.functional.pad(x.T, (0, blocks * 128 - tokens)).contiguous()
+    values, scales = quantize(turned.view(width * blocks, 128))
+    # The product is fastest with column-major scales.
+    return values.view(width, blocks * 128), scales.view(width, blocks).T.contiguous().T
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        scale: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        block: Any,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        # Only the weight's gradient needs `x`, in FP8 and with the tokens innermost.
+        saved = _along_tokens(x) if context.needs_input_grad[1] else (None, None)
+        context.save_for_backward(weight, scale, *saved)
+        context.dtypes = x.dtype, None if bias is None else bias.dtype
+        context.block = block
+        return _product(x, weight, scale, block, bias, dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weight, scale, x_values, x_scale = context.saved_tensors
+        x_dtype, bias_dtype = context.dtypes
+        gradient = gradient.contiguous()
+        of_x = of_weight = of_bias = None
+        if context.needs_input_grad[0]:
+            rows, columns = context.block
+            if scale is None:
+                of_x = _product(gradient, weight.T, None, (columns, rows), None, x_dtype)
+            elif rows == 1:
+                raise ArgumentError("no gradient passes through a weight with blocks of one row")
+            else:
+                # FP8 products read both operands along the sum.
+                turned = weight.T.contiguous(), scale.T, (columns, rows)
+                of_x = _product(gradient, *turned, None, x_dtype)
+        if context.needs_input_grad[1]:
+            of_weight = weight_gradient(*_along_tokens(gradient), x_values, x_scale)
+            of_weight = of_weight.to(weight.dtype)
+        if context.needs_input_grad[3]:
+            of_bias = gradient.sum(0, dtype=torch.float32).to(bias_dtype)
+        return of_x, of_weight, None, of_bias, None, None
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    block: Any = BLOCK,
+    constant: bool = False,
+) -> torch.Tensor:
+    n, k = weight.shape
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise ArgumentError(f"the input must have shape [..., {k}], not {list(x.shape)}")
+    kind = "cuda" if x.is_cuda else "cpu"
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+    if rows.stride(1) != 1:
+        # The quantiser of a column-major matrix is compiled for its number of rows.
+        rows = rows.contiguous()
+    trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if trains and torch.is_grad_enabled():
+        result = _Product.apply(rows, weight, scale, bias, block, dtype)
+    else:
+        result = _product(rows, weight, scale, block, bias, dtype, constant)
+    return result.view(*x.shape[:-1], n)

@@ -1,0 +1,239 @@
+"""The library's ops as `torch.ops.gemmc`. To add one, write a line in `OPS`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, get_args, get_origin
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..._errors import ArgumentError
+from ..._types import LIBRARY_NAMES
+from ...lang._dtypes import BY_NAME, bf16, e4m3
+from ...lang._layouts import MAX_ALIGNMENT
+from ...ops import _dense, _grouped, _indexer, _moe, _quantize, _training
+from ...ops._options import FP8
+from ...runtime._arrays import dtype_name, empty
+from ...runtime._eager import mark_written
+
+_library = torch.library.Library("gemmc", "DEF")
+DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
+_FP8_DTYPES = [DTYPES[name] for name in FP8]
+_SCHEMA_TYPES = {Any: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+# Stands for None in a list of sizes.
+_WHOLE = -1
+
+
+def define(
+    library: Any, name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """An op on every device that, like an eager call, gives no gradient."""
+
+    def checked_fake(*arguments: Any, **keywords: Any) -> Any:
+        # One meta tensor sends the whole call here, which would leave a real `out` unwritten.
+        leaves = tree_leaves((arguments, keywords))
+        places = sorted({str(x.device) for x in leaves if isinstance(x, torch.Tensor)})
+        if len(places) > 1:
+            raise ArgumentError(f"`{name}` needs one device, but has {' and '.join(places)}")
+        return fake(*arguments, **keywords)
+
+    library.define(name + schema)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"{library.ns}::{name}", checked_fake, lib=library)
+    return getattr(getattr(torch.ops, library.ns), name).default
+
+
+def _kind(parameter: inspect.Parameter) -> str:
+    """The type in the schema. Where None does not mean itself, it means the op's default."""
+    if parameter.name.endswith("dtype"):
+        return "ScalarType?"
+    if get_origin(parameter.annotation) in (Sequence, tuple):
+        return "int[]?"
+    base, *_ = get_args(parameter.annotation) or [parameter.annotation]
+    return _SCHEMA_TYPES[base] + "?" * (parameter.default is None)
+
+
+def _schema(parameters: Mapping[str, inspect.Parameter], kinds: Mapping[str, str]) -> str:
+    fields: list[str] = []
+    for name, kind in kinds.items():
+        default = parameters[name].default
+        if parameters[name].kind is inspect.Parameter.KEYWORD_ONLY and "*" not in fields:
+            fields.append("*")
+        if default is inspect.Parameter.empty:
+            fields.append(f"{kind} {name}")
+        else:
+            fields.append(f"{kind} {name}={None if kind.endswith('?') else default!r}")
+    return ", ".join(fields)
+
+
+def _torch_dtype(dtype: Any, argument: str) -> Any:
+    """For any spelling that an eager call takes."""
+    return dtype if isinstance(dtype, torch.dtype) else DTYPES[dtype_name(dtype, argument)]
+
+
+def _register(
+    function: Callable[..., Any],
+    allocate: Callable[..., Any],
+    *,
+    results: int = 1,
+    name: str | None = None,
+    optional: Collection[str] = (),
+) -> Callable[..., Any]:
+    """Defines an op, and returns what calls it with `function`'s arguments.
+
+    A function with `out` also gets a form whose name ends in `_out`.
+    `allocate` gets every argument by name, and lays out the results just as `function` does.
+    `optional` names the tensors that have no default, yet may be None.
+    """
+    signature = inspect.signature(function, eval_str=True)
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    kinds = {
+        name: _kind(parameter) + "?" * (name in optional)
+        for name, parameter in signature.parameters.items()
+        if name != "out"
+    }
+
+    def to_schema(name: str, value: Any) -> Any:
+        if name.endswith("dtype"):
+            return None if value is defaults[name] else _torch_dtype(value, name)
+        if isinstance(value, (tuple, list)):
+            return [_WHOLE if size is None else size for size in value]
+        return value
+
+    def from_schema(keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: tuple(None if size == _WHOLE else size for size in value)
+            if kinds[name] == "int[]?"
+            else value
+            for name, value in keywords.items()
+            if value is not None
+        }
+
+    def real(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **from_schema(keywords))
+
+    def fake(*arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **from_schema(keywords))
+        bound.apply_defaults()
+        return allocate(**bound.arguments)
+
+    def real_out(out: Any, *arguments: Any, **keywords: Any) -> None:
+        function(*arguments, out=out if results == 1 else tuple(out), **from_schema(keywords))
+        mark_written(torch, out)
+
+    name, fields = name or function.__name__, _schema(signature.parameters, kinds)
+    returned, written = ", ".join(["Tensor"] * results), "Tensor(a!)" + "[]" * (results > 1)
+    pure = define(_library, name, f"({fields}) -> ({returned})", real, fake)
+    if "out" not in signature.parameters:
+        return pure  # type: ignore[no-any-return]
+    mutating = define(
+        _library, f"{name}_out", f"({written} out, {fields}) -> ()", real_out, lambda *_, **__: None
+    )
+
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        keywords = {name: to_schema(name, value) for name, value in keywords.items()}
+        if out is None:
+            return pure(*arguments, **keywords)
+        mutating(out if results == 1 else list(out), *arguments, **keywords)
+        return out
+
+    return call
+
+
+def _pair(like: Any, shape: Sequence[Any], block: Any, dtype: str, scale_dtype: str) -> Any:
+    """As `empty_quantized`, in arithmetic that leaves a tracer's sizes symbolic."""
+
+    def count(size: Any, unit: int) -> Any:
+        return (size + unit - 1) // unit
+
+    (*batch, m, k), (rows, columns) = shape, block
+    height, width = count(m, rows), 1 if columns is None else count(k, columns)
+    pitch = count(k, MAX_ALIGNMENT) * MAX_ALIGNMENT
+    values = empty(like, shape, dtype, (*[m * pitch] * len(batch), pitch, 1))
+    if rows != 1:
+        return values, empty(like, (*batch, height, width), scale_dtype)
+    unit = MAX_ALIGNMENT // BY_NAME[scale_dtype].itemsize
+    pitch = torch.sym_max(count(m, unit), 1) * unit
+    strides = (*[width * pitch] * len(batch), 1, pitch)
+    return values, empty(like, (*batch, height, width), scale_dtype, strides)
+
+
+def _product(a: Any, b: Any, out_dtype: Any, **_: Any) -> Any:
+    shape, name = (*a.shape[:-1], b.shape[-2]), dtype_name(out_dtype, "out_dtype")
+    return _pair(a, shape, (1, 128), name, "f32") if name in FP8 else empty(a, shape, name)
+
+
+def _quantized(x: Any, block: Any, dtype: Any, scale_dtype: Any, **_: Any) -> Any:
+    names = dtype_name(dtype), dtype_name(scale_dtype, "scale_dtype")
+    return _pair(x, x.shape, block, *names)
+
+
+def _gradient(a: Any, b: Any, block_offsets: Any, **_: Any) -> Any:
+    groups = () if block_offsets is None else (block_offsets.shape[0] - 1,)
+    return empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
+
+
+def _logits(q: Any, k: Any, **_: Any) -> Any:
+    return empty(q, (q.shape[0], k.shape[0]), "f32")
+
+
+def _paged_logits(q: Any, cache: Any, block_table: Any, max_context_len: Any, **_: Any) -> Any:
+    keys = block_table.shape[1] * cache.shape[1] if max_context_len is None else max_context_len
+    return empty(q, (q.shape[0] * q.shape[1], keys), "f32")
+
+
+def _register_product(function: Callable[..., Any], optional: Collection[str] = ()) -> Any:
+    """A schema has a fixed count of results, and an FP8 result comes with its scales."""
+    name = function.__name__
+
+    def form(is_fp8: bool) -> Callable[..., Any]:
+        def checked(inner: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def run(*arguments: Any, **keywords: Any) -> Any:
+                dtype = keywords.get("out_dtype", bf16)
+                # As in an eager call, `bf16` itself means that none was asked for.
+                if dtype is bf16:
+                    if is_fp8 and keywords.get("out") is None:
+                        keywords["out_dtype"] = e4m3
+                elif (dtype in _FP8_DTYPES) != is_fp8:
+                    other = name if is_fp8 else f"{name}_fp8"
+                    raise ArgumentError(
+                        f"for an `out_dtype` of {dtype}, call `torch.ops.gemmc.{other}`: only the "
+                        "`_fp8` forms give FP8 values and their scales"
+                    )
+                return inner(*arguments, **keywords)
+
+            return run
+
+        return _register(
+            checked(function),
+            checked(_product),
+            results=1 + is_fp8,
+            name=f"{name}_fp8" if is_fp8 else name,
+            optional=optional,
+        )
+
+    to_real, to_fp8 = form(False), form(True)
+
+    def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        dtype = _torch_dtype(keywords.get("out_dtype", torch.bfloat16), "out_dtype")
+        is_fp8 = isinstance(out, tuple) or dtype in _FP8_DTYPES
+        return (to_fp8 if is_fp8 else to_real)(*arguments, out=out, **keywords)
+
+    return call
+
+
+OPS = {
+    "scaled_mm": _register_product(_dense.scaled_mm, optional=("a_scale", "b_scale")),
+    "quantize": _register(_quantize.quantize, _quantized, results=2),
+    "weight_gradient": _register(_training.weight_gradient, _gradient),
+    "grouped_scaled_mm": _register_product(_grouped.grouped_scaled_mm),
+    "moe": _register(_moe.moe, lambda x, **_: x.new_empty(x.shape)),
+    "indexer_logits": _register(_indexer.indexer_logits, _logits),
+    "paged_indexer_logits": _register(_indexer.paged_indexer_logits, _paged_logits),
+    "paged_indexer_shares": _register(_indexer.paged_indexer_shares, _indexer.empty_shares),
+}

@@ -1,0 +1,1 @@
+"""Kernels as Python calls them: tracing, compiling, launching, tuning, timing and exporting."""

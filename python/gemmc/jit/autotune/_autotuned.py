@@ -1,0 +1,272 @@
+"""The `autotune` decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from ... import compiler, runtime
+from ..._errors import ArgumentError, CompileError
+from ...lang._layouts import Layout
+from ...lang._schedule import Schedule, count_in
+from ...lang._signature import Form
+from .. import _target
+from .._kernel import Kernel
+from ._file import TuningFile
+from ._rig import CallRig
+from ._search import Builder, Progress, Search, Trial
+from ._space import Candidate, Space, labels, spelling
+
+_REFINEMENTS = 3
+# A refinement that gains less than this may have measured only noise.
+_WORTHWHILE = 0.99
+
+# Two searches at once would disturb each other's times.
+_searching = threading.RLock()
+
+
+class Autotuned(Kernel):
+    """A kernel whose first call of each kind finds, or looks up, its fastest variant."""
+
+    __module__ = "gemmc.tune"
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        grids: Sequence[Mapping[str, Any]],
+        file: str | os.PathLike[str] | None,
+        check: Callable[..., object] | None,
+        refine: bool,
+        progress: bool,
+    ) -> None:
+        if not isinstance(kernel, Kernel):
+            raise ArgumentError(f"`autotune` goes above `gemmc.kernel`, but was given {kernel!r}")
+        # The signature was read where its annotations could be.
+        self.__dict__.update(kernel.__dict__, _calls={})
+        self._space = Space(grids, self._signature.constants)
+        self._file = TuningFile(file)
+        self._check, self._refine, self._progress = check, refine, progress
+        self._winners: dict[str, Candidate] = {}
+
+    def tune(
+        self,
+        /,
+        *arguments: Any,
+        schedule: Schedule | None = None,
+        num_sms: int | None = None,
+        **keywords: Any,
+    ) -> list[Trial]:
+        """Searches afresh for such a call and keeps the winner, which is the first trial.
+
+        The arguments are left as they were.
+        """
+        values, given = self._split(arguments, keywords)
+        with _searching:
+            trials = _Problem(self, values, given, self._checked(schedule), num_sms).search()
+            self._calls.clear()
+        return trials
+
+    def _prepare(
+        self,
+        call: runtime.Call,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        schedule: Schedule,
+        num_sms: int | None,
+    ) -> runtime.Kernel:
+        problem = _Problem(self, arguments, keywords, schedule, num_sms)
+        with _searching:
+            winner = problem.known_winner()
+            if winner is None:
+                best = problem.search()[0]
+                winner = Candidate(best.constants, best.schedule)
+        return problem.load(winner)
+
+
+class _Problem:
+    """One kind of call of a tuned kernel."""
+
+    def __init__(
+        self,
+        kernel: Autotuned,
+        values: Sequence[Any],
+        given: Mapping[str, Any],
+        schedule: Schedule,
+        num_sms: int | None,
+    ) -> None:
+        self.kernel, self.values, self.given = kernel, values, given
+        self.base, self.num_sms = schedule, num_sms
+        self.name = kernel._signature.name
+        call = runtime.bind(*values)
+        self.arguments = call.arguments
+        self.candidates = kernel._space.candidates(given, schedule)
+        if not self.candidates:
+            raise ArgumentError(f"no point of the grids of `{self.name}` is a valid Schedule")
+        _, (forms, _) = self._first(self.specialise)
+        card = runtime.device_of(call, kernel._signature.names)
+        self.device = _target.restricted(card)
+        limits = {
+            "schedule": labels(schedule._given()) or None,
+            "num_sms": None if num_sms is None else count_in("num_sms", num_sms, 1, sys.maxsize),
+            "target": self.device.target if self.device.target != card.target else None,
+            "max_shared_memory": self.device.shared_memory
+            if self.device.shared_memory < card.shared_memory
+            else None,
+        }
+        described = zip(kernel._signature.names, forms, self.arguments, strict=True)
+        self.identity = {
+            "gpu": card.name,
+            "kernel": self.name,
+            "space": kernel._space.digest,
+            "arguments": {name: _kind(form, argument) for name, form, argument in described},
+            "given": {name: limit for name, limit in limits.items() if limit}
+            | ({"constants": labels(given)} if given else {}),
+        }
+
+    def _first(self, attempt: Callable[[Candidate], Any]) -> tuple[Candidate, Any]:
+        """The first candidate that `attempt` does not refuse, and what it gives for it."""
+        refusals = []
+        for candidate in self.candidates:
+            try:
+                return candidate, attempt(candidate)
+            except (CompileError, ArgumentError, AssertionError) as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def specialise(self, candidate: Candidate) -> tuple[list[Form], dict[str, Any]]:
+        signature = self.kernel._signature
+        constants = signature.bind(self.values, {**candidate.constants, **self.given})[1]
+        return signature.specialise(self.arguments, constants), constants
+
+    def load(self, candidate: Candidate) -> runtime.Kernel:
+        return self.kernel._load(*self.specialise(candidate), candidate.schedule, self.device)
+
+    def known_winner(self) -> Candidate | None:
+        """The winner of an earlier search, unless the kernel has changed and now refuses it."""
+        winner = self.kernel._winners.get(spelling(self.identity))
+        if winner is None and (entry := self.kernel._file.find(self.identity)):
+            winner = self.kernel._space.decode(entry)
+        if winner is not None:
+            with contextlib.suppress(CompileError, ArgumentError, AssertionError):
+                self.load(winner)
+                return winner
+        if self.device.emulated:
+            # With no clock, any candidate is as good as another.
+            return self._first(self.load)[0]
+        return None
+
+    def _submit(
+        self, builder: Builder, candidates: Iterable[Candidate]
+    ) -> dict[Candidate, Future[compiler.Bundle]]:
+        jobs: dict[Candidate, Future[compiler.Bundle]] = {}
+        for candidate in candidates:
+            try:
+                jobs[candidate] = builder.submit(*self.specialise(candidate), candidate.schedule)
+            except ArgumentError as refusal:
+                jobs[candidate] = Future()
+                jobs[candidate].set_exception(refusal)
+        return jobs
+
+    def _axes(self, candidate: Candidate) -> int:
+        source = self.kernel._trace(*self.specialise(candidate), candidate.schedule)
+        work = re.search(r"^\s*tile\.work \(([^)]*)\)", source, re.MULTILINE)
+        return work[1].count("%") if work else 0
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        if self.device.emulated:
+            yield
+            return
+        try:
+            import torch
+        except ImportError:
+            raise ArgumentError(f"`{self.name}` is not tuned, and timing needs PyTorch") from None
+        with torch.cuda.device(self.device.ordinal):
+            if torch.cuda.is_current_stream_capturing():
+                raise ArgumentError(
+                    f"`{self.name}` is not tuned for this call, and cannot be during a CUDA "
+                    "graph's capture; call it once beforehand"
+                )
+            try:
+                yield
+            finally:
+                # The losers are about to be unloaded.
+                torch.cuda.synchronize()
+
+    def search(self) -> list[Trial]:
+        kernel = self.kernel
+        kernel._file.read()  # A file that cannot take the winner is better refused now.
+        progress = Progress(f"tuning {self.name}", kernel._progress)
+        rig = CallRig(kernel._signature.names, self.values, self.num_sms, kernel._check)
+        search = Search(rig, progress)
+        with self._on_device(), Builder(kernel, self.device) as builder:
+            search.heat(self._submit(builder, self.candidates))
+            for _ in range(_REFINEMENTS if kernel._refine and search.times else 0):
+                best = search.ranking()[0]
+                near = kernel._space.neighbours(best, self.base, self._axes(best))
+                search.heat(self._submit(builder, (c for c in near if c not in search)))
+                if search.times[search.ranking()[0]] > _WORTHWHILE * search.times[best]:
+                    break
+            search.final()
+        trials = search.trials()
+        if trials[0].failure:
+            self._first(self.load)  # Raises the compiler's own words if nothing compiles.
+            listed = "\n".join(str(trial).strip() for trial in trials[:10])
+            raise CompileError(f"no candidate for `{self.name}` runs and is right:\n{listed}")
+        if search.wrong:
+            first = search.wrong[0]
+            compiler._warn(
+                f"{len(search.wrong)} candidates for `{self.name}` are wrong; the first is "
+                f"{first}: {search.failures[first].removeprefix('wrong: ')}"
+            )
+        winner = kernel._winners[spelling(self.identity)] = search.ranking()[0]
+        if (time := search.time_of(winner)) is not None:
+            progress.show(f"{winner} wins with {time:.2f} µs", lasting=True)
+            kernel._file.store(self.identity | winner.as_json() | {"microseconds": round(time, 3)})
+        return trials
+
+
+def _kind(form: Form, argument: runtime.Argument) -> str | None:
+    """An argument in a tuning file. Dynamic sizes up to the same power of two share a winner."""
+    if not isinstance(form, Layout):
+        return None if form is None else form.name
+    shape = [
+        f"<={1 << (size - 1).bit_length()}" if known is None else str(known)
+        for known, size in zip(form.shape, argument.shape, strict=True)
+    ]
+    strides = ["?" if stride is None else str(stride) for stride in form.strides]
+    return (
+        f"{form.dtype.name}[{', '.join(shape)}] strides [{', '.join(strides)}] "
+        f"aligned {form.alignment}"
+    )
+
+
+def autotune(
+    *grids: Mapping[str, Sequence[Any]],
+    file: str | os.PathLike[str] | None = None,
+    check: Callable[..., object] | None = None,
+    refine: bool = True,
+    progress: bool = True,
+) -> Callable[[Kernel], Autotuned]:
+    """Makes a kernel search for its fastest constants and schedule, once for each kind of call.
+
+    Args:
+        grids: Each maps constants and fields of Schedule to lists; every combination is tried.
+        file: Where winners are kept. By default they are in the cache.
+        check: Gets the arguments after a candidate ran, and returns false or fails an assertion if
+            the result is wrong. By default, each result must be close to the first candidate's.
+        refine: Also search the fields of Schedule that are left open, around the grids' best.
+        progress: Report on standard error.
+    """
+    for grid in grids:
+        if not isinstance(grid, Mapping):
+            raise ArgumentError(
+                f'write `@autotune()` or `@autotune({{"BM": [64, 128]}})`; {grid!r} is not a grid'
+            )
+    return lambda kernel: Autotuned(kernel, grids, file, check, refine, progress)

@@ -1,0 +1,151 @@
+"""`scaled_mm` beyond its default recipe: checks the options, and chooses the tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..._errors import ArgumentError
+from ...lang._dtypes import BY_NAME
+from ...lang._schedule import Schedule, count_in
+from ...lang._sizes import cdiv
+from ...runtime import Argument
+from .._options import FP8, Block, pair_among, switch
+from ._selection import Choice
+from .matmul import ACTIVATIONS
+
+BLOCK, NO_OFFSET = (128, 128), (0, 0)
+# Each wgmma sums over this much of K, so scales cannot change more often.
+_DEPTH_BYTES = 32
+
+
+class Recipe(NamedTuple):
+    """The options that change what a product computes."""
+
+    block: Block = BLOCK
+    offset: tuple[int, int] = NO_OFFSET
+    activation: str | None = None
+    accumulate: bool = False
+
+    @classmethod
+    def checked(cls, block: Any, offset: Any, activation: Any, accumulate: Any) -> Recipe:
+        rows, depth = pair_among(block, (1, 32, 64, 128, None), (32, 64, 128, None), "block")
+        if (depth is None and rows not in (1, None)) or (rows is None and depth is not None):
+            raise ArgumentError(
+                f"a `block` with None must be (1, None) or (None, None), not {block!r}"
+            )
+        if not isinstance(offset, tuple | list) or len(offset) != 2:
+            raise ArgumentError(f"`scale_offset` must be a pair of integers, not {offset!r}")
+        along_n = count_in("scale_offset[0]", offset[0], 0, (rows or 1) - 1)
+        along_k = count_in("scale_offset[1]", offset[1], 0, (depth or 1) - 1)
+        if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+            names = ", ".join(map(repr, ACTIVATIONS))
+            raise ArgumentError(f"`activation` must be one of {names}, not {activation!r}")
+        return cls((rows, depth), (along_n, along_k), activation, switch(accumulate, "accumulate"))
+
+    def scale_shapes(self, m: int, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        def count(size: int, block: int | None) -> int:
+            return 1 if block is None else cdiv(size, block)
+
+        rows, depth = self.block
+        weights = count(n + self.offset[0], rows), count(k + self.offset[1], depth)
+        return (m, count(k, depth)), weights
+
+    def check_dtypes(self, a: Argument, out: Argument, out_scale: Argument) -> None:
+        unit = _DEPTH_BYTES // BY_NAME[a.dtype].itemsize
+        if self.offset[1] % unit:
+            raise ArgumentError(
+                f"`scale_offset[1]` must be a multiple of {unit}, as the tensor cores sum that "
+                f"many elements of {a.dtype} at a time, not {self.offset[1]}"
+            )
+        if (out.dtype in FP8) != (out_scale.kind == "tensor"):
+            raise ArgumentError("`out` must be a tuple of values and scales if, and only if, FP8")
+        if self.accumulate and out.dtype in FP8:
+            raise ArgumentError("`accumulate` cannot add to an FP8 `out`")
+
+    def check_shape(self, name: str, scales: Argument, shape: tuple[int, ...]) -> None:
+        if scales.shape != shape:
+            shift = f" and `scale_offset` {self.offset}" if any(self.offset) else ""
+            raise ArgumentError(
+                f"`{name}` must have shape {list(shape)} for `block` {self.block}{shift}, "
+                f"not {list(scales.shape)}"
+            )
+
+    def constants(self, arguments: Sequence[Argument]) -> dict[str, Any]:
+        """Checks what the kernel's annotations cannot say, and gives its constants."""
+        a, a_scale, b, b_scale, _, out, out_scale = arguments
+        is_fp8 = a.dtype in FP8
+        if b.dtype not in (FP8 if is_fp8 else (a.dtype,)):
+            raise ArgumentError(
+                f"`a` is {a.dtype} and `b` is {b.dtype}, but both must be FP8, or both have "
+                "the same 16-bit dtype"
+            )
+        self.check_dtypes(a, out, out_scale)
+        *batch, m, k = a.shape
+        is_per_tensor = self.block[1] is None and a_scale.shape == (*batch, 1, 1)
+        shapes = self.scale_shapes(1 if is_per_tensor else m, b.shape[-2], k)
+        for name, scales, shape in zip(
+            ("a_scale", "b_scale"), (a_scale, b_scale), shapes, strict=True
+        ):
+            if scales.kind == "none" and is_fp8:
+                raise ArgumentError(f"`{name}` must be a tensor, but is None")
+            if scales.kind != "none":
+                self.check_shape(name, scales, (*batch, *shape))
+        return {
+            "BLOCK": self.block,
+            "A_ROWS": None if is_per_tensor and (m != 1 or self.block[0] is None) else 1,
+            "OFFSET": self.offset,
+            "ACTIVATION": self.activation,
+            "ACCUMULATE": self.accumulate,
+        }
+
+
+def rank(
+    recipe: Recipe, arguments: Sequence[Argument], m: int, sms: int, batch_invariant: bool
+) -> Iterator[Choice]:
+    """From the best to the smallest."""
+    a, _, b, b_scale, _, out, _ = arguments
+    *batch, n, k = b.shape
+    count = batch[0] if batch else 1
+    depth = 128 // BY_NAME[a.dtype].itemsize
+    # The scales of an FP8 result need whole blocks of it in a tile.
+    narrow = 128 if out.dtype in FP8 else 64
+    has_scales = b_scale.kind != "none" and recipe.block[1] is not None
+    # A scale holds for this many columns, and this much of K.
+    width = math.gcd(recipe.block[0] or 0, recipe.offset[0]) if has_scales else 256
+    run = math.gcd(recipe.block[1] or 0, recipe.offset[1], depth) if has_scales else depth
+    scales_each_column = width < 8
+
+    def choice(bm: int, bn: int, bk: int = depth, **schedule: Any) -> Choice:
+        return Choice(bm, bn, bk, Schedule(**schedule))
+
+    def tiles(bm: int, bn: int) -> int:
+        return int(count * cdiv(m, bm) * cdiv(n, bn))
+
+    pair = (*[1] * len(batch), 2, 1) if sms > 1 and m > 128 else None
+    if m > 64:
+        if tiles(128, 256) >= 0.8 * sms and width >= 64 and run == depth:
+            yield choice(128, 256, cluster=pair)
+        # Reading the columns' scales is then the limit, and a tall tile shares them.
+        if tiles(256, 64) >= 0.8 * sms and scales_each_column and 2 * run < depth and narrow == 64:
+            yield choice(256, 64, cluster=pair)
+        if tiles(128, 128) >= 0.5 * sms:
+            # All the scales of a step are held in registers at once.
+            bk = min(depth, 2 * run) if scales_each_column else depth
+            yield choice(128, 128, bk, cluster=pair, in_flight=1 if scales_each_column else None)
+    if m > 32:
+        yield choice(64, narrow)
+    else:
+        rows = 16 if m <= 16 or (scales_each_column and run < depth) else 32
+        split = 1
+        while split < 8 and tiles(rows, narrow) * split < sms and k >= 8 * split * depth:
+            split *= 2
+        split = 1 if batch_invariant or sms < 8 else split
+        bk = 2 * depth if run < depth and (rows, narrow) == (16, 64) and k >= 1024 else depth
+        hints = {"b": "first"} if m <= rows else None
+        yield choice(
+            rows, narrow, bk, swap=True, split_k=split, ctas_per_sm=128 // narrow, eviction=hints
+        )
+    for bk in (depth, depth // 2, depth // 4):
+        yield choice(16, narrow, bk, swap=True)

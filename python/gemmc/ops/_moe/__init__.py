@@ -1,0 +1,294 @@
+"""A whole mixture-of-experts layer."""
+
+# The annotations of `_layer` are shapes, which are not Python types.
+# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
+
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from ..._errors import ArgumentError
+from ...jit import _target
+from ...jit._kernel import remember
+from ...lang._schedule import Schedule, count_in
+from ...lang._signature import Signature
+from ...lang._sizes import Size, cdiv
+from ...runtime import bind, dtype_name, empty, scratch, view_of
+from .._grouped import check, most_tiles, recall
+from .._grouped._group_tilings import first_that_fits
+from .._grouped.grouped import fp8, real, scale
+from .._grouped.tiling import integer
+from . import routing
+from ._moe_tilings import Plan, Product, for_experts
+from .pairs import down_of_pairs, swiglu_of_pairs
+from .routing import ALL, TOP, E, H, T
+from .swiglu import F, down, swiglu
+
+# One kernel routes up to this many pairs of token and expert, by comparing each with each.
+_FEW_PAIRS = 128
+_CHUNK = 128
+# The products that follow it then need to wait only for what it writes.
+_QUANTISING = Schedule(launch_after_wait=True)
+_COUNTING = Schedule(warpgroups=2, ctas_per_sm=3)
+_SORTING = Schedule(warpgroups=2, ctas_per_sm=4, band=1)
+_COMBINING = Schedule(warpgroups=1, ctas_per_sm=8)
+
+# How many scales the weights have along F, which depends on `scale_offset`.
+_W2, _W13 = Size("W2"), Size("W13")
+
+_plans: dict[Hashable, Plan] = {}
+
+
+@Signature
+def _layer(
+    x: real[T, H],
+    topk_ids: integer[T, TOP],
+    topk_weights: real[T, TOP],
+    w2: fp8[E, H, F],
+    w2_scale: scale[E, cdiv(H, 128), _W2],
+    w13: fp8[E, 2 * F, H],
+    w13_scale: scale[E, _W13, cdiv(H, 128)],
+    w2_bias: real[E, H] | None,
+    w13_bias: real[E, 2 * F] | None,
+    expert_map: integer[ALL] | None,
+    out: real[T, H] | None,
+) -> None:
+    """What a call must look like."""
+
+
+class Layer(NamedTuple):
+    x: Any
+    topk_ids: Any
+    topk_weights: Any
+    w2: Any
+    w2_scale: Any
+    w13: Any
+    w13_scale: Any
+    w2_bias: Any
+    w13_bias: Any
+    expert_map: Any
+
+
+class _Options(NamedTuple):
+    activation: tuple[float, float, float | None]
+    scale_offset: int | None
+    num_sms: int | None
+
+    def for_first(self, product: Product) -> dict[str, Any]:
+        return {**self._for(product), "ACTIVATION": self.activation, "OFFSET": self.scale_offset}
+
+    def for_second(self, product: Product) -> dict[str, Any]:
+        return {**self._for(product), "BN": product.width, "OFFSET": self.scale_offset or 0}
+
+    def _for(self, product: Product) -> dict[str, Any]:
+        return {"BK": product.depth, "schedule": product.schedule, "num_sms": self.num_sms}
+
+
+def moe(
+    x: Any,
+    topk_ids: Any,
+    topk_weights: Any,
+    w13: Any,
+    w13_scale: Any,
+    w2: Any,
+    w2_scale: Any,
+    *,
+    expert_map: Any = None,
+    scale_offset: int | None = None,
+    w13_bias: Any = None,
+    w2_bias: Any = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    limit: float | None = None,
+    out: Any = None,
+    num_sms: int | None = None,
+) -> Any:
+    """The weighted sum, for each token, of its experts' SwiGLU networks.
+
+    An expert computes `gate * sigmoid(alpha * gate) * (up + beta)`, and projects that down.
+
+    Args:
+        x: `[T, H]`, the tokens.
+        topk_ids: `[T, k]`, each token's experts. One that is not here, such as -1, adds nothing.
+        topk_weights: `[T, k]`.
+        w13: `[E, 2 F, H]` in FP8: the gate projection, then the up projection.
+        w13_scale: `[E, ceil(2 F / 128), ceil(H / 128)]`.
+        w2: `[E, H, F]` in FP8: the down projection.
+        w2_scale: `[E, ceil(H / 128), ceil(F / 128)]`.
+        expert_map: For each id, its index into the weights, or -1.
+        scale_offset: For a shard that cuts the blocks along F, where it starts in its first block.
+            The gate, the up projection and `w2` then each have `ceil((scale_offset + F) / 128)`
+            scales along F.
+        w13_bias: `[E, 2 F]`.
+        w2_bias: `[E, H]`.
+        limit: Caps `gate`, and the magnitude of `up`.
+        out: `[T, H]`, which may be `x`. It is allocated, with the dtype of `x`, if left out.
+        num_sms: The most SMs to use.
+    """
+    layer = Layer(
+        x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
+    )
+    call = bind(*layer, out)
+    if call.has_dlpack:
+        layer = Layer(*map(view_of, layer))
+        x = layer.x
+    key = (call.key, scale_offset, alpha, beta, limit, num_sms, _target.active.get())
+    known = recall(_plans, key)
+    if known is None:
+        sms = check(_layer, call, num_sms)
+        _check_scales(Layer(*call.arguments[:-1]), scale_offset)
+        _check_activation(alpha, beta, limit)
+        for name, tensor in (("topk_ids", layer.topk_ids), ("w2", layer.w2)):
+            if 0 in tensor.shape[name == "topk_ids" :]:
+                raise ArgumentError(f"`{name}` is empty: it has shape {list(tensor.shape)}")
+        if math.prod(layer.topk_ids.shape) >= 2**30:
+            raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
+    if out is None:
+        out = empty(x, x.shape, dtype_name(x.dtype))
+    if x.shape[0] == 0:
+        return out
+    activation = float(alpha), float(beta), None if limit is None else float(limit)
+    options = _Options(activation, None if scale_offset is None else int(scale_offset), num_sms)
+
+    def run(plan: Plan) -> None:
+        launch(layer, out, plan, options)
+
+    if known is not None:
+        run(known)
+        return out
+    (tokens, top), (experts, h, f) = layer.topk_ids.shape, layer.w2.shape
+    everywhere = None if expert_map is None else layer.expert_map.shape[0]
+    choices = for_experts(tokens, top, experts, everywhere, h, f, sms)
+    remember(_plans, key, first_that_fits("moe", choices, run))
+    return out
+
+
+def _check_scales(layer: Layer, offset: Any) -> None:
+    f = layer.w2.shape[2]
+    if offset is None:
+        along_w2, along_w13, reason = cdiv(f, 128), cdiv(2 * f, 128), "without a `scale_offset`"
+    else:
+        if count_in("scale_offset", offset, 0, 127) % 32:
+            raise ArgumentError(
+                "`scale_offset` must be a multiple of 32, as the tensor cores sum that many "
+                f"elements at a time, not {offset}"
+            )
+        along_w2, reason = cdiv(offset + f, 128), f"for `scale_offset` {offset}"
+        along_w13 = 2 * along_w2
+    for name, dimension, count in (("w2_scale", 2, along_w2), ("w13_scale", 1, along_w13)):
+        shape = list(getattr(layer, name).shape)
+        wanted = [*shape[:dimension], count, *shape[dimension + 1 :]]
+        if shape != wanted:
+            raise ArgumentError(f"`{name}` must have shape {wanted} {reason}, not {shape}")
+
+
+def _check_activation(alpha: Any, beta: Any, limit: Any) -> None:
+    for name, value in (("alpha", alpha), ("beta", beta), ("limit", 1 if limit is None else limit)):
+        if not isinstance(value, numbers.Real) or not abs(float(value)) < 3e38:
+            raise ArgumentError(f"`{name}` must be a finite number, not {value!r}")
+    if limit is not None and limit <= 0:
+        raise ArgumentError(f"`limit` must be positive, not {limit!r}")
+
+
+def _rows(like: Any, count: int, width: int, dtype: str) -> Any:
+    """Scratch rows with a pitch that TMA can take."""
+    return scratch(like, (count, width), dtype, (cdiv(width, 16) * 16, 1))
+
+
+def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[Any, Any]:
+    """Values and scales, laid out so that TMA can take both."""
+    pitch, blocks = cdiv(width, 16) * 16, cdiv(width, 128)
+    return (
+        scratch(like, (count, height, width), "e4m3", (height * pitch, pitch, 1)),
+        scratch(like, (count, height, blocks), "f32", (height * blocks, 1, height)),
+    )
+
+
+def launch(layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
+    x = layer.x
+    count, h = x.shape
+    tokens = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32")
+    run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
+    run(layer, tokens, out, plan, options)
+
+
+def _launch_by_pairs(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
+    ids, num_sms = layer.topk_ids, options.num_sms
+    hidden = _quantised_tiles(layer.x, math.prod(ids.shape), plan.height, layer.w2.shape[2])
+    routing.quantise_tokens(layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING, num_sms=num_sms)
+    swiglu_of_pairs(
+        *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
+        **options.for_first(plan.first),
+    )
+    down_of_pairs(
+        *(*hidden, ids, layer.topk_weights, layer.w2, layer.w2_scale, layer.w2_bias, out),
+        **options.for_second(plan.second),
+    )
+
+
+def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
+    pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
+    first, second, num_sms = plan.first, plan.second, options.num_sms
+    places, tiles, rows = _route(layer, tokens, plan, num_sms)
+    hidden = _quantised_tiles(layer.x, tiles.shape[0] - 1, plan.height, f)
+    results = _rows(layer.x, pairs, h, "bf16")
+    swiglu(
+        *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
+        PEERS=first.peers,
+        **options.for_first(first),
+    )
+    down(
+        *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results),
+        PEERS=second.peers,
+        **options.for_second(second),
+    )
+    routing.combine(
+        *(results, places, layer.topk_weights, out),
+        TILE=(1, 1024),
+        schedule=_COMBINING,
+        num_sms=num_sms,
+    )
+
+
+def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[Any, Any, Any]:
+    """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
+    x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
+    pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
+    places, sources = scratch(x, ids.shape, "i32"), scratch(x, (pairs,), "i32")
+    tiles = scratch(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
+    common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
+    if pairs <= _FEW_PAIRS:
+        routing.route_few(
+            *(x, *tokens, ids, layer.expert_map, places, sources, tiles),
+            BM=height,
+            PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
+            TILE=(2, 1024),
+            **common,
+        )
+        return places, tiles, (*tokens, sources)
+    below, firsts = (_rows(x, experts + 1, cdiv(pairs, _CHUNK), "i32") for _ in range(2))
+    ranks, offsets = scratch(x, ids.shape, "i32"), scratch(x, (experts + 1,), "i32")
+    routing.count_pairs(
+        *(x, *tokens, ids, layer.expert_map, below, ranks),
+        CHUNK=_CHUNK,
+        TILE=(4, 1024),
+        schedule=_COUNTING,
+        **common,
+    )
+    routing.sum_chunks(below, offsets, firsts, **common)
+    routing.place_pairs(
+        *(ids, layer.expert_map, offsets, firsts, ranks, places, sources, tiles),
+        BM=height,
+        CHUNK=_CHUNK,
+        **common,
+    )
+    if plan.tokens == "gathered":
+        return places, tiles, (*tokens, sources)
+    # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
+    count = cdiv(pairs + height, 8) * 8
+    rows = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32", (1, count))
+    routing.sort_tokens(
+        *(*tokens, sources, offsets, *rows), TILE=(16, 1024), schedule=_SORTING, **common
+    )
+    return places, tiles, (*rows, None)

@@ -1,0 +1,94 @@
+"""An expert's two products: the gate and up projections with SwiGLU, and the down projection.
+
+Between them the hidden values are in FP8, in whole tiles.
+"""
+
+# A kernel's annotations are shapes, which are not Python types.
+# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
+
+from typing import Any
+
+import gemmc as g
+
+from .._grouped.grouped import fp8, real, scale
+from .._quantize.quantize import quantized
+from .routing import E, H, R, T, Table, walk
+
+Q, F, BM = g.Size("Q", dynamic=True), g.Size("F"), g.Size("BM")
+# How many scales the weights have along F, which depends on OFFSET.
+WF = g.Size("WF")
+
+
+def gate_and_up(b: g.View, b_scale: g.View, offset: int | None) -> tuple[Any, Any]:
+    """`b` as each projection scales it. With an `offset`, each has rows of scales to itself."""
+    if offset is None:
+        both = g.scaled(b, b_scale, (128, 128))
+        return both, both
+    gap = 128 * g.cdiv(offset + F, 128) - F
+    gate, up = (g.scaled(b, b_scale, (128, 128), offset=(offset + i, 0)) for i in (0, gap))
+    return gate, up
+
+
+def activated(gate: Any, up: Any, alpha: float, beta: float, limit: float | None) -> Any:
+    if limit is not None:
+        gate, up = g.minimum(gate, limit), g.clamp(up, -limit, limit)
+    gated = g.silu(gate) if alpha == 1 else gate * g.sigmoid(alpha * gate)
+    return gated * (up + beta if beta else up)
+
+
+@g.kernel
+def swiglu(
+    a: fp8[T, H],
+    a_scale: scale[T, g.cdiv(H, 128)],
+    sources: g.i32[R] | None,
+    b: fp8[E, 2 * F, H],
+    b_scale: scale[E, WF, g.cdiv(H, 128)],
+    bias: real[E, 2 * F] | None,
+    tiles: Table,
+    out: g.e4m3[Q, BM, F],
+    out_scale: g.f32[Q, BM, g.cdiv(F, 128)],
+    *,
+    ACTIVATION: tuple[float, float, float | None] = (1.0, 0.0, None),
+    OFFSET: int | None = None,
+    BK: int = 128,
+    PEERS: int = 1,
+) -> None:
+    """Fills each tile from its rows of `a`, or from the rows that `sources` names for them."""
+    x, (w1, w3) = g.scaled(a, a_scale, (1, 128)), gate_and_up(b, b_scale, OFFSET)
+    for tile, expert, m, f in walk(tiles, BM, F, 128, PEERS):
+        rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
+        gate, up = g.accumulator(m, f), g.accumulator(m, f)
+        for k in g.steps(H, BK):
+            gate += g.dot(x[rows, k], w1[expert, f, k].T)
+            up += g.dot(x[rows, k], w3[expert, f + F, k].T)
+        if bias is not None:
+            gate, up = gate + bias[expert, f], up + bias[expert, f + F]
+        hidden = g.where(m.indices < m.stop, activated(gate, up, *ACTIVATION), 0.0)
+        out[tile, :, f], out_scale[tile, :, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+
+
+@g.kernel
+def down(
+    a: g.e4m3[Q, BM, F],
+    a_scale: g.f32[Q, BM, g.cdiv(F, 128)],
+    b: g.constant(fp8[E, H, F]),
+    b_scale: g.constant(scale[E, g.cdiv(H, 128), WF]),
+    bias: real[E, H] | None,
+    tiles: g.constant(Table),
+    out: g.bf16[R, H],
+    *,
+    OFFSET: int = 0,
+    BN: int,
+    BK: int = 128,
+    PEERS: int = 1,
+) -> None:
+    """Projects each tile down, into its rows of `out`.
+
+    The kernel before it must have `launch_after_wait`, as only the hidden values are waited for.
+    """
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128), offset=(0, OFFSET))
+    for tile, expert, m, n in walk(tiles, BM, H, BN, PEERS):
+        acc = g.accumulator(m, n)
+        for k in g.steps(F, BK):
+            acc += g.dot(x[tile, :, k], w[expert, n, k].T)
+        out[m, n] = acc if bias is None else acc + bias[expert, n]
