@@ -34,7 +34,8 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    DenseI64ArrayAttr cluster, Count splitK, Switch, Count stages,
                                    Count piece, Count inFlight, Count unroll, Count band, Switch,
                                    Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
-                                   Switch, DictionaryAttr transfers, DictionaryAttr eviction) {
+                                   Switch, DictionaryAttr transfers, DictionaryAttr eviction,
+                                   Switch, Switch) {
   struct Range {
     StringRef name;
     Count value;
@@ -90,7 +91,9 @@ Schedule Schedule::of(Operation *op) {
           attr.getPrefetch(),
           attr.getTimeline(),
           attr.getTransfers(),
-          attr.getEviction()};
+          attr.getEviction(),
+          attr.getShiftEdges(),
+          attr.getLateScales()};
 }
 
 void Schedule::attachTo(func::FuncOp kernel) const {
@@ -100,7 +103,7 @@ void Schedule::attachTo(func::FuncOp kernel) const {
                   ScheduleAttr::get(context, warpgroups, clusterAttr, splitK, swap, stages, piece,
                                     inFlight, unroll, band, overlapEpilogue, staging, ctasPerSm,
                                     dependentLaunch, launchAfterWait, prefetch, timeline, transfers,
-                                    eviction));
+                                    eviction, shiftEdges, lateScales));
 }
 
 SmallVector<int64_t> Schedule::getClusterShape() const {

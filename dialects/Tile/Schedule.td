@@ -44,7 +44,9 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Count<"Loop trips prefetched into L2 while the previous kernel ends">:$prefetch,
     Tile_Switch<"Record each role's waits, MMAs and stores in one more argument">:$timeline,
     OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,
-    OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint on the TMA copies of each named argument: normal, first or last">:$eviction
+    OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint on the TMA copies of each named argument: normal, first or last">:$eviction,
+    Tile_Switch<"Move the last tile along each axis of the work loop back inside its views">:$shift_edges,
+    Tile_Switch<"Apply scales that do not change along K once, after the loop">:$late_scales
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

@@ -89,6 +89,7 @@ struct Schedule {
   std::optional<int64_t> prefetch;
   std::optional<bool> timeline;
   DictionaryAttr transfers, eviction;
+  std::optional<bool> shiftEdges, lateScales;
 
   /// The schedule of the kernel that is, or holds, `op`.
   static Schedule of(Operation *op);

@@ -194,3 +194,7 @@ LogicalResult TransposeOp::canonicalize(TransposeOp op, PatternRewriter &rewrite
   rewriter.replaceOp(op, turned);
   return success();
 }
+
+OpFoldResult OpenSizeOp::fold(FoldAdaptor) { return getProbeAttr(); }
+
+OpFoldResult ExpectOp::fold(FoldAdaptor) { return getValue(); }

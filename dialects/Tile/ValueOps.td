@@ -30,6 +30,9 @@ def Tile_ScaledDotOp : Tile_Op<"scaled_dot", [Pure, AllTypesMatch<["acc", "resul
     Each block's product is scaled and added in FP32, in order. The operands may have different C if one
     divides the other. A scale shared by many rows comes from `tile.load ... block`.
 
+    With `fast_accum`, the scales must be the same in every iteration of the loop round the dot. The
+    tensor cores then keep the running sum, as for `tile.dot`, and the scales are applied after the loop.
+
     ```mlir
     %d = tile.scaled_dot %x by %sx, %w by %sw, %acc
         : tensor<128x128xf8E4M3FN> by tensor<128x1xf32>, tensor<256x128xf8E4M3FN> by tensor<256x1xf32>
@@ -37,10 +40,10 @@ def Tile_ScaledDotOp : Tile_Op<"scaled_dot", [Pure, AllTypesMatch<["acc", "resul
     ```
   }];
   let arguments = (ins Tile_Matrix:$lhs, Tile_F32Matrix:$lhs_scale, Tile_Matrix:$rhs,
-                       Tile_F32Matrix:$rhs_scale, Tile_F32Matrix:$acc);
+                       Tile_F32Matrix:$rhs_scale, Tile_F32Matrix:$acc, UnitAttr:$fast_accum);
   let results = (outs Tile_F32Matrix:$result);
   let assemblyFormat = [{
-    $lhs `by` $lhs_scale `,` $rhs `by` $rhs_scale `,` $acc attr-dict `:`
+    (`fast_accum` $fast_accum^)? $lhs `by` $lhs_scale `,` $rhs `by` $rhs_scale `,` $acc attr-dict `:`
     type($lhs) `by` type($lhs_scale) `,` type($rhs) `by` type($rhs_scale) `->` type($result)
   }];
   let hasVerifier = 1;

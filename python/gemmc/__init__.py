@@ -33,6 +33,7 @@ from .lang._functions import (
     sqrt,
     tanh,
 )
+from .lang._open import auto, expect
 from .lang._schedule import Schedule
 from .lang._shapes import concat, full, iota
 from .lang._sizes import Size, cdiv
@@ -67,6 +68,7 @@ __all__ = [
     "abs",
     "accumulator",
     "any_dtype",
+    "auto",
     "autotune",
     "bf16",
     "blocks",
@@ -87,6 +89,7 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "expect",
     "f16",
     "f32",
     "floor",

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from . import _trace
 from ._arithmetic import formula_of, integer, multiple_of
+from ._open import Auto, OpenSize, auto, divisor, in_groups
 from ._padding import Edge, Edges
 from ._shapes import iota, positive, relabelled
-from ._sizes import cdiv
+from ._sizes import Size, cdiv
 from ._tile import Tile
 
 
@@ -26,14 +28,14 @@ def minus(x: Any, y: Any) -> Any:
 class Block:
     """`size` coordinates from `start`, less any from `stop` on. It indexes as a slice does.
 
-    `index` is its number among the blocks of its loop.
+    `index` is its number among the blocks of its loop, which an open size would leave undefined.
     """
 
     __module__ = "gemmc"
     _as_operand = "a block's coordinates are its `.indices`, and the first is its `.start`"
 
     def __init__(self, index: Any, size: int, origin: Any, stop: Any, root: Block | None = None):
-        self.index = index
+        self._index = index
         self.size = size
         self.stop = stop
         self._origin = origin
@@ -44,14 +46,27 @@ class Block:
         self.start = self._start_in(1, 0)
         self._is_ragged: bool = root._is_ragged if root else self._may_be_cut()
 
+    @property
+    def index(self) -> Any:
+        if isinstance(self.size, OpenSize) and self.size.marker:
+            raise _trace.error(
+                "the `.index` of a block whose size is open would change with the compiler's "
+                "choice; use its `.start`, or `block // 128` for groups of 128, or state its size"
+            )
+        return self._index
+
+    @property
+    def _is_open(self) -> bool:
+        return isinstance(self.size, OpenSize)
+
     def _may_be_cut(self) -> bool:
         if self.stop is None:
             return False
         if isinstance(self.stop, int) and isinstance(self._origin, int):
-            if isinstance(self.index, int):
+            if isinstance(self._index, int):
                 return self.stop - self._origin < self.size
             return (self.stop - self._origin) % self.size != 0
-        if isinstance(self.index, int):
+        if isinstance(self._index, int):
             return True
         return math.gcd(multiple_of(self.stop), multiple_of(self._origin)) % self.size != 0
 
@@ -59,7 +74,8 @@ class Block:
         """`(start + offset) / unit`, for a unit that divides it and the size."""
         steps, origin = self.size // unit, plus(self._origin, offset)
         return plus(
-            self.index * steps if steps > 1 else self.index, origin // unit if unit > 1 else origin
+            self._index * steps if steps > 1 else self._index,
+            origin // unit if unit > 1 else origin,
         )
 
     def _axis(self) -> Block:
@@ -89,7 +105,7 @@ class Block:
 
     def _shifted(self, distance: Any) -> Block:
         stop = None if self.stop is None else plus(self.stop, distance)
-        return Block(self.index, self.size, plus(self._origin, distance), stop, self._axis())
+        return Block(self._index, self.size, plus(self._origin, distance), stop, self._axis())
 
     def __add__(self, distance: Any) -> Block:
         return self._shifted(integer(distance, "a block's shift"))
@@ -99,23 +115,29 @@ class Block:
     def __sub__(self, distance: Any) -> Block:
         return self._shifted(-integer(distance, "a block's shift"))
 
-    def __floordiv__(self, divisor: Any) -> Block:
-        """The groups of `divisor` coordinates that the block covers, as for storing scales."""
-        unit = positive(divisor, "a block's divisor")
+    def __floordiv__(self, group: Any) -> Block:
+        """The groups of `group` coordinates that the block covers, as for storing scales."""
+        unit = positive(group, "a block's divisor")
         if math.gcd(self.size, multiple_of(self._origin)) % unit:
             raise _trace.error(f"{self!r} does not start and end at multiples of {unit}")
         stop = None if self.stop is None else cdiv(self.stop, unit)
-        return Block(self.index, self.size // unit, self._origin // unit, stop)
+        return Block(self._index, in_groups(self.size, unit), self._origin // unit, stop)
 
     def __repr__(self) -> str:
         return f"a block of {self.size}"
+
+
+def _block_size(size: Any, what: str) -> int:
+    return size if isinstance(size, OpenSize) else positive(size, what)
 
 
 def span(start: Any, size: Any, *, stop: Any = None) -> Block:
     """One block of `size` coordinates from `start`, cut short at `stop` if that is given."""
     first = integer(start, "a span's start")
     end = None if stop is None else integer(stop, "a span's stop")
-    return Block(0, positive(size, "a span's size"), first, end)
+    if isinstance(size, Auto):
+        raise _trace.error("only a loop can leave its size open; a span may take a block's `.size`")
+    return Block(0, _block_size(size, "a span's size"), first, end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +150,7 @@ class Range:
 
     def count(self) -> Any:
         length = minus(self.stop, self.start)
-        return cdiv(length, self.size) if self.size else length
+        return cdiv(length, divisor(self.size)) if self.size else length
 
     def item(self, index: Tile) -> Any:
         if self.size is None:
@@ -139,11 +161,18 @@ class Range:
         raise _trace.error("`blocks` makes an axis for `work`; to loop in order, use `steps`")
 
 
-def make_range(start: Any, stop: Any, size: Any) -> Range:
-    length = None if size is None else positive(size, "a block's size")
+def make_range(start: Any, stop: Any, size: Any, shared_by: Hashable = None) -> Range:
+    """Ranges with the same `shared_by` get the same value for an open size."""
+    if isinstance(size, Auto):
+        name = repr(stop) if isinstance(stop, Size) else f"line {_trace.here()[0].line}"
+        size = _trace.current().open.take(size, name, shared_by)
+    length = None if size is None else _block_size(size, "a block's size")
     return Range(integer(start, "a loop's start"), integer(stop, "a loop's stop"), length)
 
 
-def blocks(stop: Any, size: Any, *, start: Any = 0) -> Range:
-    """An axis for `work`: the coordinates from `start` up to `stop`, in blocks of `size`."""
-    return make_range(start, stop, positive(size, "a block's size"))
+def blocks(stop: Any, size: Any = auto, *, start: Any = 0) -> Range:
+    """An axis for `work`: the coordinates from `start` up to `stop`, in blocks of `size`.
+
+    The compiler chooses a size that is left out.
+    """
+    return make_range(start, stop, auto if size is None else size)

@@ -12,6 +12,7 @@ from .._errors import ArgumentError, CompileError
 from . import _arithmetic, _trace
 from ._blocks import Range, make_range
 from ._dtypes import i32
+from ._open import Auto
 from ._rebinding import Snapshot, jump_out_of_with
 from ._tile import Tile
 
@@ -137,8 +138,13 @@ def work(*axes: Any) -> _Loop:
 
 
 def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
-    """A loop, in order, from `start` up to `stop`: over blocks of `size`, or else over integers."""
-    axis = make_range(start, stop, size)
+    """A loop, in order, from `start` up to `stop`: over blocks of `size`, or else over integers.
+
+    With `auto` for `size`, the compiler chooses it.
+    """
+    # A Python loop may unroll this line many times. One open size then serves every copy.
+    line = tuple((frame.f_code, frame.f_lasti) for frame in _trace.author_frames())
+    axis = make_range(start, stop, size, shared_by=(line, size) if isinstance(size, Auto) else None)
 
     def run() -> Iterator[Any]:
         bounds = f"{_name(0)} to {_name(axis.count())} step {_name(1)}"

@@ -81,16 +81,22 @@ class _Product:
         return emit(text, f32, self.shape, self.axes, edges)
 
 
-def dot(x: Any, y: Any, acc: Any = None) -> Tile:
+def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False) -> Tile:
     """`x @ y` in f32, plus `acc` if given. Either operand may be a scaled tile.
 
     `acc += dot(x, y)` on a variable accumulates on the tensor cores, as `acc=` does.
+
+    With `fast_accum`, scaled operands do so too, and their scales are applied once, after the loop.
+    The scales must not change along K. In FP8, such a sum keeps fewer bits than f32.
     """
+    if not isinstance(fast_accum, bool):
+        raise _trace.error(f"`fast_accum` must be True or False, not {fast_accum!r}")
     product = _Product(x, y)
     lhs, rhs = product.lhs, product.rhs
     if product.is_scaled:
         left, right = product.scales()
-        head = f"tile.scaled_dot {lhs._ssa} by {left._ssa}, {rhs._ssa} by {right._ssa}"
+        head = "tile.scaled_dot" + " fast_accum" * fast_accum
+        head += f" {lhs._ssa} by {left._ssa}, {rhs._ssa} by {right._ssa}"
         types = f"{lhs._type} by {left._type}, {rhs._type} by {right._type}"
     else:
         head, types = f"tile.dot {lhs._ssa}, {rhs._ssa}", f"{lhs._type}, {rhs._type}"

@@ -11,6 +11,7 @@ from . import _trace
 from ._control import require, unfinished
 from ._dtypes import DType, i32
 from ._layouts import Layout
+from ._open import Auto, OpenSizes
 from ._schedule import Schedule
 from ._signature import Form, Parameter, Signature
 from ._sizes import evaluate, is_symbol
@@ -64,14 +65,15 @@ def trace_function(
     forms: Sequence[Form],
     constants: Mapping[str, Any],
     schedule: Schedule,
+    open_sizes: OpenSizes | None = None,
 ) -> str:
-    """The kernel in the tile dialect."""
+    """The kernel in the tile dialect. `open_sizes` gives them their values, and records them."""
     pairs = list(zip(signature.parameters, forms, strict=True))
     attribute = schedule._mlir(
         [parameter.name for parameter, _ in pairs if parameter.shape],
         [parameter.name for parameter, form in pairs if form is None],
     )
-    trace = _trace.Trace(signature.location, sys._getframe())
+    trace = _trace.Trace(signature.location, sys._getframe(), open_sizes or OpenSizes())
     trace.sizes.update(signature.constant_sizes(constants))
     location = trace.loc(signature.location)
     with trace.active():
@@ -82,7 +84,9 @@ def trace_function(
         values = [value for value, _ in declared]
         named = zip(signature.parameters, values, strict=True)
         _relate_sizes(trace, [(p, value) for p, value in named if isinstance(value, View)])
-        result = function(*values, **constants)
+        opened = {n: trace.open.take(v, n) for n, v in constants.items() if isinstance(v, Auto)}
+        result = function(*values, **{**constants, **opened})
+        trace.open.finish()
         if _trace.current().scope is not trace.root:
             raise unfinished(trace.scope)
         if result is not None:

@@ -24,7 +24,14 @@ _COUNTS = {
     "ctas_per_sm": (1, 16),
     "prefetch": (0, 1024),
 }
-_SWITCHES = ("swap", "overlap_epilogue", "dependent_launch", "launch_after_wait")
+_SWITCHES = (
+    "swap",
+    "overlap_epilogue",
+    "dependent_launch",
+    "launch_after_wait",
+    "shift_edges",
+    "late_scales",
+)
 _PER_ARGUMENT = {
     "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
     "eviction": ("normal", "first", "last"),
@@ -92,6 +99,10 @@ class Schedule:
     """The L2 hint of each named argument."""
     launch_after_wait: bool | None = None
     """Let the next kernel start only once the previous one has ended."""
+    shift_edges: bool | None = None
+    """Move the last tile along each axis of the work loop back inside its tensors."""
+    late_scales: bool | None = None
+    """Apply scales that do not change along K once, after the loop."""
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

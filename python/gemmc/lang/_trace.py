@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._errors import CompileError
 
 if TYPE_CHECKING:
+    from ._open import OpenSizes
     from ._variables import Variable
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
@@ -113,13 +114,14 @@ def error(message: str, *notes: tuple[Location, str], at: Location | None = None
 
 
 class Trace:
-    def __init__(self, location: Location, caller: FrameType) -> None:
+    def __init__(self, location: Location, caller: FrameType, open_sizes: OpenSizes) -> None:
         # Only the frame's identity: holding it would keep all its callers' tensors alive.
         self.caller = id(caller)
         self.root = Scope("kernel", location, 1)
         self.scopes = [self.root]
         self.sizes: dict[str, Any] = {}
         """The value of each size: an int, or a scalar if it is dynamic."""
+        self.open = open_sizes
         self.work: Location | None = None
         self.failure: CompileError | None = None
         """An error found where Python cannot raise one."""
