@@ -21,7 +21,7 @@ from ..lang._layouts import MAX_ALIGNMENT
 from ..lang._schedule import count_in
 from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
-from ..ops import _dense
+from ..ops._dense import _choosing
 from ..ops._options import FP8, REAL, SCALE, dtype_among
 
 # Where the choice of tiles is looked up. Any M takes that of the next of these.
@@ -68,12 +68,12 @@ def scaled_mm(
         inputs = operand[m, k], a_scale, operand[n, k], scale[cdiv(n, 128), depth]
         return [*(stand_in(tensor, "") for tensor in inputs), bias, stand_in(result[m, n], "")]
 
-    problem = _dense._Problem(
+    problem = _choosing._Problem(
         arguments(1), _target.OFFLINE, constant_weights, num_sms, batch_invariant
     )
 
     def variant(m: int) -> tuple[Any, ...]:
-        return tuple(_dense._forms(arguments(m))), next(iter(problem.rank(m)))
+        return tuple(_choosing._forms(arguments(m))), next(iter(problem.rank(m)))
 
     variants = {m: variant(m) for m in _ROWS}
     examples = {key: m for m, key in variants.items()}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .. import compiler, runtime
 from .._errors import CompileError
@@ -14,6 +14,9 @@ from ..jit._kernel import Kernel, remember
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Form
 from ..runtime import Device
+from ._op import Launcher
+
+_Choice = TypeVar("_Choice")
 
 # Only the text: an exception would keep its callers' frames, and their tensors, alive.
 _refusals: dict[Hashable, str] = {}
@@ -81,3 +84,35 @@ def restricted(device: Device) -> tuple[Device, bool]:
     """The device as the active targets describe it, and whether they cap its shared memory."""
     described = _target.restricted(device)
     return described, described.shared_memory < device.shared_memory
+
+
+class FirstThatRuns(Generic[_Choice]):
+    """For an op of several kernels: settles, at its first call, on a choice whose kernels fit."""
+
+    def __init__(
+        self, op: str, choices: Callable[[], Iterable[_Choice]], num_sms: int | None
+    ) -> None:
+        self._op, self._choices, self._num_sms = op, choices, num_sms
+        self._settled: tuple[Launcher, _Choice] | None = None
+
+    def run(self, body: Callable[[Launcher, _Choice], None]) -> None:
+        """`body` must write no result before its last kernel."""
+        if self._settled is not None:
+            body(*self._settled)
+            return
+        refusal = f"`{self._op}` has no tiles for this call"
+        for choice in self._choices():
+            launcher = Launcher(self._num_sms)
+            try:
+                body(launcher, choice)
+            except CompileError as error:
+                cause = str(error).partition("error: ")[2].partition("\n")[0]
+                if not error._spills and "shared memory" not in cause:
+                    raise
+                if error._spills:
+                    compiler._warn(f"{self._op} passes over its best tiles: {cause}")
+                refusal = str(error)
+            else:
+                self._settled = launcher, choice
+                return
+        raise CompileError(refusal)

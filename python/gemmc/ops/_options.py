@@ -12,6 +12,7 @@ from ..lang._dtypes import BY_NAME, DType
 
 FP8 = ("e4m3", "e5m2")
 REAL = ("bf16", "f16", "f32")
+OUT_DTYPES = (*REAL, *FP8)
 SCALE = ("f32", "bf16", "e8m0")
 
 Block = tuple[int | None, int | None]

@@ -14,8 +14,7 @@ from ..jit.autotune._space import Candidate
 from ..lang._dtypes import bf16, e4m3, f32
 from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
-from ..ops import _dense
-from ..ops._dense import _selection
+from ..ops._dense import _choosing, _selection
 from ..ops._dense.dense import dense
 
 Shape = tuple[int, ...]
@@ -68,8 +67,8 @@ def _submit(
     arguments = [stand_in(tensor, "") for tensor in tensors]
     arguments[1] = arguments[1]._replace(strides=(1, cdiv(m, 4) * 4))
     arguments.insert(4, runtime.bind(None).arguments[0])
-    forms = _dense._forms(arguments)
-    options = _dense._Problem(arguments, device, constant, None, False).options
+    forms = _choosing._forms(arguments)
+    options = _choosing._Problem(arguments, device, constant, None, False).options
 
     def candidate(choice: _selection.Choice) -> Candidate:
         return Candidate({"BM": choice.bm, "BN": choice.bn, "BK": choice.bk}, choice.schedule)

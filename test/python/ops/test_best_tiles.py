@@ -7,7 +7,7 @@ from gemmc import bf16, e4m3, f32, runtime
 from gemmc.compiler import _tools
 from gemmc.jit import _target
 from gemmc.lang._signature import stand_in
-from gemmc.ops import _dense
+from gemmc.ops._dense import _choosing
 
 pytestmark = [
     pytest.mark.skipif(_tools.find_ptxas() is None, reason="needs ptxas"),
@@ -23,5 +23,5 @@ def test_scaled_mm(n, k, order):
     inputs = e4m3[m, k], a_scale, e4m3[n, k], f32[n // 128, depth]
     arguments = [stand_in(tensor, "") for tensor in (*inputs, bf16[m, n])]
     arguments.insert(4, runtime.bind(None).arguments[0])
-    problem = _dense._Problem(arguments, _target.OFFLINE, False, None, False)
-    assert runtime.bundle_of(problem.build(_dense._forms(arguments), problem.rank(m))).cubin
+    problem = _choosing._Problem(arguments, _target.OFFLINE, False, None, False)
+    assert runtime.bundle_of(problem.build(_choosing._forms(arguments), problem.rank(m))).cubin

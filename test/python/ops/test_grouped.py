@@ -20,7 +20,8 @@ from dsl_support import (
 
 import gemmc as g
 from gemmc.ops import grouped_scaled_mm, quantize
-from gemmc.ops._grouped import _tiles_by_ids
+from gemmc.ops._grouped import tiles_by_ids
+from gemmc.ops._op import Launcher
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
 LAYOUTS = ["offsets", "group_ids", "counts"]
@@ -118,7 +119,7 @@ def test_groups_of_more_than_one_band(device, layout, others):
 
 def test_a_band_holds_neighbouring_tiles_of_one_group(device):
     ids = np.repeat(np.int32([0, 1, -1, 2, 3, 4]), [384, 20 * 128, 128, 7, 121, 256])
-    tiles = device(lambda ids: _tiles_by_ids(ids, ids, 5, 128, None, 5), ids)
+    tiles = device(lambda ids: tiles_by_ids(Launcher(None), ids, ids, 5, 128, 5), ids)
     bands = [(0, 3), (3, 13), (16, 7), (23, 1), (24, 1), (25, 2)]
     expected = [band for band in bands for _ in range(band[1])]
     assert tiles[0, 0] == 27 and tiles[1:28, 3:].tolist() == list(map(list, expected))

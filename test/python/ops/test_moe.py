@@ -22,6 +22,7 @@ from test_examples import run_page
 import gemmc as g
 from gemmc.ops import moe
 from gemmc.ops._moe._moe_tilings import for_experts
+from gemmc.ops._op import Launcher
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
 
@@ -235,7 +236,7 @@ def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, 
     """A kernel may overlap those before it, back to the last that has `launch_after_wait`."""
     unfinished, early = None, []
 
-    def follow(kernel, *arguments, schedule=None, num_sms, **constants):
+    def follow(launcher, kernel, *arguments, schedule=None, **constants):
         nonlocal unfinished
         kinds = re.findall(r"^ *%\w+: .*", kernel.mlir(*arguments, **constants), re.MULTILINE)
         tensors = [argument for argument in arguments if argument is not None]
@@ -254,7 +255,7 @@ def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, 
 
     layer = draw(tokens, 4, 6, 256, 128)
     seen = list(layer.values())
-    monkeypatch.setattr(g.Kernel, "__call__", follow)
+    monkeypatch.setattr(Launcher, "__call__", follow)
     on_emulator(moe, **layer)
     assert any(tensor is layer["w2"] for tensor in early)
 

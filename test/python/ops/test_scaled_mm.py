@@ -168,7 +168,7 @@ def compiles(monkeypatch):
         return real(source, device)
 
     monkeypatch.setattr(compiler, "compile_for", compile_for)
-    for owner, cache in ((_dense, "_calls"), (_fitting, "_refusals"), (dense, "_variants")):
+    for owner, cache in ((_dense.OP, "_plans"), (_fitting, "_refusals"), (dense, "_variants")):
         monkeypatch.setattr(owner, cache, {})
     return seen
 
@@ -258,14 +258,13 @@ def test_pytorch_tensors_on_the_emulator():
         ),
         (
             {"a_scale": np.zeros((2, 4), np.float32)},
-            "`a_scale` must have shape [M, cdiv(K, 128)] = [4, 2], not [2, 4] "
-            "(M = 4 from `a`, K = 256 from `a`)",
+            "`a_scale` must have shape [4, 2] for `block` (128, 128), not [2, 4]",
         ),
         ({"b_scale": np.zeros((64, 2), np.float32)}, "`b_scale` must have shape"),
         ({"b_scale": 1.0}, "`b_scale` must be a tensor, but is a float"),
         ({"bias": np.zeros(63, BF16)}, "`bias` must have shape [N] = [64], not [63]"),
         ({"out": np.zeros((0, 64), BF16)}, "`out` must have shape [M, N] = [4, 64], not [0, 64]"),
-        ({"out": np.zeros((4, 64))}, "`out` must have dtype bf16 or f16 or f32, not float64"),
+        ({"out": np.zeros((4, 64))}, "`out` must have dtype bf16 or f16 or f32 or e4m3 or e5m2"),
         ({"out": np.zeros((4, 64), BF16), "out_dtype": np.float32}, "but `out_dtype` is f32"),
         (
             {"out_dtype": np.int32},

@@ -220,7 +220,7 @@ def test_precompile_covers_every_batch(monkeypatch, options):
     sources = []
     monkeypatch.setattr(compiler, "compile_for", lambda source, device: sources.append(source))
     monkeypatch.setattr(g.runtime, "load", lambda bundle: Unlaunched())
-    monkeypatch.setattr(_dense, "_calls", {})
+    monkeypatch.setattr(_dense.OP, "_plans", {})
     monkeypatch.setattr(matmul(False), "_variants", {})
     options = dict(options)
     dtype = options.pop("dtype", E4M3)

@@ -118,7 +118,7 @@ def test_under_a_cap_of_28_kb(device):
         ({"out": unwritten((4, 8), BF16)}, "`out` must have dtype f32, not bf16"),
         ({"block_offsets": [0, 2]}, "`block_offsets` must be a tensor of shape [G + 1]"),
         ({"block_offsets": np.array([0, 2])}, "`block_offsets` must have dtype i32, not i64"),
-        ({"block_offsets": np.zeros(0, np.int32)}, "`block_offsets` must have shape"),
+        ({"block_offsets": np.zeros(0, np.int32)}, "must be a tensor of shape [G + 1]"),
         ({"num_sms": 0}, "`num_sms` must be"),
     ],
 )

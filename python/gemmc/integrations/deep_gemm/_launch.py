@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ... import runtime
-from ...jit import _target
-from ...jit._kernel import Kernel, Prepared, remember
+from ...jit._kernel import Kernel, Prepared
 from ...lang._schedule import Schedule
 from ...ops._fitting import Tiling, first_that_fits, restricted, usable_sms
+from ...ops._op import Op, check
 from ._settings import settings
 
-_calls: dict[Hashable, Prepared] = {}
+_Tilings = Callable[[int], Iterable[Tiling]]
 
 
 def height_for(rows: float) -> int:
@@ -27,22 +27,32 @@ def bf16_tilings(height: int, n: int, sms: int, cluster: tuple[int, ...]) -> Ite
     yield Tiling({"BN": 64, "BK": 32}, Schedule())
 
 
-def launch(
-    kernel: Kernel,
-    arguments: Sequence[Any],
-    tilings: Callable[[int], Iterable[Tiling]],
-    **constants: Any,
-) -> None:
+def run(kernel: Kernel, /, *arguments: Any, **constants: Any) -> None:
+    """Runs a kernel on the SMs that the settings allow."""
+    kernel(*arguments, num_sms=settings.num_sms, **constants)
+
+
+def launch(kernel: Kernel, arguments: Sequence[Any], tilings: _Tilings, **constants: Any) -> None:
     """Runs the first of `tilings(sms)` that fits."""
-    call, signature = kernel._bind(arguments), kernel._signature
-    key = (kernel, call.key, *constants.values(), settings.num_sms, _target.active.get())
-    if (prepared := _calls.get(key)) is None:
-        forms = signature.specialise(call.arguments, {})
-        device = runtime.device_of(call, signature.names)
-        choices = tilings(usable_sms(device, settings.num_sms))
-        loaded = first_that_fits(
-            signature.name, kernel, forms, constants, choices, *restricted(device)
-        )
-        prepared = Prepared(loaded, runtime.written_by(loaded, signature.names))
-        remember(_calls, key, prepared)
-    prepared.launch(call, arguments, settings.num_sms)
+    call, num_sms = kernel._bind(arguments), settings.num_sms
+    prepared = _OP.plan(call, (tilings,), (kernel, tuple(constants.items()), num_sms))
+    prepared.launch(call, arguments, num_sms)
+
+
+def _plan(
+    call: runtime.Call,
+    tilings: Sequence[_Tilings],
+    kernel: Kernel,
+    constants: Iterable[tuple[str, Any]],
+    num_sms: int | None,
+) -> Prepared:
+    signature = kernel._signature
+    device, forms = check(signature, call), signature.specialise(call.arguments, {})
+    choices = tilings[0](usable_sms(device, num_sms))
+    loaded = first_that_fits(
+        signature.name, kernel, forms, dict(constants), choices, *restricted(device)
+    )
+    return Prepared(loaded, runtime.written_by(loaded, signature.names))
+
+
+_OP = Op(launch, _plan)

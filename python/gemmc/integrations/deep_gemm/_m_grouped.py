@@ -11,7 +11,7 @@ from ... import ops, runtime
 from ..._errors import ArgumentError
 from ...lang._schedule import count_in
 from ...lang._sizes import cdiv
-from ...ops._grouped import _tiles_by_ids
+from ...ops._grouped import tiles_by_ids
 from ...ops._grouped.tiling import tiles_from_bounds
 from . import _kernels
 from ._checks import (
@@ -24,7 +24,7 @@ from ._checks import (
     tensor,
     transposed,
 )
-from ._launch import bf16_tilings, height_for, launch
+from ._launch import bf16_tilings, height_for, launch, run
 from ._settings import settings
 from ._warm_up import layouts_to_run
 
@@ -148,7 +148,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
 
     def product(ids: Any) -> None:
         if groups and rows and n:
-            tiles = _tiles_by_ids(ids, ids, groups, height, settings.num_sms)
+            tiles = tiles_by_ids(run, ids, ids, groups, height)
             tilings = functools.partial(bf16_tilings, height, n, cluster=(1, 2))
             launch(_kernels.bf16_contiguous, (a, b, d, tiles), tilings, BM=height)
 

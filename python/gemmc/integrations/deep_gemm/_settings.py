@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...lang._schedule import count_in
-from ...ops._dense import _default_device
+from ...ops._dense._choosing import _default_device
 from ...ops._fitting import usable_sms
 from ...ops._options import switch
 

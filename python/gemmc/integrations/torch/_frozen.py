@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..._errors import ArgumentError
+from ...ops._torch import DTYPES
 from ...runtime._arrays import torch_dtype
-from ._ops import DTYPES
 
 SCALE_DTYPES = [DTYPES[name] for name in ("f32", "bf16", "e8m0")]
 

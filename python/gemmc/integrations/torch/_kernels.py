@@ -11,11 +11,11 @@ import torch
 from ... import runtime
 from ..._errors import ArgumentError
 from ...jit import _target
-from ...jit._kernel import Kernel, Prepared, remember
+from ...jit._kernel import Kernel, remember
 from ...lang._dtypes import i32
 from ...lang._signature import Parameter
+from ...ops._torch import define
 from ...runtime._eager import needs_dispatcher
-from ._ops import define
 
 _NAME = r"[A-Za-z_]\w*"
 # An op lives as long as its library.
@@ -40,7 +40,8 @@ def register(
     if not isinstance(kernel, Kernel):
         raise ArgumentError(f"`kernel` must be a gemmc.Kernel, not {kernel!r}")
     signature, constants = kernel._signature, dict(keywords)
-    schedule = kernel._checked(constants.pop("schedule", None))
+    schedule = constants.pop("schedule", None)
+    kernel._checked(schedule)
     num_sms = constants.pop("num_sms", None)
     if unknown := [constant for constant in constants if constant not in signature.constants]:
         raise ArgumentError(f"`{signature.name}` has no constant `{unknown[0]}`")
@@ -55,11 +56,11 @@ def register(
         call = runtime.bind(*arguments)
         key = (identity, call.key, _target.active.get())
         if (prepared := kernel._calls.get(key)) is None:
-            loaded = kernel._prepare(call, arguments, constants, schedule, num_sms)
-            for position in runtime.written_by(loaded, names):
+            prepared = kernel._prepared(call, arguments, constants, schedule, num_sms)
+            for position in prepared.written:
                 if (written := names[position]) not in mutates:
                     raise ArgumentError(f"`{name}` writes `{written}`, so `mutates` must list it")
-            prepared = remember(kernel._calls, key, Prepared(loaded, outputs))
+            prepared = remember(kernel._calls, key, prepared._replace(written=outputs))
         prepared.launch(call, arguments, num_sms)
 
     namespace, _, short = name.partition("::")

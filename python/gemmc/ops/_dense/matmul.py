@@ -13,8 +13,9 @@ from .._quantize.quantize import quantized
 from .edges import inside
 
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
-# The shapes of the scales depend on BLOCK and OFFSET.
-AM, AK, WN, WK = g.Size("AM", dynamic=True), g.Size("AK"), g.Size("WN"), g.Size("WK")
+# The shapes of the scales depend on BLOCK and OFFSET. Errors show these names.
+AM, AK = g.Size("M or 1", dynamic=True), g.Size("blocks of K")
+WN, WK = g.Size("blocks of N"), g.Size("blocks of b's K")
 fp8 = g.e4m3 | g.e5m2
 operand = fp8 | g.bf16 | g.f16
 scale = g.f32 | g.bf16 | g.e8m0

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
-from ... import compiler
-from ..._errors import CompileError
 from ...lang._schedule import Schedule
+from ...runtime import Argument
 from .._dense._matmul import Recipe
 
-_Plan = TypeVar("_Plan")
 _Walk = Literal["listed", "unlisted", "whole groups"]
 
 
@@ -82,19 +80,14 @@ def for_recipe(rows: float, recipe: Recipe, sms: int, *, to_fp8: bool) -> Iterat
     yield Tiling(16, narrow, Schedule())
 
 
-def first_that_fits(op: str, plans: Iterable[_Plan], run: Callable[[_Plan], None]) -> _Plan:
-    """Runs the first plan whose kernels fit. `run` must write no result before its last kernel."""
-    refusal = f"`{op}` has no tiles for this call"
-    for plan in plans:
-        try:
-            run(plan)
-        except CompileError as error:
-            cause = str(error).partition("error: ")[2].partition("\n")[0]
-            if not error._spills and "shared memory" not in cause:
-                raise
-            if error._spills:
-                compiler._warn(f"{op} passes over its best tiles: {cause}")
-            refusal = str(error)
-        else:
-            return plan
-    raise CompileError(refusal)
+def for_call(
+    arguments: Sequence[Argument], recipe: Recipe, expected_rows: int | None, to_fp8: bool, sms: int
+) -> Iterator[Tiling]:
+    """Tilings for a call of `grouped_scaled_mm` that has some groups."""
+    a, _, b, *_, group_ids, counts = arguments
+    groups, n, k = b.shape
+    most = a.shape[0] / groups if counts.kind == "none" else a.shape[1]
+    rows = most if expected_rows is None else expected_rows
+    if recipe == Recipe() and not to_fp8:
+        return for_product(rows, groups, n, k, sms, by_ids=group_ids.kind != "none")
+    return for_recipe(rows, recipe, sms, to_fp8=to_fp8)

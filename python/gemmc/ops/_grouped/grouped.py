@@ -15,7 +15,7 @@ from .tiling import Banded, banded, integer, rows_of, unlisted
 R = g.Size("R", dynamic=True)
 G, N, K = g.Size("G"), g.Size("N"), g.Size("K")
 # The shapes of the scales depend on the recipe.
-AK, WN, WK = g.Size("AK"), g.Size("WN"), g.Size("WK")
+AK, WN, WK = g.Size("blocks of K"), g.Size("blocks of N"), g.Size("blocks of b's K")
 fp8 = g.e4m3 | g.e5m2
 scale = g.f32 | g.bf16 | g.e8m0
 real = g.bf16 | g.f16 | g.f32

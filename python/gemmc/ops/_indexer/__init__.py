@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ... import runtime
-from ..._errors import ArgumentError, CompileError
+from ..._errors import ArgumentError
+from ..._errors import CompileError as CompileError
 from ...jit import _target
-from ...jit._kernel import Kernel, remember
-from ...lang._dtypes import BY_NAME, i32
-from ...lang._layouts import MAX_ALIGNMENT, Layout
-from ...lang._schedule import Schedule, count_in
-from ...lang._signature import stand_in
+from ...jit._kernel import Kernel
+from ...jit._kernel import remember as remember
+from ...lang._dtypes import BY_NAME as BY_NAME
+from ...lang._dtypes import i32 as i32
+from ...lang._layouts import MAX_ALIGNMENT as MAX_ALIGNMENT
+from ...lang._layouts import Layout as Layout
+from ...lang._schedule import Schedule as Schedule
+from ...lang._schedule import count_in
+from ...lang._signature import stand_in as stand_in
 from ...lang._sizes import cdiv
-from ...runtime import Argument, Device, View, bind, empty, scratch, view_of
+from ...runtime import Call, Device, View, bind, empty, scratch, view_of
+from .._op import Op, checked_sms
+from .._options import switch
 from . import _indexer_tilings, indexer
+from ._choosing import ANY_SHARES, choose, count_shares, load, load_balance
 from ._indexer_tilings import Choice
 from .indexer import KEYS
 
@@ -28,9 +36,6 @@ _MAX_QUERIES = 8
 # Keeps the coordinates of a last, partial tile within 32 bits.
 _MAX_KEYS = 2**30
 _SCALE_BYTES = 4
-# No access to these gains from more than an element's alignment, so one kernel serves them all.
-_UNALIGNED = ("starts", "ends", "context_lens", "block_table", "out", "cuts")
-_ANY_SHARES = stand_in(i32[2, 3], "shares")
 _PAGED_NAMES = {"k": "cache", "k_scale": "cache", "cuts": "shares"}
 
 
@@ -41,12 +46,6 @@ class _Launches(NamedTuple):
     balance: runtime.Kernel | None = None
     """None if the caller gave the shares."""
     shares: int = 0
-
-
-_targets = _target.active.get
-_calls: dict[Hashable, _Launches] = {}
-_balances: dict[Hashable, tuple[runtime.Kernel, int]] = {}
-_refusals: dict[Hashable, str] = {}
 
 
 def indexer_logits(
@@ -75,12 +74,15 @@ def indexer_logits(
         out: `[T, S]`. It is allocated if left out.
         num_sms: The most SMs to use.
     """
-    tokens, keys = _shape(q, "q", 3)[0], _shape(k, "k", 2)[0]
     if out is None:
-        out = empty(q, (tokens, keys), "f32")
+        out = _logits_results(q, k)
     operands = (q, k, k_scale, weights, starts, ends, mask, out)
-    _run(indexer.logits, operands, (starts, ends, None, keys), None, fill, num_sms)
+    _run(LOGITS, operands, (starts, ends, None, _shape(k, "k", 2)[0]), None, fill, num_sms)
     return out
+
+
+def _logits_results(q: Any, k: Any) -> Any:
+    return empty(q, (_shape(q, "q", 3)[0], _shape(k, "k", 2)[0]), "f32")
 
 
 def paged_indexer_logits(
@@ -110,14 +112,12 @@ def paged_indexer_logits(
         out: `[B * Q, max_context_len]`. It is allocated if left out.
         num_sms: The most SMs to use.
     """
-    batch, queries, _, depth = _shape(q, "q", 4)
-    k, k_scale = _split_pages(cache, depth)
+    k, k_scale = _split_pages(cache, _shape(q, "q", 4)[3])
     reach = _shape(block_table, "block_table", 2)[1] * k.shape[1]
     if max_context_len is not None:
         max_context_len = count_in("max_context_len", max_context_len, 0, _MAX_KEYS)
     if out is None:
-        columns = reach if max_context_len is None else max_context_len
-        out = empty(q, (batch * queries, columns), "f32")
+        out = _paged_results(q, cache, block_table, max_context_len)
     columns = _shape(out, "out", 2)[1]
     if max_context_len not in (None, columns):
         raise ArgumentError(
@@ -125,8 +125,15 @@ def paged_indexer_logits(
         )
     keys = min(reach, columns)
     operands = (q, k, k_scale, weights, context_lens, block_table, keys, out)
-    _run(indexer.paged_logits, operands, (None, None, context_lens, keys), shares, fill, num_sms)
+    _run(PAGED, operands, (None, None, context_lens, keys), shares, fill, num_sms)
     return out
+
+
+def _paged_results(q: Any, cache: Any, block_table: Any, max_context_len: Any) -> Any:
+    batch, queries, _, _ = _shape(q, "q", 4)
+    if max_context_len is None:
+        max_context_len = _shape(block_table, "block_table", 2)[1] * _shape(cache, "cache", 4)[1]
+    return empty(q, (batch * queries, max_context_len), "f32")
 
 
 def paged_indexer_shares(
@@ -142,22 +149,28 @@ def paged_indexer_shares(
         page: The keys in a page.
         num_sms: The most SMs to use.
     """
-    batch, queries = _shape(context_lens, "context_lens", 2)
-    options = _checked_sharing(heads, page, num_sms)
-    if batch == 0:
-        return scratch(context_lens, (2, 0), "i32")
-    ranges, call = (None, None, context_lens, _MAX_KEYS), bind(context_lens)
-    key = (call.key, options, _targets())
-    if (known := _balances.get(key)) is None:
-        device = _target.restricted(runtime.device_of(call, ["context_lens"]))
-        choice, count = _plan_shares(queries, *options, device)
-        known = remember(_balances, key, (_load_balance(ranges, choice, device), count))
-    shares = scratch(context_lens, (2, known[1]), "i32")
-    known[0].launch(bind(*ranges, shares), options[-1])
+    balance, count = SHARES.plan(bind(context_lens), (context_lens,), (heads, page, num_sms))
+    shares = scratch(context_lens, (2, count), "i32")
+    if balance:
+        balance.launch(bind(None, None, context_lens, _MAX_KEYS, shares), num_sms)
     return shares
 
 
-def empty_shares(context_lens: Any, heads: int, page: int, num_sms: int | None) -> Any:
+def _plan_balance(
+    call: Call, arguments: Sequence[Any], heads: Any, page: Any, num_sms: Any
+) -> tuple[runtime.Kernel | None, int]:
+    """The kernel, unless there is no sequence, and how many shares it makes."""
+    (context_lens,) = arguments
+    batch, queries = _shape(context_lens, "context_lens", 2)
+    options = _checked_sharing(heads, page, num_sms)
+    if batch == 0:
+        return None, 0
+    device = _target.restricted(runtime.device_of(call, ["context_lens"]))
+    choice, count = _plan_shares(queries, *options, device)
+    return load_balance((None, None, context_lens, _MAX_KEYS), choice, device), count
+
+
+def _shares_results(context_lens: Any, heads: int, page: int, num_sms: int | None) -> Any:
     """What `paged_indexer_shares` allocates, for a tracer's tensor, which has no address."""
     batch, queries = _shape(context_lens, "context_lens", 2)
     place = context_lens.device
@@ -170,7 +183,7 @@ def empty_shares(context_lens: Any, heads: int, page: int, num_sms: int | None) 
 
 def _checked_sharing(heads: Any, page: Any, num_sms: Any) -> tuple[int, int, int | None]:
     sizes = count_in("heads", heads, 1, _MAX_HEADS), count_in("page", page, 1, _MAX_PAGE)
-    return *sizes, _checked_sms(num_sms)
+    return *sizes, checked_sms(num_sms)
 
 
 def _plan_shares(
@@ -179,7 +192,7 @@ def _plan_shares(
     _check_queries("context_lens", queries)
     room, gathers = device.shared_memory, page % KEYS != 0
     choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), room, gathers=gathers))
-    return choice, _count_shares(choice, device, num_sms)
+    return choice, count_shares(choice, device, num_sms)
 
 
 def _shape(tensor: Any, name: str, rank: int) -> Sequence[int]:
@@ -245,26 +258,17 @@ def _check_queries(name: str, queries: int) -> None:
         )
 
 
-def _checked_sms(num_sms: Any) -> int | None:
-    return None if num_sms is None else count_in("num_sms", num_sms, 1, sys.maxsize)
-
-
 def _run(
-    kernel: Kernel,
+    op: Op[_Launches],
     operands: Sequence[Any],
     ranges: Sequence[Any],
     shares: Any,
     fill: Any,
     num_sms: Any,
 ) -> None:
-    """`operands` and `ranges` are the arguments of `kernel` and of `balance`, less their last."""
-    if not isinstance(fill, int) or fill not in (0, 1):
-        raise ArgumentError(f"`fill` must be True or False, not {fill!r}")
-    num_sms = _checked_sms(num_sms)
+    """`operands` and `ranges` are the arguments of the logits and of `balance`, less their last."""
     call = bind(*operands, shares)
-    key = (call.key, num_sms, _targets())
-    if (launches := _calls.get(key)) is None:
-        launches = remember(_calls, key, _prepare(kernel, operands, ranges, shares, num_sms))
+    launches = op.plan(call, (ranges, operands[-1]), (fill, num_sms))
     if launches.balance:
         shares = scratch(operands[0], (2, launches.shares), "i32")
         launches.balance.launch(bind(*ranges, shares), num_sms)
@@ -275,42 +279,16 @@ def _run(
         launches.fill.launch(bind(*ranges, operands[-1]), num_sms)
 
 
-def _load(
-    kernel: Kernel,
-    arguments: Sequence[Argument],
-    device: Device,
-    schedule: Schedule | None = None,
-    **constants: Any,
-) -> runtime.Kernel:
-    forms = kernel._signature.specialise(arguments, {})
-    for i, (name, form) in enumerate(zip(kernel._signature.names, forms, strict=True)):
-        if name in _UNALIGNED and isinstance(form, Layout):
-            forms[i] = form.aligned_at_most(1)
-    return kernel._load(forms, constants, kernel._checked(schedule), device)
-
-
-def _load_balance(ranges: Sequence[Any], choice: Choice, device: Device) -> runtime.Kernel:
-    arguments = (*bind(*ranges).arguments, _ANY_SHARES)
-    return _load(indexer.balance, arguments, device, GROUP=choice.tiling.group, SETUP=choice.setup)
-
-
-def _count_shares(choice: Choice, device: Device, num_sms: int | None) -> int:
-    """As many as CTAs run at once. Under a limit, an SM takes only one."""
-    if num_sms is not None and num_sms < device.sms:
-        return num_sms
-    return device.sms * (choice.schedule.ctas_per_sm or 1)
-
-
-def _prepare(
-    kernel: Kernel, operands: Sequence[Any], ranges: Sequence[Any], shares: Any, num_sms: int | None
-) -> _Launches:
-    """Checks a call not seen before, and builds all its kernels before any of them runs."""
-    call, is_paged = bind(*operands, shares), kernel is indexer.paged_logits
+def _plan(kernel: Kernel, call: Call, values: Sequence[Any], fills: Any, num_sms: Any) -> _Launches:
+    """Builds all of a call's kernels before any of them runs. `values` are its ranges and `out`."""
+    switch(fills, "fill")
+    (ranges, out), num_sms = values, checked_sms(num_sms)
+    is_paged = kernel is indexer.paged_logits
     *arguments, cuts = call.arguments
-    if shares is not None and (cuts.dtype, len(cuts.shape), cuts.shape[:1]) != ("i32", 2, (2,)):
+    if cuts.kind != "none" and (cuts.dtype, len(cuts.shape), cuts.shape[:1]) != ("i32", 2, (2,)):
         raise ArgumentError("`shares` must come from `paged_indexer_shares`")
-    has_shares = shares is not None and cuts.shape[1] > 0
-    arguments.append(cuts if has_shares else _ANY_SHARES)
+    has_shares = cuts.kind != "none" and cuts.shape[1] > 0
+    arguments.append(cuts if has_shares else ANY_SHARES)
     kernel._signature.specialise(arguments, {})
     names = [_PAGED_NAMES.get(name, name) if is_paged else name for name in kernel._signature.names]
     device = _target.restricted(runtime.device_of(call, names))
@@ -324,48 +302,16 @@ def _prepare(
     if columns > _MAX_KEYS:
         raise ArgumentError(f"the result would have {columns} columns; the most is 2^30")
 
-    fill = _load(indexer.fill, bind(*ranges, operands[-1]).arguments, device)
+    fill = load(indexer.fill, bind(*ranges, out).arguments, device)
     if rows == 0 or ranges[-1] == 0:
         return _Launches(fill)
-    choices = _indexer_tilings.rank(
-        tokens if is_paged else None,
-        heads,
-        depth,
-        device.shared_memory,
-        by_tma=[name for name in ("q", "weights") if _suits_tma(arguments[names.index(name)])],
-        gathers=is_paged and arguments[1].shape[1] % KEYS != 0,
-    )
-    choice, logits = _first_that_fits(kernel, arguments, choices, device)
+    choice, logits = choose(kernel, arguments, device)
     if has_shares:
         return _Launches(fill, logits)
-    count = min(_count_shares(choice, device, num_sms), rows * cdiv(columns, KEYS))
-    return _Launches(fill, logits, _load_balance(ranges, choice, device), count)
+    count = min(count_shares(choice, device, num_sms), rows * cdiv(columns, KEYS))
+    return _Launches(fill, logits, load_balance(ranges, choice, device), count)
 
 
-def _suits_tma(tensor: Argument) -> bool:
-    """Whether its rows are contiguous, apart, and whole multiples of 16 bytes."""
-    *outer, unit = tensor.strides
-    steps = [step for step, size in zip(outer, tensor.shape, strict=False) if size > 1]
-    period = MAX_ALIGNMENT // BY_NAME[tensor.dtype].itemsize
-    is_aligned = all(step > 0 and step % period == 0 for step in (*steps, tensor.shape[-1]))
-    return unit == 1 and is_aligned and tensor.address % MAX_ALIGNMENT == 0
-
-
-def _first_that_fits(
-    kernel: Kernel, arguments: Sequence[Argument], choices: Iterable[Choice], device: Device
-) -> tuple[Choice, runtime.Kernel]:
-    refusal = ""
-    for choice in choices:
-        key = (kernel, tuple(kernel._signature.specialise(arguments, {})), choice, device)
-        if key not in _refusals:
-            try:
-                loaded = _load(kernel, arguments, device, choice.schedule, TILING=choice.tiling)
-            except CompileError as error:
-                cause = str(error).partition("error: ")[2].partition("\n")[0]
-                if not error._spills and "shared memory" not in cause:
-                    raise
-                remember(_refusals, key, str(error))
-            else:
-                return choice, loaded
-        refusal = _refusals.get(key, refusal)
-    raise CompileError(refusal)
+LOGITS = Op(indexer_logits, functools.partial(_plan, indexer.logits), _logits_results)
+PAGED = Op(paged_indexer_logits, functools.partial(_plan, indexer.paged_logits), _paged_results)
+SHARES = Op(paged_indexer_shares, _plan_balance, _shares_results)

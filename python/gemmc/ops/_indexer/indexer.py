@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import gemmc as g
 
 T, S, B, ROWS, PAGES, WIDTH, CUTS = (
-    g.Size(name, dynamic=True) for name in ("T", "S", "B", "ROWS", "PAGES", "WIDTH", "CUTS")
+    g.Size(name, dynamic=True) for name in ("T", "S", "B", "ROWS", "pages", "width", "CUTS")
 )
-Q, H, D, PAGE = g.Size("Q"), g.Size("H"), g.Size("D"), g.Size("PAGE")
+Q, H, D, PAGE = g.Size("Q"), g.Size("H"), g.Size("D"), g.Size("page")
 real = g.f32 | g.bf16 | g.f16
 
 KEYS = 64

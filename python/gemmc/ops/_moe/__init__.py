@@ -5,24 +5,25 @@
 
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._errors import ArgumentError
-from ...jit import _target
-from ...jit._kernel import remember
+from ...jit import _target as _target
+from ...jit._kernel import remember as remember
 from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Signature
 from ...lang._sizes import Size, cdiv
-from ...runtime import bind, dtype_name, empty, scratch, view_of
-from .._grouped import check, most_tiles, recall
-from .._grouped._group_tilings import first_that_fits
+from ...runtime import Call, bind, dtype_name, empty, scratch, view_of
+from .._fitting import FirstThatRuns
+from .._grouped import most_tiles
 from .._grouped.grouped import fp8, real, scale
 from .._grouped.tiling import integer
+from .._op import Launcher, Op, check, checked_sms
 from . import routing
 from ._moe_tilings import Plan, Product, for_experts
 from .pairs import down_of_pairs, swiglu_of_pairs
-from .routing import ALL, TOP, E, H, T
+from .routing import E, H, T
 from .swiglu import F, down, swiglu
 
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
@@ -35,23 +36,22 @@ _SORTING = Schedule(warpgroups=2, ctas_per_sm=4, band=1)
 _COMBINING = Schedule(warpgroups=1, ctas_per_sm=8)
 
 # How many scales the weights have along F, which depends on `scale_offset`.
-_W2, _W13 = Size("W2"), Size("W13")
-
-_plans: dict[Hashable, Plan] = {}
+_W2, _W13 = Size("blocks of F"), Size("blocks of 2 F")
+_TOP, _IDS = Size("k"), Size("ids")
 
 
 @Signature
 def _layer(
     x: real[T, H],
-    topk_ids: integer[T, TOP],
-    topk_weights: real[T, TOP],
+    topk_ids: integer[T, _TOP],
+    topk_weights: real[T, _TOP],
     w2: fp8[E, H, F],
     w2_scale: scale[E, cdiv(H, 128), _W2],
     w13: fp8[E, 2 * F, H],
     w13_scale: scale[E, _W13, cdiv(H, 128)],
     w2_bias: real[E, H] | None,
     w13_bias: real[E, 2 * F] | None,
-    expert_map: integer[ALL] | None,
+    expert_map: integer[_IDS] | None,
     out: real[T, H] | None,
 ) -> None:
     """What a call must look like."""
@@ -73,7 +73,6 @@ class Layer(NamedTuple):
 class _Options(NamedTuple):
     activation: tuple[float, float, float | None]
     scale_offset: int | None
-    num_sms: int | None
 
     def for_first(self, product: Product) -> dict[str, Any]:
         return {**self._for(product), "ACTIVATION": self.activation, "OFFSET": self.scale_offset}
@@ -82,7 +81,7 @@ class _Options(NamedTuple):
         return {**self._for(product), "BN": product.width, "OFFSET": self.scale_offset or 0}
 
     def _for(self, product: Product) -> dict[str, Any]:
-        return {"BK": product.depth, "schedule": product.schedule, "num_sms": self.num_sms}
+        return {"BK": product.depth, "schedule": product.schedule}
 
 
 def moe(
@@ -130,38 +129,48 @@ def moe(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
+    options, tilings = OP.plan(call, layer, (scale_offset, alpha, beta, limit, num_sms))
     if call.has_dlpack:
         layer = Layer(*map(view_of, layer))
-        x = layer.x
-    key = (call.key, scale_offset, alpha, beta, limit, num_sms, _target.active.get())
-    known = recall(_plans, key)
-    if known is None:
-        sms = check(_layer, call, num_sms)
-        _check_scales(Layer(*call.arguments[:-1]), scale_offset)
-        _check_activation(alpha, beta, limit)
-        for name, tensor in (("topk_ids", layer.topk_ids), ("w2", layer.w2)):
-            if 0 in tensor.shape[name == "topk_ids" :]:
-                raise ArgumentError(f"`{name}` is empty: it has shape {list(tensor.shape)}")
-        if math.prod(layer.topk_ids.shape) >= 2**30:
-            raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
     if out is None:
-        out = empty(x, x.shape, dtype_name(x.dtype))
-    if x.shape[0] == 0:
-        return out
-    activation = float(alpha), float(beta), None if limit is None else float(limit)
-    options = _Options(activation, None if scale_offset is None else int(scale_offset), num_sms)
-
-    def run(plan: Plan) -> None:
-        launch(layer, out, plan, options)
-
-    if known is not None:
-        run(known)
-        return out
-    (tokens, top), (experts, h, f) = layer.topk_ids.shape, layer.w2.shape
-    everywhere = None if expert_map is None else layer.expert_map.shape[0]
-    choices = for_experts(tokens, top, experts, everywhere, h, f, sms)
-    remember(_plans, key, first_that_fits("moe", choices, run))
+        out = _results(layer.x)
+    if layer.x.shape[0]:
+        tilings.run(lambda launch, plan: _launch(launch, layer, out, plan, options))
     return out
+
+
+def _results(x: Any) -> Any:
+    return empty(x, x.shape, dtype_name(x.dtype))
+
+
+def _plan(
+    call: Call,
+    arguments: Sequence[Any],
+    scale_offset: Any,
+    alpha: Any,
+    beta: Any,
+    limit: Any,
+    num_sms: Any,
+) -> tuple[_Options, FirstThatRuns[Plan]]:
+    device, num_sms = check(_layer, call), checked_sms(num_sms)
+    layer = Layer(*call.arguments[:-1])
+    _check_scales(layer, scale_offset)
+    _check_activation(alpha, beta, limit)
+    (tokens, top), (experts, h, f) = layer.topk_ids.shape, layer.w2.shape
+    if top == 0:
+        raise ArgumentError(f"`topk_ids` is empty: it has shape {[tokens, top]}")
+    if 0 in (experts, h, f):
+        raise ArgumentError(f"`w2` is empty: it has shape {[experts, h, f]}")
+    if tokens * top >= 2**30:
+        raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
+    activation = float(alpha), float(beta), None if limit is None else float(limit)
+    options = _Options(activation, None if scale_offset is None else int(scale_offset))
+
+    everywhere = None if layer.expert_map.kind == "none" else layer.expert_map.shape[0]
+    sms = min(device.sms, num_sms or device.sms)
+    return options, FirstThatRuns(
+        "moe", lambda: for_experts(tokens, top, experts, everywhere, h, f, sms), num_sms
+    )
 
 
 def _check_scales(layer: Layer, offset: Any) -> None:
@@ -205,90 +214,107 @@ def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[An
     )
 
 
-def launch(layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
+def _launch(launch: Launcher, layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
     x = layer.x
     count, h = x.shape
     tokens = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32")
     run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
-    run(layer, tokens, out, plan, options)
+    run(launch, layer, tokens, out, plan, options)
 
 
-def _launch_by_pairs(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
-    ids, num_sms = layer.topk_ids, options.num_sms
+def _launch_by_pairs(
+    launch: Launcher, layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options
+) -> None:
+    ids = layer.topk_ids
     hidden = _quantised_tiles(layer.x, math.prod(ids.shape), plan.height, layer.w2.shape[2])
-    routing.quantise_tokens(layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING, num_sms=num_sms)
-    swiglu_of_pairs(
+    launch(routing.quantise_tokens, layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING)
+    launch(
+        swiglu_of_pairs,
         *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
         **options.for_first(plan.first),
     )
-    down_of_pairs(
+    launch(
+        down_of_pairs,
         *(*hidden, ids, layer.topk_weights, layer.w2, layer.w2_scale, layer.w2_bias, out),
         **options.for_second(plan.second),
     )
 
 
-def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options) -> None:
+def _launch_by_experts(
+    launch: Launcher, layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options
+) -> None:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
-    first, second, num_sms = plan.first, plan.second, options.num_sms
-    places, tiles, rows = _route(layer, tokens, plan, num_sms)
+    first, second = plan.first, plan.second
+    places, tiles, rows = _route(launch, layer, tokens, plan)
     hidden = _quantised_tiles(layer.x, tiles.shape[0] - 1, plan.height, f)
     results = _rows(layer.x, pairs, h, "bf16")
-    swiglu(
+    launch(
+        swiglu,
         *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
         PEERS=first.peers,
         **options.for_first(first),
     )
-    down(
+    launch(
+        down,
         *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results),
         PEERS=second.peers,
         **options.for_second(second),
     )
-    routing.combine(
+    launch(
+        routing.combine,
         *(results, places, layer.topk_weights, out),
         TILE=(1, 1024),
         schedule=_COMBINING,
-        num_sms=num_sms,
     )
 
 
-def _route(layer: Layer, tokens: Any, plan: Plan, num_sms: int | None) -> tuple[Any, Any, Any]:
+def _route(launch: Launcher, layer: Layer, tokens: Any, plan: Plan) -> tuple[Any, Any, Any]:
     """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
     x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
     pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
     places, sources = scratch(x, ids.shape, "i32"), scratch(x, (pairs,), "i32")
     tiles = scratch(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
-    common: dict[str, Any] = {"E": experts, "num_sms": num_sms}
     if pairs <= _FEW_PAIRS:
-        routing.route_few(
+        launch(
+            routing.route_few,
             *(x, *tokens, ids, layer.expert_map, places, sources, tiles),
             BM=height,
             PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
             TILE=(2, 1024),
-            **common,
+            E=experts,
         )
         return places, tiles, (*tokens, sources)
     below, firsts = (_rows(x, experts + 1, cdiv(pairs, _CHUNK), "i32") for _ in range(2))
     ranks, offsets = scratch(x, ids.shape, "i32"), scratch(x, (experts + 1,), "i32")
-    routing.count_pairs(
+    launch(
+        routing.count_pairs,
         *(x, *tokens, ids, layer.expert_map, below, ranks),
         CHUNK=_CHUNK,
         TILE=(4, 1024),
         schedule=_COUNTING,
-        **common,
+        E=experts,
     )
-    routing.sum_chunks(below, offsets, firsts, **common)
-    routing.place_pairs(
+    launch(routing.sum_chunks, below, offsets, firsts, E=experts)
+    launch(
+        routing.place_pairs,
         *(ids, layer.expert_map, offsets, firsts, ranks, places, sources, tiles),
         BM=height,
         CHUNK=_CHUNK,
-        **common,
+        E=experts,
     )
     if plan.tokens == "gathered":
         return places, tiles, (*tokens, sources)
     # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
     count = cdiv(pairs + height, 8) * 8
     rows = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32", (1, count))
-    routing.sort_tokens(
-        *(*tokens, sources, offsets, *rows), TILE=(16, 1024), schedule=_SORTING, **common
+    launch(
+        routing.sort_tokens,
+        *(*tokens, sources, offsets, *rows),
+        TILE=(16, 1024),
+        schedule=_SORTING,
+        E=experts,
     )
     return places, tiles, (*rows, None)
+
+
+OP = Op(moe, _plan, _results)

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from ... import runtime
 from ..._errors import ArgumentError
-from ...jit import _target
-from ...jit._kernel import remember
-from ...lang._dtypes import f32
-from ...lang._layouts import MAX_ALIGNMENT, Layout
-from ...lang._schedule import Schedule
-from ...lang._signature import Form
-from ...lang._sizes import cdiv
-from ...runtime import Call, bind, empty
-from .._fitting import Tiling, first_that_fits, restricted, usable_sms
+from ...runtime import Call, bind, empty, view_of
+from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
 from .._options import switch
 from . import training
-
-_targets = _target.active.get
-_calls: dict[Hashable, runtime.Kernel] = {}
+from ._choosing import choose
 
 
 def weight_gradient(
@@ -49,80 +39,40 @@ def weight_gradient(
         if switch(accumulate, "accumulate"):
             raise ArgumentError("`accumulate` needs an `out` to add to")
         try:
-            groups = () if block_offsets is None else (max(block_offsets.shape[0] - 1, 0),)
-            out = empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
-        except (AttributeError, IndexError, TypeError, ValueError):
-            out = _checked_result(a, bind(a, a_scale, b, b_scale, None, block_offsets))
-    call = bind(a, a_scale, b, b_scale, out, block_offsets)
-    key = (call.key, accumulate, num_sms, _targets())
-    try:
-        kernel = _calls[key]
-    except (KeyError, TypeError):
-        kernel = None
-    if kernel is None:
-        kernel = _prepare(call, switch(accumulate, "accumulate"), num_sms)
-        if kernel is None:
-            return out
-        remember(_calls, key, kernel)
-    kernel.launch(call, num_sms)
+            out = _results(a, b, block_offsets)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            _check_ranks(bind(a, a_scale, b, b_scale, None, block_offsets))
+            out = _results(view_of(a), view_of(b), view_of(block_offsets))
+    arguments: tuple[Any, ...] = a, a_scale, b, b_scale, out
+    if block_offsets is not None:
+        arguments += (block_offsets,)
+    call = bind(*arguments)
+    OP.plan(call, arguments, (accumulate, num_sms)).launch(call, num_sms)
     return out
 
 
-def _checked_result(like: Any, call: Call) -> Any:
-    """The slow way to a result, which explains bad input and needs no attribute of an array."""
+def _results(a: Any, b: Any, block_offsets: Any) -> Any:
+    groups = () if block_offsets is None else (block_offsets.shape[0] - 1,)
+    return empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
+
+
+def _check_ranks(call: Call) -> None:
+    """Explains why the result has no shape, unless that is only for want of `.shape`."""
     a, _, b, _, _, offsets = call.arguments
     if len(a.shape) != 2 or len(b.shape) != 2:
         training.weight_gradient._signature.specialise(call.arguments[:5], {})
-    if offsets.kind != "none" and len(offsets.shape) != 1:
+    if offsets.kind != "none" and (len(offsets.shape) != 1 or 0 in offsets.shape):
         found = f", but is {offsets.dtype}" if offsets.kind == "other" else ""
         raise ArgumentError(f"`block_offsets` must be a tensor of shape [G + 1]{found}")
-    groups = [max(size - 1, 0) for size in offsets.shape]
-    return empty(like, (*groups, a.shape[0], b.shape[0]), "f32")
 
 
-def _tilings(
-    groups: int | None, m: int, n: int, sms: int, has_usual_scales: bool
-) -> Iterator[Tiling]:
-    lead = () if groups is None else (1,)
-    short, tall = (cdiv((groups or 1) * cdiv(m, bm) * cdiv(n, 128), sms) for bm in (128, 256))
-    # Reading the columns' scales is the limit. A tall tile shares them, with no registers to spare.
-    if has_usual_scales and 1.95 * tall < short:
-        pair = (*lead, 1, 2) if sms > 1 and n > 128 else None
-        schedule = Schedule(cluster=pair, piece=128, unroll=1, overlap_epilogue=False)
-        yield Tiling({"BM": 256, "BN": 128}, schedule)
-    pair = (*lead, 2, 1) if sms > 1 and m > 128 else None
-    schedule = Schedule(cluster=pair, in_flight=1, unroll=8, overlap_epilogue=False)
-    yield Tiling({"BM": 128, "BN": 128}, schedule)
-    yield Tiling({"BM": 64, "BN": 64}, Schedule())
+def _plan(call: Call, arguments: Sequence[Any], accumulate: Any, num_sms: Any) -> Launchable:
+    constants, num_sms = {"ACCUMULATE": switch(accumulate, "accumulate")}, checked_sms(num_sms)
+    kernel = training.grouped_weight_gradient if len(arguments) == 6 else training.weight_gradient
+    check(kernel._signature, call)
+    if 0 in call.arguments[4].shape:
+        return NOTHING
+    return prepare(kernel, call, arguments, constants, num_sms, choose=choose)
 
 
-def _is_usual(scales: Form) -> bool:
-    """Whether scales lie as `quantize` writes them."""
-    return isinstance(scales, Layout) and (scales.dtype, scales.strides[0], scales.alignment) == (
-        f32,
-        1,
-        MAX_ALIGNMENT,
-    )
-
-
-def _prepare(call: Call, accumulate: bool, num_sms: Any) -> runtime.Kernel | None:
-    """The kernel for a call not seen before, or None if the result is empty."""
-    is_grouped = call.arguments[5].kind != "none"
-    kernel = training.grouped_weight_gradient if is_grouped else training.weight_gradient
-    forms = kernel._signature.specialise(call.arguments[: 5 + is_grouped], {})
-    device = runtime.device_of(call, training.grouped_weight_gradient._signature.names)
-    sms = usable_sms(device, num_sms)
-    shape = call.arguments[4].shape
-    if 0 in shape:
-        return None
-    tilings = _tilings(
-        shape[0] if is_grouped else None,
-        shape[-2],
-        shape[-1],
-        sms,
-        all(map(_is_usual, (forms[1], forms[3]))),
-    )
-    constants = {"ACCUMULATE": accumulate}
-    return first_that_fits(
-        "weight_gradient", kernel, forms, constants, tilings, *restricted(device)
-    )
+OP = Op(weight_gradient, _plan, _results)

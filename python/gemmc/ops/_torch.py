@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, get_args, get_origin
@@ -10,14 +9,14 @@ from typing import Any, get_args, get_origin
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..._errors import ArgumentError
-from ..._types import LIBRARY_NAMES
-from ...lang._dtypes import BY_NAME, bf16, e4m3
-from ...lang._layouts import MAX_ALIGNMENT
-from ...ops import _dense, _grouped, _indexer, _moe, _quantize, _training
-from ...ops._options import FP8
-from ...runtime._arrays import dtype_name, empty
-from ...runtime._eager import mark_written
+from .._errors import ArgumentError
+from .._types import LIBRARY_NAMES
+from ..lang._dtypes import e4m3
+from ..runtime._arrays import dtype_name
+from ..runtime._eager import mark_written
+from . import _dense, _grouped, _indexer, _moe, _quantize, _training
+from ._op import Op
+from ._options import FP8
 
 _library = torch.library.Library("gemmc", "DEF")
 DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
@@ -76,19 +75,20 @@ def _torch_dtype(dtype: Any, argument: str) -> Any:
 
 
 def _register(
-    function: Callable[..., Any],
-    allocate: Callable[..., Any],
+    op: Op[Any],
     *,
     results: int = 1,
     name: str | None = None,
     optional: Collection[str] = (),
+    checked: Callable[[dict[str, Any]], dict[str, Any]] = lambda keywords: keywords,
 ) -> Callable[..., Any]:
-    """Defines an op, and returns what calls it with `function`'s arguments.
+    """Defines a custom op, and returns what calls it with the arguments of `op`.
 
     A function with `out` also gets a form whose name ends in `_out`.
-    `allocate` gets every argument by name, and lays out the results just as `function` does.
     `optional` names the tensors that have no default, yet may be None.
+    `checked` may refuse or complete the keywords of each call.
     """
+    function, needed = op.function, inspect.signature(op.results).parameters
     signature = inspect.signature(function, eval_str=True)
     defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
     kinds = {
@@ -114,15 +114,16 @@ def _register(
         }
 
     def real(*arguments: Any, **keywords: Any) -> Any:
-        return function(*arguments, **from_schema(keywords))
+        return function(*arguments, **checked(from_schema(keywords)))
 
     def fake(*arguments: Any, **keywords: Any) -> Any:
-        bound = signature.bind(*arguments, **from_schema(keywords))
+        bound = signature.bind(*arguments, **checked(from_schema(keywords)))
         bound.apply_defaults()
-        return allocate(**bound.arguments)
+        return op.results(*(bound.arguments[name] for name in needed))
 
     def real_out(out: Any, *arguments: Any, **keywords: Any) -> None:
-        function(*arguments, out=out if results == 1 else tuple(out), **from_schema(keywords))
+        given = from_schema(keywords) | {"out": out if results == 1 else tuple(out)}
+        function(*arguments, **checked(given))
         mark_written(torch, out)
 
     name, fields = name or function.__name__, _schema(signature.parameters, kinds)
@@ -144,78 +145,26 @@ def _register(
     return call
 
 
-def _pair(like: Any, shape: Sequence[Any], block: Any, dtype: str, scale_dtype: str) -> Any:
-    """As `empty_quantized`, in arithmetic that leaves a tracer's sizes symbolic."""
-
-    def count(size: Any, unit: int) -> Any:
-        return (size + unit - 1) // unit
-
-    (*batch, m, k), (rows, columns) = shape, block
-    height, width = count(m, rows), 1 if columns is None else count(k, columns)
-    pitch = count(k, MAX_ALIGNMENT) * MAX_ALIGNMENT
-    values = empty(like, shape, dtype, (*[m * pitch] * len(batch), pitch, 1))
-    if rows != 1:
-        return values, empty(like, (*batch, height, width), scale_dtype)
-    unit = MAX_ALIGNMENT // BY_NAME[scale_dtype].itemsize
-    pitch = torch.sym_max(count(m, unit), 1) * unit
-    strides = (*[width * pitch] * len(batch), 1, pitch)
-    return values, empty(like, (*batch, height, width), scale_dtype, strides)
-
-
-def _product(a: Any, b: Any, out_dtype: Any, **_: Any) -> Any:
-    shape, name = (*a.shape[:-1], b.shape[-2]), dtype_name(out_dtype, "out_dtype")
-    return _pair(a, shape, (1, 128), name, "f32") if name in FP8 else empty(a, shape, name)
-
-
-def _quantized(x: Any, block: Any, dtype: Any, scale_dtype: Any, **_: Any) -> Any:
-    names = dtype_name(dtype), dtype_name(scale_dtype, "scale_dtype")
-    return _pair(x, x.shape, block, *names)
-
-
-def _gradient(a: Any, b: Any, block_offsets: Any, **_: Any) -> Any:
-    groups = () if block_offsets is None else (block_offsets.shape[0] - 1,)
-    return empty(a, (*groups, a.shape[0], b.shape[0]), "f32")
-
-
-def _logits(q: Any, k: Any, **_: Any) -> Any:
-    return empty(q, (q.shape[0], k.shape[0]), "f32")
-
-
-def _paged_logits(q: Any, cache: Any, block_table: Any, max_context_len: Any, **_: Any) -> Any:
-    keys = block_table.shape[1] * cache.shape[1] if max_context_len is None else max_context_len
-    return empty(q, (q.shape[0] * q.shape[1], keys), "f32")
-
-
-def _register_product(function: Callable[..., Any], optional: Collection[str] = ()) -> Any:
+def _register_product(op: Op[Any], optional: Collection[str] = ()) -> Callable[..., Any]:
     """A schema has a fixed count of results, and an FP8 result comes with its scales."""
-    name = function.__name__
+    name = op.function.__name__
 
     def form(is_fp8: bool) -> Callable[..., Any]:
-        def checked(inner: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(function)
-            def run(*arguments: Any, **keywords: Any) -> Any:
-                dtype = keywords.get("out_dtype", bf16)
-                # As in an eager call, `bf16` itself means that none was asked for.
-                if dtype is bf16:
-                    if is_fp8 and keywords.get("out") is None:
-                        keywords["out_dtype"] = e4m3
-                elif (dtype in _FP8_DTYPES) != is_fp8:
-                    other = name if is_fp8 else f"{name}_fp8"
-                    raise ArgumentError(
-                        f"for an `out_dtype` of {dtype}, call `torch.ops.gemmc.{other}`: only the "
-                        "`_fp8` forms give FP8 values and their scales"
-                    )
-                return inner(*arguments, **keywords)
+        def checked(keywords: dict[str, Any]) -> dict[str, Any]:
+            dtype = keywords.get("out_dtype")
+            if dtype is None:
+                allocates_fp8 = is_fp8 and "out" not in keywords
+                return keywords | {"out_dtype": e4m3} if allocates_fp8 else keywords
+            if (dtype in _FP8_DTYPES) != is_fp8:
+                other = name if is_fp8 else f"{name}_fp8"
+                raise ArgumentError(
+                    f"for an `out_dtype` of {dtype}, call `torch.ops.gemmc.{other}`: only the "
+                    "`_fp8` forms give FP8 values and their scales"
+                )
+            return keywords
 
-            return run
-
-        return _register(
-            checked(function),
-            checked(_product),
-            results=1 + is_fp8,
-            name=f"{name}_fp8" if is_fp8 else name,
-            optional=optional,
-        )
+        own = f"{name}_fp8" if is_fp8 else name
+        return _register(op, results=1 + is_fp8, name=own, optional=optional, checked=checked)
 
     to_real, to_fp8 = form(False), form(True)
 
@@ -228,12 +177,12 @@ def _register_product(function: Callable[..., Any], optional: Collection[str] = 
 
 
 OPS = {
-    "scaled_mm": _register_product(_dense.scaled_mm, optional=("a_scale", "b_scale")),
-    "quantize": _register(_quantize.quantize, _quantized, results=2),
-    "weight_gradient": _register(_training.weight_gradient, _gradient),
-    "grouped_scaled_mm": _register_product(_grouped.grouped_scaled_mm),
-    "moe": _register(_moe.moe, lambda x, **_: x.new_empty(x.shape)),
-    "indexer_logits": _register(_indexer.indexer_logits, _logits),
-    "paged_indexer_logits": _register(_indexer.paged_indexer_logits, _paged_logits),
-    "paged_indexer_shares": _register(_indexer.paged_indexer_shares, _indexer.empty_shares),
+    "scaled_mm": _register_product(_dense.OP, optional=("a_scale", "b_scale")),
+    "quantize": _register(_quantize.OP, results=2),
+    "weight_gradient": _register(_training.OP),
+    "grouped_scaled_mm": _register_product(_grouped.OP),
+    "moe": _register(_moe.OP),
+    "indexer_logits": _register(_indexer.LOGITS),
+    "paged_indexer_logits": _register(_indexer.PAGED),
+    "paged_indexer_shares": _register(_indexer.SHARES),
 }
