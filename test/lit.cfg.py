@@ -25,6 +25,7 @@ conda = root / ".toolchain/mlir"
 llvm = [conda / "libexec/llvm", conda / "bin", "/usr/lib/llvm-22/bin"]
 path = os.pathsep.join(map(str, [tools, environment, *llvm, os.environ["PATH"]]))
 config.environment["PATH"] = path
+config.environment["GEMMC_VERIFY_EACH"] = "1"
 for variable in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "CC", "CFLAGS", "HOME"):
     if variable in os.environ:
         config.environment[variable] = os.environ[variable]

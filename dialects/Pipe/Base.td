@@ -22,10 +22,6 @@ def Pipe_Dialect : Dialect {
                            "::mlir::scf::SCFDialect"];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
-  let extraClassDeclaration = [{
-    /// What the command line says about this compilation.
-    CompileOptions options;
-  }];
 }
 
 class Pipe_Op<string mnemonic, list<Trait> traits = []> : Op<Pipe_Dialect, mnemonic, traits>;

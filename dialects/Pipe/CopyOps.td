@@ -19,7 +19,7 @@ def Pipe_TensorMapOp : Pipe_Op<"tensor_map", [Pure, Pipe_InKernel]> {
   let hasVerifier = 1;
 }
 
-def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
+def Pipe_CopyOp : Pipe_Op<"copy", [Tile_ViewAccessOpInterface, AttrSizedOperandSegments]> {
   let summary = "A producer fills one field of a slot from a view";
   let description = [{
     Addresses elements as `tile.load` does, with zeros outside the view.
@@ -51,7 +51,7 @@ def Pipe_CopyOp : Pipe_Op<"copy", [AttrSizedOperandSegments]> {
   let hasVerifier = 1;
 }
 
-def Pipe_PrefetchOp : Pipe_Op<"prefetch"> {
+def Pipe_PrefetchOp : Pipe_Op<"prefetch", [Tile_ViewAccessOpInterface]> {
   let summary = "A producer asks L2 for what a `pipe.copy` into a buffer of this type would read";
   let description = [{
     L2 is where every SM's writes meet, so this is safe even while the previous kernel writes the view.
@@ -80,7 +80,7 @@ def Pipe_StagingOp : Pipe_Op<"staging", [Pipe_InKernel]> {
   let assemblyFormat = "`warps` $warps `buffers` $buffers `bytes` $bytes attr-dict";
 }
 
-def Pipe_StagedStoreOp : Pipe_Op<"staged_store", [AttrSizedOperandSegments]> {
+def Pipe_StagedStoreOp : Pipe_Op<"staged_store", [Tile_StoreOpInterface, AttrSizedOperandSegments]> {
   let summary = "A `tile.store` that passes through shared memory";
   let description = [{
     Each team writes its share of the tile, which is a box, to a buffer of type `share`. It then stores the

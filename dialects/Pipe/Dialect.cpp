@@ -49,10 +49,6 @@ void PipeDialect::initialize() {
   addInterfaces<Aliases>();
 }
 
-const CompileOptions &pipe::getOptions(Operation *op) {
-  return op->getContext()->getLoadedDialect<PipeDialect>()->options;
-}
-
 LayoutAttr pipe::getLayoutAttr(Type type) {
   if (auto mma = dyn_cast<tile::InFlightType>(type))
     type = mma.getTile();

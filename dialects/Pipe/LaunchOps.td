@@ -56,6 +56,14 @@ def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments,
   }];
 }
 
+def Pipe_BarrierOp : Pipe_Op<"barrier"> {
+  let summary = "Waits until all the consumer's threads are here";
+  let description = [{
+    Their earlier loads and direct stores are then ordered before their later ones.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
 def Pipe_GridWaitOp : Pipe_Op<"grid_wait"> {
   let summary = "Waits for the previous kernel on the stream";
   let description = [{

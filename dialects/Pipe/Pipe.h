@@ -6,28 +6,6 @@
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "llvm/Support/FormatVariadic.h"
-
-namespace gemmc {
-struct Measurements;
-} // namespace gemmc
-
-namespace gemmc::pipe {
-
-/// What the command line says about a compilation. Every pass finds it through the dialect, so a
-/// pass run alone behaves as it does in the pipeline.
-struct CompileOptions {
-  std::string target = "h100";
-  std::optional<int64_t> maxSharedMemory;
-  /// Lets programs past the verifiers, to test that ptxas or the emulator objects too.
-  bool skipVerifiers = false;
-  /// Receives each choice made, with its reason.
-  std::function<void(Location, StringRef)> explain;
-  /// From --target-file; null for the built-in ones.
-  const Measurements *measurements = nullptr;
-};
-
-} // namespace gemmc::pipe
 
 #include "dialects/Pipe/Dialect.h.inc"
 #define GET_ATTRDEF_CLASSES
@@ -44,13 +22,7 @@ class RingOp;
 
 namespace gemmc::pipe {
 
-const CompileOptions &getOptions(Operation *op);
-
-/// Reports a choice under --explain.
-template <typename... Args> void explain(Operation *op, const char *format, Args &&...args) {
-  if (const auto &sink = getOptions(op).explain)
-    sink(op->getLoc(), llvm::formatv(format, std::forward<Args>(args)...).str());
-}
+using gemmc::explain;
 
 /// The layout of a tile or of an MMA in flight; null if it has none.
 LayoutAttr getLayoutAttr(Type type);

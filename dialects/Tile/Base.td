@@ -1,6 +1,7 @@
 #ifndef GEMMC_TILE_BASE
 #define GEMMC_TILE_BASE
 
+include "dialects/Tile/Interfaces.td"
 include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpBase.td"
@@ -25,11 +26,21 @@ def Tile_Dialect : Dialect {
     | `tile.name = "a"` | argument | Its name in the launch plan, the schedule and messages |
     | `tile.align = 16` | view | A power of two that divides the address and every dynamic stride, in bytes; 16 if absent |
     | `tile.constant` | view | No unfinished kernel writes it |
-    | `tile.schedule` | function | Choices taken away from the compiler |
+    | `tile.schedule` | function | The author's requests: choices taken away from the compiler |
+    | `tile.chosen` | function | A `#tile.schedule` of the compiler's own choices, which it may give up |
+    | `tile.target` | function | The GPU to compile for; an H100 if absent |
+    | `tile.fallback` | function | What the compiler does differently after an attempt that did not fit |
 
     Elements are `f8E4M3FN`, `f8E5M2`, `f8E8M0FNU` (which converts to `f32` only), `bf16`, `f16`, `f32`,
     `i8`, `i32` or `i64`. Conversions to FP8 saturate. A dynamic size is below 2^31, and may be 0 only
     when there is no work.
+
+    **Rationale.** A race or a deadlock needs two agents, and `tile` has only one, so the mistakes that
+    cost most time in hand-written Hopper kernels cannot be written in it. Tiles are values rather than
+    buffers, which leaves the compiler free to keep each in registers or in shared memory. Sizes of tiles
+    are static, as layouts and register counts depend on them; sizes of views need not be. The dialect
+    adds only what MLIR lacks: bounds-checked access to views, dots, and a loop whose items are
+    independent.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect"];
   let useDefaultAttributePrinterParser = 1;
@@ -59,6 +70,8 @@ def Tile_Tile : StaticShapeTensorOf<[Tile_Element]>;
 def Tile_Matrix : RankedTensorOf<[F8E4M3FN, F8E5M2, BF16, F16], [HasStaticShapePred, HasAnyRankOfPred<[2]>], "matrix">;
 def Tile_F32Matrix : RankedTensorOf<[F32], [HasStaticShapePred, HasAnyRankOfPred<[2]>], "matrix">;
 def Tile_View : MemRefOf<[Tile_Element]>;
+def Tile_ReadView : Arg<Tile_View, "", [MemRead<Tile_GlobalMemory>]>;
+def Tile_WrittenView : Arg<Tile_View, "", [MemWrite<Tile_GlobalMemory>]>;
 def Tile_Index : AnyTypeOf<[I32, StaticShapeTensorOf<[I32]>]>;
 
 def Tile_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two elements", [

@@ -2,6 +2,9 @@
 
 #include "dialects/Tile/Tile.h"
 
+#include "gemmc/Target/Measurements.h"
+#include "gemmc/Target/Target.h"
+
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -19,6 +22,7 @@ static FailureOr<std::optional<bool>> parseSwitch(AsmParser &parser) {
 
 #include "dialects/Tile/Dialect.cpp.inc"
 #include "dialects/Tile/Enums.cpp.inc"
+#include "dialects/Tile/Interfaces.cpp.inc"
 #define GET_ATTRDEF_CLASSES
 #include "dialects/Tile/Attributes.cpp.inc"
 #define GET_TYPEDEF_CLASSES
@@ -27,7 +31,7 @@ static FailureOr<std::optional<bool>> parseSwitch(AsmParser &parser) {
 #include "dialects/Tile/Ops.cpp.inc"
 
 void TileDialect::initialize() {
-  addAttributes<ScheduleAttr>();
+  addAttributes<FallbackAttr, ScheduleAttr, TargetAttr>();
   addTypes<InFlightType>();
   addOperations<
 #define GET_OP_LIST
@@ -41,10 +45,34 @@ Operation *TileDialect::materializeConstant(OpBuilder &builder, Attribute value,
 }
 
 LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
-  if (attribute.getName() != kScheduleAttr)
-    return op->emitError("unknown attribute ") << attribute.getName();
-  if (!isa<func::FuncOp>(op) || !isa<ScheduleAttr>(attribute.getValue()))
-    return op->emitError("'tile.schedule' must be a #tile.schedule on a function");
+  StringRef name = attribute.getName();
+  Attribute value = attribute.getValue();
+  auto expect = [&](bool holds, StringRef type) -> LogicalResult {
+    if (holds)
+      return success();
+    return op->emitError("'") << name << "' must be a " << type << " on a function";
+  };
+  bool isKernel = isa<func::FuncOp>(op);
+  if (name == kScheduleAttr || name == kChosenAttr)
+    return expect((isKernel || op->hasTrait<HasSchedule>()) && isa<ScheduleAttr>(value),
+                  "#tile.schedule");
+  if (name == kTargetAttr)
+    return expect(isKernel && isa<TargetAttr>(value), "#tile.target");
+  if (name == kFallbackAttr)
+    return expect(isKernel && isa<FallbackAttr>(value), "#tile.fallback");
+  return op->emitError("unknown attribute ") << attribute.getName();
+}
+
+LogicalResult TargetAttr::verify(function_ref<InFlightDiagnostic()> emitError, StringAttr name,
+                                 std::optional<int64_t> maxSharedMemory, StringAttr measurements) {
+  if (!Target::find(name))
+    return emitError() << "unknown target '" << name.getValue() << "'; the targets are "
+                       << Target::listNames();
+  if (maxSharedMemory.value_or(0) < 0)
+    return emitError() << "`max_shared_memory` cannot be negative";
+  if (measurements)
+    if (llvm::Error error = Measurements::parse(measurements).takeError())
+      return emitError() << "cannot use the target's measurements: " << toString(std::move(error));
   return success();
 }
 
@@ -71,6 +99,19 @@ LogicalResult TileDialect::verifyRegionArgAttribute(Operation *op, unsigned, uns
 func::FuncOp tile::getKernel(Operation *op) {
   auto kernel = dyn_cast<func::FuncOp>(op);
   return kernel ? kernel : op->getParentOfType<func::FuncOp>();
+}
+
+TargetAttr tile::getTargetAttr(Operation *op) {
+  if (auto target = getKernel(op)->getAttrOfType<TargetAttr>(kTargetAttr))
+    return target;
+  MLIRContext *context = op->getContext();
+  return TargetAttr::get(context, StringAttr::get(context, Target::all().front().name),
+                         std::nullopt, nullptr);
+}
+
+bool tile::fallsBack(Operation *op, Fallback fallback) {
+  auto taken = getKernel(op)->getAttrOfType<FallbackAttr>(kFallbackAttr);
+  return taken && bitEnumContainsAll(taken.getValue(), fallback);
 }
 
 int64_t tile::getElementBytes(Type type) {

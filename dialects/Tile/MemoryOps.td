@@ -17,7 +17,8 @@ def Tile_DimOp : Tile_Op<"dim", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Tile_RequireOp : Tile_Op<"require", [HasParent<"::mlir::func::FuncOp">]> {
+def Tile_RequireOp : Tile_Op<"require", [HasParent<"::mlir::func::FuncOp">, Tile_Declaration,
+                                         MemoryEffects<[MemWrite<Tile_Launch>]>]> {
   let summary = "A condition that the host checks before each launch";
   let description = [{
     The condition is made from sizes and scalar arguments. A call that breaks it is refused with the
@@ -32,7 +33,7 @@ def Tile_RequireOp : Tile_Op<"require", [HasParent<"::mlir::func::FuncOp">]> {
 }
 
 def Tile_WorkOp : Tile_Op<"work", [NoTerminator, SingleBlock, RecursiveMemoryEffects,
-                                   HasParent<"::mlir::func::FuncOp">]> {
+                                   HasParent<"::mlir::func::FuncOp">, Tile_NeedsPlanning]> {
   let summary = "Independent items of work, spread over the GPU";
   let description = [{
     Runs its body once for each point of a grid, in any order. No item may touch an element that another
@@ -48,7 +49,7 @@ def Tile_WorkOp : Tile_Op<"work", [NoTerminator, SingleBlock, RecursiveMemoryEff
   let hasVerifier = 1;
 }
 
-def Tile_LoadOp : Tile_Op<"load", [MemoryEffects<[MemRead]>]> {
+def Tile_LoadOp : Tile_Op<"load", [Tile_ViewAccessOpInterface]> {
   let summary = "Reads a tile or a scalar from a view";
   let description = [{
     Element `e` of the result is the view's element whose coordinate along each dimension `d` is
@@ -66,7 +67,7 @@ def Tile_LoadOp : Tile_Op<"load", [MemoryEffects<[MemRead]>]> {
     %end = tile.load %offsets[%group] : memref<?xi32> -> i32
     ```
   }];
-  let arguments = (ins Tile_View:$view, Variadic<Tile_Index>:$indices,
+  let arguments = (ins Tile_ReadView:$view, Variadic<Tile_Index>:$indices,
                        OptionalAttr<DenseI64ArrayAttr>:$along, OptionalAttr<DenseI64ArrayAttr>:$block,
                        OptionalAttr<Tile_Transfer>:$transfer);
   let results = (outs AnyTypeOf<[Tile_Tile, Tile_Element]>:$result);
@@ -79,7 +80,7 @@ def Tile_LoadOp : Tile_Op<"load", [MemoryEffects<[MemRead]>]> {
   let hasVerifier = 1;
 }
 
-def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>, AttrSizedOperandSegments]> {
+def Tile_StoreOp : Tile_Op<"store", [Tile_StoreOpInterface, AttrSizedOperandSegments]> {
   let summary = "Writes a tile to a view";
   let description = [{
     Addresses elements as `tile.load` does, so an index tile scatters. Elements outside the view are
@@ -91,7 +92,7 @@ def Tile_StoreOp : Tile_Op<"store", [MemoryEffects<[MemWrite]>, AttrSizedOperand
     tile.store %d, %out[%m, %n] until %end dim 0 : tensor<128x256xbf16>, memref<?x7168xbf16>
     ```
   }];
-  let arguments = (ins Tile_Tile:$value, Tile_View:$view, Variadic<Tile_Index>:$indices,
+  let arguments = (ins Tile_Tile:$value, Tile_WrittenView:$view, Variadic<Tile_Index>:$indices,
                        Optional<I1>:$when, OptionalAttr<DenseI64ArrayAttr>:$along, Optional<I32>:$until,
                        OptionalAttr<I64Attr>:$until_dim);
   let assemblyFormat = [{

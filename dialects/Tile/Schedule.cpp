@@ -56,21 +56,77 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                          << range.high << ", not " << *range.value;
 
   int64_t size = splitK.value_or(1);
+  bool isPositive = true;
   for (int64_t ctas : cluster ? cluster.asArrayRef() : ArrayRef<int64_t>()) {
-    if (ctas < 1 || ctas > kMaxClusterSize || size * ctas > kMaxClusterSize)
-      return emitError() << "`cluster` and `split_k` together must make 1 to " << kMaxClusterSize
-                         << " CTAs";
-    size *= ctas;
+    isPositive &= ctas >= 1;
+    size = std::min<int64_t>(size * std::clamp<int64_t>(ctas, 1, 1 << 20), 1 << 20);
   }
+  if (!isPositive || size > kMaxClusterSize)
+    return (isPositive ? refuse(emitError(), {Refusal::Cluster, size, kMaxClusterSize})
+                       : emitError())
+           << "`cluster` and `split_k` together must make 1 to " << kMaxClusterSize << " CTAs";
   if (failed(verifyChoices<Transfer>(emitError, transfers, "transfer",
                                      "tma, multicast, dsm, cp_async, staged or direct")))
     return failure();
   return verifyChoices<Eviction>(emitError, eviction, "eviction", "normal, first or last");
 }
 
-Schedule Schedule::of(Operation *op) {
-  func::FuncOp kernel = getKernel(op);
-  auto attr = kernel ? kernel->getAttrOfType<ScheduleAttr>(kScheduleAttr) : nullptr;
+/// Calls `visit` with each field's name and member.
+template <typename Visit> static void forEachField(Visit visit) {
+  visit("warpgroups", &Schedule::warpgroups);
+  visit("cluster", &Schedule::cluster);
+  visit("split_k", &Schedule::splitK);
+  visit("swap", &Schedule::swap);
+  visit("stages", &Schedule::stages);
+  visit("piece", &Schedule::piece);
+  visit("in_flight", &Schedule::inFlight);
+  visit("unroll", &Schedule::unroll);
+  visit("band", &Schedule::band);
+  visit("overlap_epilogue", &Schedule::overlapEpilogue);
+  visit("staging", &Schedule::staging);
+  visit("ctas_per_sm", &Schedule::ctasPerSm);
+  visit("dependent_launch", &Schedule::dependentLaunch);
+  visit("launch_after_wait", &Schedule::launchAfterWait);
+  visit("prefetch", &Schedule::prefetch);
+  visit("timeline", &Schedule::timeline);
+  visit("transfers", &Schedule::transfers);
+  visit("eviction", &Schedule::eviction);
+  visit("shift_edges", &Schedule::shiftEdges);
+  visit("late_scales", &Schedule::lateScales);
+}
+
+template <typename Field> static bool isSet(const Field &field) { return field != Field(); }
+
+/// Gives `field` the value of `other` if it has none. A dictionary does so entry by entry.
+template <typename Field> static void fillIn(Field &field, const Field &other) {
+  if (!isSet(field))
+    field = other;
+}
+static void fillIn(DictionaryAttr &field, DictionaryAttr other) {
+  if (!other)
+    return;
+  NamedAttrList entries(other);
+  for (NamedAttribute entry : field ? field.getValue() : ArrayRef<NamedAttribute>())
+    entries.set(entry.getName(), entry.getValue());
+  field = entries.getDictionary(other.getContext());
+}
+
+/// Unsets what `other` sets.
+template <typename Field> static void leaveOut(Field &field, const Field &other) {
+  if (isSet(other))
+    field = Field();
+}
+static void leaveOut(DictionaryAttr &field, DictionaryAttr other) {
+  if (!field || !other)
+    return;
+  NamedAttrList entries(field);
+  for (NamedAttribute entry : other)
+    entries.erase(entry.getName());
+  field = entries.empty() ? nullptr : entries.getDictionary(other.getContext());
+}
+
+static Schedule read(Operation *owner, StringRef name) {
+  auto attr = owner->getAttrOfType<ScheduleAttr>(name);
   if (!attr)
     return {};
   return {attr.getWarpgroups(),
@@ -96,14 +152,63 @@ Schedule Schedule::of(Operation *op) {
           attr.getLateScales()};
 }
 
-void Schedule::attachTo(func::FuncOp kernel) const {
-  MLIRContext *context = kernel.getContext();
-  auto clusterAttr = cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, cluster);
-  kernel->setAttr(kScheduleAttr,
-                  ScheduleAttr::get(context, warpgroups, clusterAttr, splitK, swap, stages, piece,
-                                    inFlight, unroll, band, overlapEpilogue, staging, ctasPerSm,
-                                    dependentLaunch, launchAfterWait, prefetch, timeline, transfers,
-                                    eviction, shiftEdges, lateScales));
+static void write(Operation *owner, StringRef name, const Schedule &s) {
+  bool isEmpty = true;
+  forEachField([&](StringRef, auto member) { isEmpty &= !isSet(s.*member); });
+  if (isEmpty)
+    return void(owner->removeAttr(name));
+  MLIRContext *context = owner->getContext();
+  auto cluster = s.cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, s.cluster);
+  owner->setAttr(name, ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
+                                         s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
+                                         s.staging, s.ctasPerSm, s.dependentLaunch,
+                                         s.launchAfterWait, s.prefetch, s.timeline, s.transfers,
+                                         s.eviction, s.shiftEdges, s.lateScales));
+}
+
+/// Fills in `schedule` from the attribute `name` of each owner around `op`, the innermost first.
+static Schedule gather(Operation *op, StringRef name, Schedule schedule) {
+  for (; op; op = op->getParentOp()) {
+    if (!isa<func::FuncOp>(op) && !op->hasTrait<HasSchedule>())
+      continue;
+    Schedule own = read(op, name);
+    forEachField([&](StringRef, auto member) { fillIn(schedule.*member, own.*member); });
+  }
+  return schedule;
+}
+
+Schedule Schedule::requested(Operation *op) { return gather(op, kScheduleAttr, {}); }
+
+Schedule Schedule::of(Operation *op) { return gather(op, kChosenAttr, requested(op)); }
+
+Schedule Schedule::chosenFor(Operation *owner) { return read(owner, kChosenAttr); }
+
+void Schedule::attachTo(Operation *owner) const {
+  Schedule choices = *this, requests = requested(owner);
+  forEachField([&](StringRef, auto member) { leaveOut(choices.*member, requests.*member); });
+  write(owner, kChosenAttr, choices);
+}
+
+void Schedule::moveLoopFields(func::FuncOp kernel, Operation *loop) {
+  for (StringRef name : {kScheduleAttr, kChosenAttr}) {
+    Schedule whole = read(kernel, name), own;
+    std::swap(whole.inFlight, own.inFlight);
+    std::swap(whole.unroll, own.unroll);
+    std::swap(whole.band, own.band);
+    std::swap(whole.overlapEpilogue, own.overlapEpilogue);
+    std::swap(whole.prefetch, own.prefetch);
+    write(kernel, name, whole);
+    write(loop, name, own);
+  }
+}
+
+bool Schedule::clear(StringRef field) {
+  bool wasSet = false;
+  forEachField([&](StringRef name, auto member) {
+    if (name == field)
+      wasSet = isSet(std::exchange(this->*member, {}));
+  });
+  return wasSet;
 }
 
 SmallVector<int64_t> Schedule::getClusterShape() const {

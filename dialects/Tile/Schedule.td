@@ -16,13 +16,15 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
   let mnemonic = "schedule";
   let summary = "Choices that change a kernel's speed and not its meaning";
   let description = [{
-    The compiler fills in what is left out. A request that cannot be met is an error.
+    As `tile.schedule` it holds the author's requests. One that cannot be met is an error, and one that
+    has no effect on the kernel is a warning. The compiler fills in the other fields, and records them in
+    `tile.chosen`.
 
     ```mlir
     #tile.schedule<cluster = [2, 1], stages = 4, transfers = {a_scale = "cp_async"}>
     ```
 
-    A load's transfer is `tma`, `multicast`, `dsm` (one CTA loads by TMA, and copies to its peers),
+    A load's transfer is `tma`, `multicast`, `dsm` (one CTA loads by TMA, and copies to the others),
     `cp_async`, `staged` (ordinary loads into shared memory) or `direct` (into registers). A store's is
     `tma`, `staged` or `direct`.
   }];
@@ -34,14 +36,14 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Count<"Slots in the ring of each innermost loop">:$stages,
     Tile_Count<"Width of a scaled dot's partial sum along wgmma's N side">:$piece,
     Tile_Count<"Partial sums in flight, 1 or 2">:$in_flight,
-    Tile_Count<"Trips of each innermost MMA loop in one pass of its code">:$unroll,
+    Tile_Count<"Iterations of each innermost MMA loop that are unrolled into one">:$unroll,
     Tile_Count<"Clusters along the work loop's second-last axis that advance together along its last">:$band,
     Tile_Switch<"Store each tile under the next tile's first MMAs">:$overlap_epilogue,
     Tile_Count<"Bytes of shared memory through which each warp stores">:$staging,
     Tile_Count<"CTAs that must fit on one SM">:$ctas_per_sm,
     Tile_Switch<"Start before the previous kernel ends, and wait for it inside">:$dependent_launch,
     Tile_Switch<"Let the next kernel start only once the previous one has ended">:$launch_after_wait,
-    Tile_Count<"Loop trips prefetched into L2 while the previous kernel ends">:$prefetch,
+    Tile_Count<"Loop iterations prefetched into L2 while the previous kernel ends">:$prefetch,
     Tile_Switch<"Record each role's waits, MMAs and stores in one more argument">:$timeline,
     OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,
     OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint on the TMA copies of each named argument: normal, first or last">:$eviction,
@@ -50,6 +52,45 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
+}
+
+def Tile_TargetAttr : AttrDef<Tile_Dialect, "Target"> {
+  let mnemonic = "target";
+  let summary = "The GPU that a kernel is compiled for";
+  let description = [{
+    `gemm-opt` writes its `--target`, `--target-file` and `--max-shared-memory` here, so IR that is printed
+    after any pass compiles as before with no flags.
+
+    ```mlir
+    #tile.target<name = "h200", max_shared_memory = 100000>
+    ```
+  }];
+  let parameters = (ins
+    AttrParameter<"::mlir::StringAttr", "As `--target` spells it">:$name,
+    Tile_Count<"The most bytes of shared memory that a CTA may take">:$max_shared_memory,
+    OptionalParameter<"::mlir::StringAttr", "The text of a target file">:$measurements
+  );
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
+def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does differently", [
+    I32BitEnumCaseNone<"None", "none">, I32BitEnumCaseBit<"PreferredTransfers", 0, "preferred_transfers">,
+    I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
+    I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">]> {
+  let cppNamespace = "::gemmc::tile";
+}
+
+def Tile_FallbackAttr : EnumAttr<Tile_Dialect, Tile_Fallback, "fallback"> {
+  let summary = "What the compiler does differently after an attempt that did not fit";
+  let description = [{
+    These are the compiler's own means, and are not stable.
+
+    - `preferred_transfers`: no estimate of time displaces a load's preferred transfer.
+    - `other_register_split`: producers get 24 registers rather than 40, or 56 if their threads copy.
+    - `fresh_sums`: each partial sum gets registers of its own.
+  }];
+  let assemblyFormat = "`<` $value `>`";
 }
 
 #endif

@@ -1,6 +1,8 @@
 // The tile dialect: what a kernel computes.
 #pragma once
 
+#include "dialects/Tile/Diagnostics.h"
+
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -25,9 +27,39 @@ inline constexpr StringLiteral kNameAttr = "tile.name";
 inline constexpr StringLiteral kAlignAttr = "tile.align";
 inline constexpr StringLiteral kConstantAttr = "tile.constant";
 inline constexpr StringLiteral kScheduleAttr = "tile.schedule";
+inline constexpr StringLiteral kChosenAttr = "tile.chosen";
+inline constexpr StringLiteral kTargetAttr = "tile.target";
+inline constexpr StringLiteral kFallbackAttr = "tile.fallback";
 
 /// The most elements in one tile; far more than an SM can hold.
 inline constexpr int64_t kMaxTileElements = 1 << 20;
+
+/// Says something about the whole kernel and runs no code, so it stands above the roles.
+template <typename Op> struct Declaration : OpTrait::TraitBase<Op, Declaration> {};
+/// Multiplies two tiles on the tensor cores. Its accumulator, if it has one, is its last operand.
+template <typename Op> struct Dot : OpTrait::TraitBase<Op, Dot> {};
+/// May carry a `tile.schedule` and a `tile.chosen` for the code inside it, as a kernel does.
+template <typename Op> struct HasSchedule : OpTrait::TraitBase<Op, HasSchedule> {};
+/// Planning replaces it with pipe operations; it cannot be lowered as it is.
+template <typename Op> struct NeedsPlanning : OpTrait::TraitBase<Op, NeedsPlanning> {};
+/// Each element of its result comes from at most one element of each operand.
+template <typename Op> struct Pointwise : OpTrait::TraitBase<Op, Pointwise> {};
+/// Gives its operands' elements other coordinates. Once tiles have layouts it costs no instruction
+/// and no register.
+template <typename Op> struct Rearranges : OpTrait::TraitBase<Op, Rearranges> {};
+
+/// The memory behind views.
+struct GlobalMemory : SideEffects::Resource::Base<GlobalMemory> {
+  StringRef getName() final { return "global memory"; }
+};
+/// How the host launches the kernel, and how it is ordered with its neighbours on the stream.
+struct Launch : SideEffects::Resource::Base<Launch> {
+  StringRef getName() final { return "launch"; }
+};
+/// A warpgroup's queue of asynchronous MMAs, which finish in the order in which they start.
+struct TensorCores : SideEffects::Resource::Base<TensorCores> {
+  StringRef getName() final { return "tensor cores"; }
+};
 
 /// A kernel argument and what its attributes say about it.
 class Argument {
@@ -91,9 +123,19 @@ struct Schedule {
   DictionaryAttr transfers, eviction;
   std::optional<bool> shiftEdges, lateScales;
 
-  /// The schedule of the kernel that is, or holds, `op`.
+  /// What holds at `op`: the author's requests and, where there is none, the compiler's choices.
   static Schedule of(Operation *op);
-  void attachTo(func::FuncOp kernel) const;
+  /// The author's requests alone.
+  static Schedule requested(Operation *op);
+  /// The choices that `owner` itself carries. An owner is a kernel, or has the trait HasSchedule.
+  static Schedule chosenFor(Operation *owner);
+  /// Makes these fields the compiler's choices for `owner`, less those that the author requested.
+  void attachTo(Operation *owner) const;
+  /// Hands the requests and choices that concern only a work loop from `kernel` to `loop`.
+  static void moveLoopFields(func::FuncOp kernel, Operation *loop);
+
+  /// Unsets the field that #tile.schedule spells so. Returns whether it was set.
+  bool clear(StringRef field);
 
   /// `cluster` followed by `splitK`; the last axis varies fastest in a CTA's rank.
   SmallVector<int64_t> getClusterShape() const;
@@ -114,6 +156,10 @@ inline bool usesTma(Transfer transfer) {
 
 /// The kernel that is, or holds, `op`.
 func::FuncOp getKernel(Operation *op);
+/// The target of that kernel, or the default one.
+TargetAttr getTargetAttr(Operation *op);
+/// Whether that kernel's `tile.fallback` includes `fallback`.
+bool fallsBack(Operation *op, Fallback fallback);
 int64_t getElementBytes(Type type);
 /// The shape of a tile or of an MMA in flight; empty for anything else.
 ArrayRef<int64_t> getShape(Type type);
@@ -127,5 +173,6 @@ void printIndices(OpAsmPrinter &printer, Operation *op, OperandRange indices, Ty
 
 } // namespace gemmc::tile
 
+#include "dialects/Tile/Interfaces.h.inc"
 #define GET_OP_CLASSES
 #include "dialects/Tile/Ops.h.inc"

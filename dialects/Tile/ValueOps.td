@@ -3,7 +3,7 @@
 
 include "dialects/Tile/Base.td"
 
-def Tile_DotOp : Tile_Op<"dot", [Pure, AllTypesMatch<["acc", "result"]>]> {
+def Tile_DotOp : Tile_Op<"dot", [Pure, Tile_Dot, Tile_NeedsPlanning, AllTypesMatch<["acc", "result"]>]> {
   let summary = "Multiplies two tiles on the tensor cores";
   let description = [{
     `result[m, n] = acc[m, n] + sum over k of lhs[m, k] * rhs[n, k]`. Both operands are FP8, or both have
@@ -20,7 +20,8 @@ def Tile_DotOp : Tile_Op<"dot", [Pure, AllTypesMatch<["acc", "result"]>]> {
   let hasVerifier = 1;
 }
 
-def Tile_ScaledDotOp : Tile_Op<"scaled_dot", [Pure, AllTypesMatch<["acc", "result"]>]> {
+def Tile_ScaledDotOp : Tile_Op<"scaled_dot", [Pure, Tile_Dot, Tile_NeedsPlanning,
+                                              AllTypesMatch<["acc", "result"]>]> {
   let summary = "Multiplies two block-scaled tiles";
   let description = [{
     Each operand has a scale for every row and every one of C equal blocks of K:
@@ -49,7 +50,7 @@ def Tile_ScaledDotOp : Tile_Op<"scaled_dot", [Pure, AllTypesMatch<["acc", "resul
   let hasVerifier = 1;
 }
 
-def Tile_DotStartOp : Tile_Op<"dot_start"> {
+def Tile_DotStartOp : Tile_Op<"dot_start", [Tile_Dot, Tile_NeedsPlanning, Tile_UsesTensorCores]> {
   let summary = "Starts a `tile.dot` and does not wait for it";
   let description = [{
     For overlapping MMAs by hand. `acc` may be absent (zero), a tile, or an MMA in flight to add to.
@@ -68,8 +69,9 @@ def Tile_DotStartOp : Tile_Op<"dot_start"> {
   let hasVerifier = 1;
 }
 
-def Tile_DotAwaitOp : Tile_Op<"dot_await", [TypesMatchWith<"the operand holds the result", "result",
-    "mma", "::gemmc::tile::InFlightType::get(::llvm::cast<::mlir::RankedTensorType>($_self))">]> {
+def Tile_DotAwaitOp : Tile_Op<"dot_await", [Tile_NeedsPlanning, Tile_UsesTensorCores,
+    TypesMatchWith<"the operand holds the result", "result", "mma",
+                   "::gemmc::tile::InFlightType::get(::llvm::cast<::mlir::RankedTensorType>($_self))">]> {
   let summary = "Waits for a `tile.dot_start`";
   let description = [{
     ```mlir
@@ -81,8 +83,9 @@ def Tile_DotAwaitOp : Tile_Op<"dot_await", [TypesMatchWith<"the operand holds th
   let assemblyFormat = "$mma attr-dict `:` type($result)";
 }
 
-def Tile_SplatOp : Tile_Op<"splat", [Pure, TypesMatchWith<"the operand is an element", "result", "source",
-    "::llvm::cast<::mlir::ShapedType>($_self).getElementType()">]> {
+def Tile_SplatOp : Tile_Op<"splat", [Pure, Tile_Pointwise,
+    TypesMatchWith<"the operand is an element", "result", "source",
+                   "::llvm::cast<::mlir::ShapedType>($_self).getElementType()">]> {
   let summary = "Fills a tile with one scalar";
   let description = [{
     ```mlir
@@ -95,7 +98,7 @@ def Tile_SplatOp : Tile_Op<"splat", [Pure, TypesMatchWith<"the operand is an ele
   let hasFolder = 1;
 }
 
-def Tile_IotaOp : Tile_Op<"iota", [Pure]> {
+def Tile_IotaOp : Tile_Op<"iota", [Pure, Tile_Pointwise]> {
   let summary = "Each element's coordinate along one dimension";
   let description = [{
     ```mlir
@@ -108,8 +111,8 @@ def Tile_IotaOp : Tile_Op<"iota", [Pure]> {
   let hasVerifier = 1;
 }
 
-class Tile_ShapeOp<string mnemonic, dag attributes = (ins), string format = "">
-    : Tile_Op<mnemonic, [Pure, SameOperandsAndResultElementType]> {
+class Tile_ShapeOp<string mnemonic, list<Trait> traits, dag attributes = (ins), string format = "">
+    : Tile_Op<mnemonic, traits # [Pure, SameOperandsAndResultElementType]> {
   let arguments = !con((ins Tile_Tile:$source), attributes);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = "$source " # format # " attr-dict `:` type($source) `->` type($result)";
@@ -117,7 +120,7 @@ class Tile_ShapeOp<string mnemonic, dag attributes = (ins), string format = "">
   let hasFolder = 1;
 }
 
-def Tile_BroadcastOp : Tile_ShapeOp<"broadcast"> {
+def Tile_BroadcastOp : Tile_ShapeOp<"broadcast", [Tile_Pointwise, Tile_Rearranges]> {
   let summary = "Repeats a tile along its dimensions of size 1";
   let description = [{
     ```mlir
@@ -126,7 +129,7 @@ def Tile_BroadcastOp : Tile_ShapeOp<"broadcast"> {
   }];
 }
 
-def Tile_ReshapeOp : Tile_ShapeOp<"reshape"> {
+def Tile_ReshapeOp : Tile_ShapeOp<"reshape", [Tile_Pointwise, Tile_Rearranges]> {
   let summary = "Gives a tile another shape, in row-major order";
   let description = [{
     ```mlir
@@ -135,7 +138,8 @@ def Tile_ReshapeOp : Tile_ShapeOp<"reshape"> {
   }];
 }
 
-def Tile_TransposeOp : Tile_ShapeOp<"transpose", (ins DenseI64ArrayAttr:$order), "$order"> {
+def Tile_TransposeOp : Tile_ShapeOp<"transpose", [Tile_Pointwise, Tile_Rearranges],
+    (ins DenseI64ArrayAttr:$order), "$order"> {
   let summary = "Permutes a tile's dimensions";
   let description = [{
     Dimension `d` of the result is dimension `order[d]` of the source.
@@ -147,7 +151,8 @@ def Tile_TransposeOp : Tile_ShapeOp<"transpose", (ins DenseI64ArrayAttr:$order),
   let hasCanonicalizeMethod = 1;
 }
 
-def Tile_SliceOp : Tile_ShapeOp<"slice", (ins I64Attr:$dim, I64Attr:$offset), "`dim` $dim `at` $offset"> {
+def Tile_SliceOp : Tile_ShapeOp<"slice", [Tile_Pointwise, Tile_Rearranges],
+    (ins I64Attr:$dim, I64Attr:$offset), "`dim` $dim `at` $offset"> {
   let summary = "Takes part of a tile along one dimension";
   let description = [{
     ```mlir
@@ -156,7 +161,8 @@ def Tile_SliceOp : Tile_ShapeOp<"slice", (ins I64Attr:$dim, I64Attr:$offset), "`
   }];
 }
 
-def Tile_ReduceOp : Tile_ShapeOp<"reduce", (ins Tile_Combiner:$combiner, I64Attr:$dim), "$combiner `dim` $dim"> {
+def Tile_ReduceOp : Tile_ShapeOp<"reduce", [Tile_NeedsPlanning],
+    (ins Tile_Combiner:$combiner, I64Attr:$dim), "$combiner `dim` $dim"> {
   let summary = "Combines a tile's elements along one dimension";
   let description = [{
     The dimension stays, with size 1. Elements are `f32` or `i32`; `max` and `min` propagate NaN. The order
@@ -168,7 +174,8 @@ def Tile_ReduceOp : Tile_ShapeOp<"reduce", (ins Tile_Combiner:$combiner, I64Attr
   }];
 }
 
-def Tile_ConcatOp : Tile_Op<"concat", [Pure, SameTypeOperands, SameOperandsAndResultElementType]> {
+def Tile_ConcatOp : Tile_Op<"concat", [Pure, Tile_Rearranges, SameTypeOperands,
+                                       SameOperandsAndResultElementType]> {
   let summary = "Joins tiles of one shape along a dimension";
   let description = [{
     ```mlir

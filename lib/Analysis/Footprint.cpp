@@ -6,17 +6,29 @@
 #include "llvm/ADT/SmallSet.h"
 #include "llvm/ADT/StringExtras.h"
 
+#include <map>
+
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-Target gemmc::getTarget(Operation *op) {
-  return Target::find(getOptions(op).target).value_or(Target::all().front());
+Target gemmc::getTarget(Operation *op) { return *Target::find(tile::getTargetAttr(op).getName()); }
+
+const Measurements &gemmc::getMeasurements(Operation *op) {
+  StringAttr text = tile::getTargetAttr(op).getMeasurements();
+  if (!text)
+    return Measurements::getBuiltIn();
+  // Planning asks for every load, and the attribute's verifier has accepted the text.
+  thread_local std::map<std::string, Measurements, std::less<>> parsed;
+  auto found = parsed.find(std::string_view(text.getValue()));
+  if (found == parsed.end())
+    found = parsed.emplace(text.str(), cantFail(Measurements::parse(text))).first;
+  return found->second;
 }
 
 int64_t gemmc::getSharedMemoryLimit(func::FuncOp kernel) {
   int64_t ctas = tile::Schedule::of(kernel).ctasPerSm.value_or(1);
   int64_t limit = getTarget(kernel).getSharedMemoryLimit(ctas);
-  return std::min(limit, getOptions(kernel).maxSharedMemory.value_or(limit));
+  return std::min(limit, tile::getTargetAttr(kernel).getMaxSharedMemory().value_or(limit));
 }
 
 static int64_t getBufferBytes(RingOp ring) {
@@ -59,7 +71,7 @@ int64_t gemmc::getSumOwners(func::FuncOp kernel) {
   int64_t threads = tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
   auto meets = [&](Operation *op) {
     auto staging = dyn_cast<StagingOp>(op);
-    bool crossesWarps = isa<ShareOp>(op) || (staging && staging.getWarps() > 1);
+    bool crossesWarps = isa<ShareOp, BarrierOp>(op) || (staging && staging.getWarps() > 1);
     if (isa<tile::StoreOp, StagedStoreOp>(op) && getLayoutAttr(op->getOperand(0).getType()))
       crossesWarps = isReadByOtherThreads(op->getOperand(1), getLayout(op->getOperand(0)), threads);
     return crossesWarps ? WalkResult::interrupt() : WalkResult::advance();

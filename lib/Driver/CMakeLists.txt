@@ -1,1 +1,2 @@
-gemmc_mlir_library(GemmcDriver Driver.cpp LINK GemmcLowering GemmcPlanning GemmcVerify)
+gemmc_mlir_library(GemmcDriver Attempt.cpp Driver.cpp Pipeline.cpp
+  LINK GemmcLowering GemmcPlanning GemmcVerify)

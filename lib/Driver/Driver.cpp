@@ -1,237 +1,134 @@
-#include "gemmc/Driver/Driver.h"
+// Searches for settings under which a kernel fits.
+//
+// Planning makes the fastest choices that it expects to fit, but only ptxas knows how many
+// registers the code takes. Each refusal therefore leads to the next attempt, which gives up one
+// more of the compiler's own choices. The author's requests are never given up.
 
-#include "gemmc/Analysis/Footprint.h"
-#include "gemmc/Lowering/Backend.h"
-#include "gemmc/Passes.h"
-#include "gemmc/Planning/Transfers.h"
-
-#include "mlir/IR/Verifier.h"
-#include "mlir/Transforms/Passes.h"
-#include "llvm/Support/Path.h"
-#include "llvm/Support/SaveAndRestore.h"
+#include "Attempt.h"
+#include "Pipeline.h"
 
 using namespace gemmc;
+using tile::Fallback;
 
 namespace {
-#define GEN_PASS_REGISTRATION
-#include "include/gemmc/Passes.h.inc"
-
-struct SetOptions : DialectExtension<SetOptions, pipe::PipeDialect> {
-  explicit SetOptions(pipe::CompileOptions options) : options(std::move(options)) {}
-  void apply(MLIRContext *, pipe::PipeDialect *dialect) const override {
-    dialect->options = options;
+class Search {
+public:
+  Search(ModuleOp module, const CompileOptions &options)
+      : module(module), kernel(*module.getOps<func::FuncOp>().begin()), options(options) {
+    initial.chosen = tile::Schedule::chosenFor(kernel);
+    if (auto fallback = kernel->getAttrOfType<tile::FallbackAttr>(tile::kFallbackAttr))
+      initial.fallback = fallback.getValue();
   }
-  pipe::CompileOptions options;
-};
-} // namespace
 
-void gemmc::registerDialects(DialectRegistry &registry, const pipe::CompileOptions &options) {
-  registry.insert<arith::ArithDialect, func::FuncDialect, math::MathDialect, scf::SCFDialect,
-                  tile::TileDialect, pipe::PipeDialect>();
-  registry.addExtension(TypeID::get<pipe::PipeDialect>(), std::make_unique<SetOptions>(options));
-  registerBackendDialects(registry);
-}
+  FailureOr<Compiled> run() {
+    Attempt latest(module, options, initial);
+    latest.plan();
+    latest.finish();
+    // A kernel that comes already planned is compiled as it stands.
+    if (!kernel.getOps<pipe::GridOp>().empty())
+      return latest.report();
 
-static void addPlanning(OpPassManager &passes) {
-  // Equal indices must be one value before loads are checked against stores.
-  passes.addPass(createCSEPass());
-  passes.addPass(createCheckKernel());
-  passes.addPass(createSimplifyTiles());
-  passes.addPass(createResolveSchedule());
-  passes.addPass(createDistributeWork());
-  passes.addPass(createSplitK());
-  passes.addPass(createExpandDots());
-  passes.addPass(createVerifyAccumulators());
-  passes.addPass(createPlanTransfers());
-  passes.addPass(createFormRings());
-  passes.addPass(createPlanTma());
-  passes.addPass(createAssignLayouts());
-  passes.addPass(createPlanStores());
-  passes.addPass(createPlanDependentLaunch());
-  passes.addPass(createOverlapEpilogue());
-  passes.addPass(createPipelineMmas());
-  passes.addPass(createSplitRoles());
-  passes.addPass(createAllocateSharedMemory());
-  passes.addPass(createAllocateRegisters());
-  passes.addPass(createDeriveCounts());
-  passes.addPass(createVerifyBudget());
-  passes.addPass(createVerifyLowerable());
-  passes.addPass(createVerifyAccumulators());
-  passes.addPass(createVerifyRings());
-}
-
-void gemmc::registerPasses() {
-  registerGemmcPasses();
-  registerCanonicalizerPass();
-  registerCSEPass();
-  PassPipelineRegistration<>(
-      "tile-to-pipe", "Plan and verify each kernel",
-      [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); });
-}
-
-std::string gemmc::formatChoice(Location loc, StringRef choice) {
-  auto place = loc->findInstanceOf<FileLineColLoc>();
-  if (!place)
-    return (choice + "\n").str();
-  return llvm::formatv("{0}:{1}: {2}\n", llvm::sys::path::filename(place.getFilename()),
-                       place.getLine(), choice);
-}
-
-static LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager &)> add) {
-  PassManager passes(module.getContext());
-  if (failed(applyPassManagerCLOptions(passes)))
-    return failure();
-  applyDefaultTimingPassManagerCLOptions(passes);
-  // Once at the end, as verifying after each pass would take longer than the passes.
-  passes.enableVerifier(false);
-  add(passes);
-  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
-}
-
-namespace {
-/// What planning settled, for a later attempt to settle otherwise.
-struct Planned {
-  tile::Schedule schedule;
-  bool weighedTransfers = false;
-};
-} // namespace
-
-/// Compiles `module` in place, short of running ptxas.
-static FailureOr<Compiled> translate(ModuleOp module, Stage stage, Planned &planned) {
-  Compiled result;
-  auto &options = module.getContext()->getOrLoadDialect<pipe::PipeDialect>()->options;
-  llvm::SaveAndRestore<decltype(options.explain)> collect(
-      options.explain,
-      [&](Location loc, StringRef choice) { result.explanation += formatChoice(loc, choice); });
-  LogicalResult planning =
-      runPasses(module, [](OpPassManager &passes) { addPlanning(passes.nest<func::FuncOp>()); });
-  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
-  planned.weighedTransfers |= kernel->removeAttr(kWeighedTransfersAttr) != nullptr;
-  kernel->removeAttr(kPreferredTransfersAttr);
-  if (failed(planning))
-    return failure();
-  planned.schedule = tile::Schedule::of(kernel);
-  if (stage == Stage::Pipe) {
-    llvm::raw_string_ostream stream(result.text);
-    module->print(stream);
-    return result;
-  }
-  auto lower = [](OpPassManager &passes) {
-    passes.addPass(createLowerToNvvm());
-    addLlvmConversion(passes);
-  };
-  if (failed(runPasses(module, lower)))
-    return failure();
-  LLVM::LLVMFuncOp entry = *module.getOps<LLVM::LLVMFuncOp>().begin();
-  result.plan = cast<StringAttr>(entry->removeAttr(kLaunchPlanAttr)).str();
-  FailureOr<std::string> text =
-      translateToAssembly(module, stage == Stage::Llvm ? Assembly::Llvm : Assembly::Ptx);
-  if (failed(text))
-    return failure();
-  result.text = std::move(*text);
-  return result;
-}
-
-/// Makes the next choice that the author left open, and that `planned` made greedily, in the way
-/// that takes fewer registers. Returns which.
-static std::optional<StringRef> retreat(func::FuncOp kernel, const tile::Schedule &planned) {
-  tile::Schedule schedule = tile::Schedule::of(kernel);
-  std::optional<StringRef> step;
-  auto settle = [&](auto field, auto modest, StringRef name) {
-    if (step || schedule.*field || (planned.*field).value_or(modest) == modest)
-      return;
-    schedule.*field = modest;
-    step = name;
-  };
-  settle(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");
-  settle(&tile::Schedule::inFlight, 1, "in_flight = 1");
-  settle(&tile::Schedule::unroll, 1, "unroll = 1");
-  settle(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
-  schedule.attachTo(kernel);
-  if (!step && planned.piece && !kernel->hasAttr(kFreshSumsAttr)) {
-    kernel->setAttr(kFreshSumsAttr, UnitAttr::get(kernel.getContext()));
-    return "partial sums do not share registers";
-  }
-  return step;
-}
-
-/// The same plan with registers shared out differently among the roles, if ptxas accepts that.
-static std::optional<Compiled> tradeOtherwise(ModuleOp module) {
-  ScopedDiagnosticHandler silence(module.getContext(), [](Diagnostic &) { return success(); });
-  OwningOpRef<ModuleOp> copy = module.clone();
-  copy->getBody()->front().setAttr(kOtherTradeAttr, UnitAttr::get(module.getContext()));
-  Planned planned;
-  FailureOr<Compiled> result = translate(*copy, Stage::Cubin, planned);
-  if (failed(result))
-    return std::nullopt;
-  Assembled assembled = assemble(result->text);
-  if (!assembled.fault.empty())
-    return std::nullopt;
-  result->cubin = std::move(assembled.cubin);
-  return result;
-}
-
-static FailureOr<Compiled> compileWithRetreats(ModuleOp module, Stage stage, Planned &planned) {
-  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
-  std::string retreats;
-  for (bool isRetry = false;; isRetry = true) {
-    ScopedDiagnosticHandler warnOnce(module.getContext(), [&](Diagnostic &diagnostic) {
-      return success(isRetry && diagnostic.getSeverity() == DiagnosticSeverity::Warning);
-    });
-    OwningOpRef<ModuleOp> copy = module.clone();
-    FailureOr<Compiled> result = translate(*copy, stage, planned);
-    if (failed(result) || stage != Stage::Cubin)
-      return result;
-    Assembled assembled = assemble(result->text);
-    if (assembled.fault.empty()) {
-      result->cubin = std::move(assembled.cubin);
-      result->explanation += retreats;
-      return result;
+    SmallVector<tile::Transfer> fastest = latest.planned.transfers;
+    bool triedOtherSplit = false;
+    while (latest.hasFailed()) {
+      std::optional<Step> step = getNextStep(latest, triedOtherSplit);
+      if (!step)
+        break;
+      Attempt next(module, options, step->settings);
+      next.plan();
+      if (step->kind == Step::PreferTransfers && next.planned.transfers == fastest)
+        break;
+      next.finish();
+      // The other split is a side step: if it fails, the search goes on from the usual one.
+      triedOtherSplit = step->kind == Step::SplitOtherwise;
+      if (!triedOtherSplit || !next.hasFailed())
+        latest = std::move(next);
     }
-    bool isPlanned = !kernel.getOps<pipe::GridOp>().empty();
-    if (assembled.mayRetreat && !isPlanned && StringRef(result->text).contains("setmaxnreg"))
-      if (std::optional<Compiled> other = tradeOtherwise(module)) {
-        other->explanation += retreats;
-        return std::move(*other);
-      }
-    std::optional<StringRef> step =
-        assembled.mayRetreat && !isPlanned ? retreat(kernel, planned.schedule) : std::nullopt;
-    if (!step)
-      return kernel.emitError(assembled.fault);
-    retreats +=
-        formatChoice(kernel.getLoc(), (*step + ": otherwise ptxas runs out of registers").str());
+    return latest.report();
   }
-}
 
-FailureOr<Compiled> gemmc::compile(ModuleOp module, Stage stage) {
+private:
+  struct Step {
+    enum Kind : uint8_t { SplitOtherwise, GiveUpChoice, PreferTransfers } kind;
+    Settings settings;
+  };
+
+  Step makeStep(Step::Kind kind, Settings settings, const Twine &explanation) {
+    settings.steps += formatChoice(kernel.getLoc(), explanation.str());
+    return {kind, std::move(settings)};
+  }
+
+  /// Makes the next of the compiler's choices in the way that takes fewer registers.
+  std::optional<Step> saveRegisters(const Attempt &failed) {
+    Settings settings = failed.settings;
+    tile::Schedule requested = tile::Schedule::requested(kernel);
+    const tile::Schedule &planned = failed.planned.schedule;
+    StringRef change;
+    auto lower = [&](auto field, auto modest, StringRef spelling) {
+      if (!change.empty() || requested.*field || settings.chosen.*field == modest ||
+          (planned.*field).value_or(modest) == modest)
+        return;
+      settings.chosen.*field = modest;
+      change = spelling;
+    };
+    lower(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");
+    lower(&tile::Schedule::inFlight, 1, "in_flight = 1");
+    lower(&tile::Schedule::unroll, 1, "unroll = 1");
+    lower(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
+    if (change.empty() && planned.piece && !settings.has(Fallback::FreshSums)) {
+      settings.fallback = settings.fallback | Fallback::FreshSums;
+      change = "partial sums do not share registers";
+    }
+    if (change.empty())
+      return std::nullopt;
+    return makeStep(Step::GiveUpChoice, settings,
+                    change + ": otherwise ptxas runs out of registers");
+  }
+
+  /// Leaves to planning a field that came with the kernel's `tile.chosen`, and led to `failed`.
+  std::optional<Step> reopenField(const Attempt &failed) {
+    SmallVector<StringRef> suspects{failed.refusal->field};
+    if (failed.refusal->kind == Refusal::SharedMemory)
+      suspects = {"stages", "staging", "ctas_per_sm"};
+    Settings settings = failed.settings;
+    for (StringRef field : suspects)
+      if (tile::Schedule(initial.chosen).clear(field) && settings.chosen.clear(field))
+        return makeStep(Step::GiveUpChoice, settings,
+                        "`" + field + "` is chosen again, as otherwise: " + failed.cause);
+    return std::nullopt;
+  }
+
+  std::optional<Step> getNextStep(const Attempt &failed, bool triedOtherSplit) {
+    if (!failed.refusal)
+      return std::nullopt;
+    Settings settings = failed.settings;
+    bool lacksRegisters = failed.refusal->kind == Refusal::Registers;
+    if (lacksRegisters && failed.planned.reallocatesRegisters && !triedOtherSplit) {
+      settings.fallback = settings.fallback | Fallback::OtherRegisterSplit;
+      return Step{Step::SplitOtherwise, settings};
+    }
+    if (std::optional<Step> step = lacksRegisters ? saveRegisters(failed) : reopenField(failed))
+      return step;
+    // A faster transfer may have taken registers or shared memory that the kernel needs. With the
+    // preferred ones, every choice that was given up gets another chance.
+    if (settings.has(Fallback::PreferredTransfers))
+      return std::nullopt;
+    settings = initial;
+    settings.fallback = settings.fallback | Fallback::PreferredTransfers;
+    return makeStep(Step::PreferTransfers, settings,
+                    "each load keeps its preferred transfer, as with the fastest: " + failed.cause);
+  }
+
+  ModuleOp module;
+  func::FuncOp kernel;
+  const CompileOptions &options;
+  Settings initial;
+};
+} // namespace
+
+FailureOr<Compiled> gemmc::compile(ModuleOp module, const CompileOptions &options) {
   if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())
     return module.emitError("the input must hold one kernel, a func.func, and nothing else");
-  MLIRContext *context = module.getContext();
-  Planned planned;
-  FailureOr<Compiled> result;
-  std::vector<Diagnostic> diagnostics;
-  {
-    ScopedDiagnosticHandler hold(
-        context, [&](Diagnostic &diagnostic) { diagnostics.push_back(std::move(diagnostic)); });
-    result = compileWithRetreats(*OwningOpRef<ModuleOp>(module.clone()), stage, planned);
-  }
-  if (succeeded(result) || !planned.weighedTransfers) {
-    for (Diagnostic &diagnostic : diagnostics)
-      context->getDiagEngine().emit(std::move(diagnostic));
-    return result;
-  }
-
-  // A faster transfer may take registers or shared memory that the kernel or its schedule needs.
-  func::FuncOp kernel = *module.getOps<func::FuncOp>().begin();
-  kernel->setAttr(kPreferredTransfersAttr, UnitAttr::get(context));
-  result = compileWithRetreats(module, stage, planned);
-  auto isError = [](const Diagnostic &diagnostic) {
-    return diagnostic.getSeverity() == DiagnosticSeverity::Error;
-  };
-  if (auto error = llvm::find_if(diagnostics, isError);
-      succeeded(result) && error != diagnostics.end())
-    result->explanation += formatChoice(
-        kernel.getLoc(), "each load keeps its preferred transfer, as with the fastest: " +
-                             StringRef(error->str()).split('\n').first.str());
-  return result;
+  module.getContext()->loadDialect<pipe::PipeDialect>();
+  return Search(module, options).run();
 }

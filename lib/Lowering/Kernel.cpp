@@ -268,6 +268,7 @@ void KernelLowering::lowerOperation(Operation *op) {
             MmaRetireOp>([&](auto own) { lower(own); })
       .Case<tile::BroadcastOp, tile::ReshapeOp, tile::TransposeOp, tile::SliceOp, tile::ConcatOp>(
           [&](Operation *) { lowerRearrangement(op); })
+      .Case([&](BarrierOp) { syncTeam(role.getWarps()); })
       .Case([&](arith::ConstantOp constant) { give(arithmetic.constant(constant.getValue())); })
       .Case([&](tile::SplatOp splat) { give(get(splat.getSource()).front()); })
       .Case([&](tile::DimOp dim) { give(getSize(dim.getView(), dim.getDim())); })

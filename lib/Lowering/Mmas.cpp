@@ -2,8 +2,6 @@
 
 #include "KernelLowering.h"
 
-#include "gemmc/Lowering/Backend.h"
-
 using namespace gemmc;
 using namespace gemmc::pipe;
 
@@ -72,8 +70,8 @@ static bool isUsedAtOnce(Operation *await) {
 /// An MMA that starts from zero ignores its accumulator. Yet given new registers each time, ptxas
 /// keeps several sets of them and spills, so it is handed those of an earlier, finished MMA.
 Registers KernelLowering::takeSpareSum(MmaStartOp op, size_t count) {
-  if (kernel->hasAttr(kFreshSumsAttr) || !op->hasOneUse() || !isa<MmaAwaitOp>(*op->user_begin()) ||
-      !isUsedAtOnce(*op->user_begin()))
+  if (tile::fallsBack(op, tile::Fallback::FreshSums) || !op->hasOneUse() ||
+      !isa<MmaAwaitOp>(*op->user_begin()) || !isUsedAtOnce(*op->user_begin()))
     return {};
   auto *spare = llvm::find_if(
       spareSums, [&](const SpareSum &sum) { return !sum.user && sum.variables.size() == count; });

@@ -15,13 +15,15 @@ static void judge(StringRef report, int exitStatus, Assembled &result) {
   if (Regex("\\((C75[0-9][0-9]|C7602)\\)[^\n]*").match(report, &match)) {
     result.fault =
         ("ptxas objects: " + match[0] + "; see `gemm-lint --explain " + match[1] + "`").str();
-    result.mayRetreat = is_contained({"C7511", "C7512", "C7514", "C7517", "C7602"}, match[1]);
+    result.lacksRegisters = is_contained({"C7511", "C7512", "C7514", "C7517", "C7602"}, match[1]);
   } else if (Regex("([1-9][0-9]*) bytes spill stores").match(report, &match)) {
     result.fault = ("the kernel spills " + match[1] +
                     " bytes of registers to memory; use smaller "
                     "tiles, a smaller `piece` or more `warpgroups`")
                        .str();
-    result.mayRetreat = true;
+    result.lacksRegisters = true;
+    if (Regex("([0-9]+) bytes stack frame").match(report, &match))
+      match[1].getAsInteger(10, result.spilledBytes);
   } else if (exitStatus != 0) {
     result.fault = ("ptxas failed:\n" + report.trim()).str();
   }

@@ -19,7 +19,7 @@ static constexpr int64_t kComfortableSpare = 64;
 
 /// A lone thread that feeds TMA may do with fewer than usual, and threads that copy may need more.
 static int64_t getProducerShare(func::FuncOp kernel) {
-  if (!kernel->removeAttr(kOtherTradeAttr))
+  if (!tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit))
     return RegisterPlan::kUsualProducer;
   bool onlyFeedsTma = llvm::all_of(kernel.getOps<RoleOp>(), [](RoleOp role) {
     return role.isConsumer() || role.getThreads() == 1;

@@ -67,8 +67,9 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
     for (RingOp ring : rings) {
       int64_t held = countSlotsHeld(ring), loops = getLoopDepth(ring);
       if (loops == deepest && stages && *stages < held) {
-        ring.emitError("`stages` is ") << *stages << ", but the MMAs in flight hold " << held
-                                       << " slots; raise it, or set `in_flight` to 1";
+        refuse(ring, {Refusal::Schedule, held, *stages, "stages"})
+            << "`stages` is " << *stages << ", but the MMAs in flight hold " << held
+            << " slots; raise it, or set `in_flight` to 1";
         return signalPassFailure();
       }
       ring.setDepth(loops == deepest ? stages.value_or(held) : held);
@@ -81,8 +82,9 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
 
     int64_t bytes = SharedMemoryMap(kernel).bytes, limit = getSharedMemoryLimit(kernel);
     for (RingOp ring : rings) {
-      StringRef reason = !llvm::is_contained(inner, ring)     ? "it serves an outer loop"
-                         : stages                             ? "as requested"
+      StringRef reason = !llvm::is_contained(inner, ring)           ? "it serves an outer loop"
+                         : tile::Schedule::requested(kernel).stages ? "as requested"
+                         : stages ? "chosen with the rest of the schedule"
                          : ring.getDepth() == kMaxUsefulDepth ? "more would not help"
                                                               : "no more fit";
       explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), getSlotBytes(ring),

@@ -56,7 +56,7 @@ public:
     std::optional<MmaTiling> tiling =
         MmaTiling::get(shape, swap(), schedule.warpgroups.value_or(1));
     if (!tiling)
-      return dot.emitError("the schedule's warpgroups cannot cover this dot");
+      return refuse(dot, {Refusal::Tiling}) << "the schedule's warpgroups cannot cover this dot";
     int64_t width = std::min(tiling->width, schedule.piece.value_or(tiling->width)) / 8 * 8;
     while (tiling->width % width != 0)
       width -= 8;

@@ -193,8 +193,9 @@ struct OverlapEpilogue : gemmc::impl::OverlapEpilogueBase<OverlapEpilogue> {
     StringRef obstacle = loops.empty() ? "the item has no loop" : overlapper.analyze();
     if (obstacle.empty() && !overlapper.fitsInRegisters())
       obstacle = "the old and new sums do not both fit in registers";
-    if (!obstacle.empty() && schedule.overlapEpilogue) {
-      work.emitError("`overlap_epilogue` cannot be met: ") << obstacle;
+    if (!obstacle.empty() && tile::Schedule::requested(work).overlapEpilogue) {
+      refuse(work, Refusal::ofField("overlap_epilogue"))
+          << "`overlap_epilogue` cannot be met: " << obstacle;
       return signalPassFailure();
     }
     schedule.overlapEpilogue = obstacle.empty();

@@ -189,9 +189,9 @@ private:
   }
 
   LogicalResult refuse(tile::StoreOp store, StringRef why) {
-    return store.emitError("`") << getName(store) << "` cannot be stored by "
-                                << stringifyEnum(*schedule.getTransfer(store.getView())) << ": "
-                                << why;
+    return gemmc::refuse(store, Refusal::ofField("transfers"))
+           << "`" << getName(store) << "` cannot be stored by "
+           << stringifyEnum(*schedule.getTransfer(store.getView())) << ": " << why;
   }
 
   LogicalResult classify(tile::StoreOp store) {
@@ -250,7 +250,9 @@ private:
     std::optional<Transfer> requested = schedule.getTransfer(whole.getView());
     llvm::Expected<TensorMapPlan> tma = planTensorMap(shareAccess, plan.share, 1, /*isStore=*/true);
     bool byTma = tma && requested != Transfer::Staged;
-    std::string how = "by vector stores, as requested";
+    std::string how = tile::Schedule::requested(kernel).getTransfer(whole.getView())
+                          ? "by vector stores, as requested"
+                          : "by vector stores";
     if (!tma) {
       std::string obstacle = toString(tma.takeError());
       if (requested == Transfer::Tma)

@@ -9,7 +9,6 @@
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Transfers.h"
-#include "gemmc/Planning/Transfers.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_PLANTRANSFERS
@@ -100,8 +99,9 @@ static SmallVector<Transfer> getCandidates(tile::LoadOp load) {
 static std::string getName(tile::LoadOp load) { return tile::Argument(load.getView()).getName(); }
 
 static LogicalResult refuse(tile::LoadOp load, Transfer transfer, StringRef obstacle) {
-  return load.emitError("`") << getName(load) << "` cannot be loaded by " << stringifyEnum(transfer)
-                             << ": " << obstacle;
+  return gemmc::refuse(load, Refusal::ofField("transfers"))
+         << "`" << getName(load) << "` cannot be loaded by " << stringifyEnum(transfer) << ": "
+         << obstacle;
 }
 
 namespace {
@@ -165,9 +165,11 @@ static LogicalResult plan(tile::LoadOp load, TransferCosts &costs) {
   if (std::optional<Transfer> requested = getRequest(load)) {
     if (std::string obstacle = findObstacle(load, *requested); !obstacle.empty())
       return refuse(load, *requested, obstacle);
+    bool isAuthors =
+        load.getTransfer() || tile::Schedule::requested(load).getTransfer(load.getView());
     load.setTransfer(requested);
-    pipe::explain(load, "`{0}` loads by {1}, as requested", getName(load),
-                  stringifyEnum(*requested));
+    explain(load, "`{0}` loads by {1}, {2}", getName(load), stringifyEnum(*requested),
+            isAuthors ? "as requested" : "chosen with the rest of the schedule");
     return success();
   }
 
@@ -176,16 +178,13 @@ static LogicalResult plan(tile::LoadOp load, TransferCosts &costs) {
     costs.assume(load, transfer);
     options.push_back({transfer, costs.estimate(load)});
   }
-  func::FuncOp kernel = tile::getKernel(load);
   const Option *chosen = options.begin();
   // A ring that has no room is refused later. Smaller tiles serve far better than no ring would.
-  bool isSettled =
-      kernel->hasAttr(kPreferredTransfersAttr) || std::isinf(chosen->estimate.nanoseconds);
+  bool isSettled = tile::fallsBack(load, tile::Fallback::PreferredTransfers) ||
+                   std::isinf(chosen->estimate.nanoseconds);
   for (const Option &option : options)
     if (!isSettled && option.estimate.nanoseconds * kMargin < chosen->estimate.nanoseconds)
       chosen = &option;
-  if (chosen != options.begin())
-    kernel->setAttr(kWeighedTransfersAttr, UnitAttr::get(kernel.getContext()));
   costs.assume(load, chosen->transfer);
   load.setTransfer(chosen->transfer);
   explainChoice(load, *chosen, options);

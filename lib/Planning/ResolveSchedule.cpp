@@ -46,8 +46,8 @@ public:
       return kernel.emitError("`cluster` needs one entry for each of the work loop's ")
              << axes << " axes";
     if (schedule.piece && !hasScaledDot())
-      return kernel.emitError(
-          "`piece` is the width of a scaled dot's partial sum, and there is none");
+      return refuse(kernel, Refusal::ofField("piece"))
+             << "`piece` is the width of a scaled dot's partial sum, and there is none";
     if (dots.empty())
       resolveWithoutDots();
     else if (failed(resolveDots()))
@@ -57,7 +57,7 @@ public:
     choose(schedule.dependentLaunch, true);
     choose(schedule.prefetch, 0);
     if (*schedule.prefetch > 0 && !*schedule.dependentLaunch)
-      return kernel.emitError("`prefetch` needs `dependent_launch`");
+      return refuse(kernel, Refusal::ofField("prefetch")) << "`prefetch` needs `dependent_launch`";
     schedule.attachTo(kernel);
     return success();
   }
@@ -151,8 +151,9 @@ private:
     });
     if (candidates.empty()) {
       ArrayRef<int64_t> shape = getResultShape(first);
-      return first->emitError("wgmma cannot cover this ")
-             << shape[0] << " x " << shape[1] << " dot: it needs a multiple of 64 "
+      return refuse(first, {Refusal::Tiling})
+             << "wgmma cannot cover this " << shape[0] << " x " << shape[1]
+             << " dot: it needs a multiple of 64 "
              << (*schedule.swap ? "columns (the schedule has `swap`)" : "rows")
              << ", and a multiple of 8 the other way for each of "
              << schedule.warpgroups.value_or(1) << " warpgroups";
@@ -173,7 +174,8 @@ private:
     if (widest == 0)
       return success();
     if (schedule.piece && (*schedule.piece % 8 != 0 || widest % *schedule.piece != 0))
-      return kernel.emitError("`piece` must be a multiple of 8 that divides ") << widest;
+      return refuse(kernel, Refusal::ofField("piece"))
+             << "`piece` must be a multiple of 8 that divides " << widest;
     int64_t piece = widest;
     while (piece > 8 && (widest % piece != 0 ||
                          getRegisterNeed(warpgroups, piece, schedule.inFlight.value_or(1)) > limit))

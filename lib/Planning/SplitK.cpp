@@ -84,8 +84,9 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
       if (canSplit(loop))
         split(loop, work, schedule);
     if (!contains<pipe::ClusterSumOp>(kernel)) {
-      work.emitError("`split_k` needs a loop directly inside the work loop that only adds dots to "
-                     "its accumulators");
+      refuse(work, Refusal::ofField("split_k"))
+          << "`split_k` needs a loop directly inside the work loop that only adds dots to "
+             "its accumulators";
       return signalPassFailure();
     }
     ImplicitLocOpBuilder builder(work.getLoc(), work);

@@ -28,11 +28,6 @@ static constexpr double kDrainNs = 250;
 /// Parts overlap less than perfectly, so their times add as this norm rather than as a maximum.
 static constexpr double kNorm = 4;
 
-const Measurements &gemmc::getMeasurements(Operation *op) {
-  const Measurements *given = pipe::getOptions(op).measurements;
-  return given ? *given : Measurements::getBuiltIn();
-}
-
 Fetch::Fetch(tile::LoadOp load) : buffer(getBufferType(load)), access(load.getAccess()) {
   access.shape.assign(buffer.getShape().begin(), buffer.getShape().end());
   // A start that is rounded down is as aligned as 0 is.

@@ -6,8 +6,6 @@
 
 namespace gemmc {
 
-const Measurements &getMeasurements(Operation *op);
-
 /// What a copy of a load into its buffer reads. It serves analysis only.
 struct Fetch {
   explicit Fetch(tile::LoadOp load);

@@ -26,7 +26,7 @@ static LogicalResult verifyPlace(Operation *op, RoleOp role) {
   if (op->getNumRegions() > 0 && !isa<scf::ForOp, scf::IfOp>(op))
     return op->emitOpError("is not part of the tile language");
   bool addresses = op->getNumResults() == 1 && isPointwise(op) && isAddressTile(op->getResult(0));
-  bool consumes = isa<WaitOp, ReleaseOp, MmaRetireOp, OwnsSumOp>(op) ||
+  bool consumes = isa<WaitOp, ReleaseOp, MmaRetireOp, OwnsSumOp, BarrierOp>(op) ||
                   (touchesTiles(op) && !isa<arith::ConstantOp, CopyOp>(op) && !addresses);
   if (consumes && !role.isConsumer())
     return op->emitOpError("can run only in the consumer");

@@ -201,8 +201,6 @@ struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulato
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
     markAllAnalysesPreserved();
-    if (getOptions(kernel).skipVerifiers)
-      return;
     SmallVector<Value> mmas;
     kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
       if (auto loop = dyn_cast<scf::ForOp>(op))

@@ -27,8 +27,9 @@ static LogicalResult verifyThreads(func::FuncOp kernel) {
   int64_t limit = std::min(kMaxThreadsPerCta, getTarget(kernel).threadsPerSm / ctas);
   if (threads <= limit)
     return success();
-  InFlightDiagnostic error = kernel.emitError("this kernel needs ")
-                             << threads << " threads, but the limit is " << limit;
+  InFlightDiagnostic error = refuse(kernel, {Refusal::Threads, threads, limit})
+                             << "this kernel needs " << threads << " threads, but the limit is "
+                             << limit;
   if (limit < kMaxThreadsPerCta)
     error << " with `ctas_per_sm` = " << ctas;
   for (RoleOp role : kernel.getOps<RoleOp>())
@@ -43,10 +44,11 @@ static LogicalResult verifySharedMemory(func::FuncOp kernel) {
   int64_t limit = getSharedMemoryLimit(kernel), ctas = getCtasPerSm(kernel);
   if (map.bytes <= limit)
     return success();
-  InFlightDiagnostic error = kernel.emitError("this kernel needs ")
-                             << map.bytes << " bytes of shared memory, but the limit is " << limit;
-  if (getOptions(kernel).maxSharedMemory == limit)
-    error << ", as requested";
+  InFlightDiagnostic error = refuse(kernel, {Refusal::SharedMemory, map.bytes, limit})
+                             << "this kernel needs " << map.bytes
+                             << " bytes of shared memory, but the limit is " << limit;
+  if (limit < getTarget(kernel).getSharedMemoryLimit(ctas))
+    error << ", by the target's `max_shared_memory`";
   else
     error << " on " << getTarget(kernel).name
           << (ctas > 1 ? " with `ctas_per_sm` = " + std::to_string(ctas) : "");
@@ -95,9 +97,9 @@ static LogicalResult verifyAccumulatorsFit(func::FuncOp kernel, RoleOp consumer)
   if (needed <= limit)
     return success();
 
-  InFlightDiagnostic error = finder.peak.back().start->emitError("each consumer thread needs ")
-                             << needed << " registers while its MMAs run, but the limit is "
-                             << limit;
+  InFlightDiagnostic error = refuse(finder.peak.back().start, {Refusal::Registers, needed, limit})
+                             << "each consumer thread needs " << needed
+                             << " registers while its MMAs run, but the limit is " << limit;
   if (!consumer.getRegisters())
     error << " with " << warps * ctas << " warps on an SM";
   error << ", so the kernel spills or serializes";
@@ -126,9 +128,10 @@ static LogicalResult verifyInstructionsFit(func::FuncOp kernel) {
     int64_t own = tiling ? tiling->width * kMmaRows / kWarpgroupThreads : 0;
     if (own + kSpareRegisters <= limit)
       return success();
-    InFlightDiagnostic error = mma.emitError("one wgmma of this MMA needs ")
-                               << own << " + " << kSpareRegisters << " registers, but with "
-                               << warps << " warps on an SM a thread starts with " << limit
+    InFlightDiagnostic error = refuse(mma, {Refusal::Registers, own + kSpareRegisters, limit})
+                               << "one wgmma of this MMA needs " << own << " + " << kSpareRegisters
+                               << " registers, but with " << warps
+                               << " warps on an SM a thread starts with " << limit
                                << ", so the kernel spills";
     error.attachNote() << "ptxas would give up (C7602); use a narrower tile or `piece`, or fewer "
                           "`warpgroups` or `ctas_per_sm`";
@@ -141,9 +144,10 @@ static LogicalResult verifyTilesFit(func::FuncOp kernel) {
   auto verify = [](Operation *op) -> WalkResult {
     for (Type type : op->getResultTypes())
       if (int64_t registers = getRegisterCount(type); registers > kMaxTileRegisters)
-        return op->emitError("this tile takes ")
-               << registers << " registers in each thread, but the limit for one tile is "
-               << kMaxTileRegisters << "; use smaller tiles or more `warpgroups`";
+        return refuse(op, {Refusal::Registers, registers, kMaxTileRegisters})
+               << "this tile takes " << registers
+               << " registers in each thread, but the limit for one tile is " << kMaxTileRegisters
+               << "; use smaller tiles or more `warpgroups`";
     return WalkResult::advance();
   };
   return failure(kernel.walk<WalkOrder::PreOrder>(verify).wasInterrupted());
@@ -154,8 +158,6 @@ struct VerifyBudget : gemmc::impl::VerifyBudgetBase<VerifyBudget> {
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
     markAllAnalysesPreserved();
-    if (getOptions(kernel).skipVerifiers)
-      return;
     FailureOr<RoleOp> consumer = verifyRoles(kernel);
     if (failed(consumer) || failed(verifyThreads(kernel)) || failed(verifySharedMemory(kernel)) ||
         failed(verifyInstructionsFit(kernel)) || failed(verifyAccumulatorsFit(kernel, *consumer)) ||

@@ -210,7 +210,7 @@ namespace {
 struct VerifyRings : gemmc::impl::VerifyRingsBase<VerifyRings> {
   void runOnOperation() override {
     markAllAnalysesPreserved();
-    if (!getOptions(getOperation()).skipVerifiers && failed(verifyRings(getOperation())))
+    if (failed(verifyRings(getOperation())))
       signalPassFailure();
   }
 };

@@ -1,6 +1,15 @@
 """The exceptions that gemmc raises."""
 
-import re
+from typing import Literal, NamedTuple
+
+
+class Refusal(NamedTuple):
+    """Why a correct kernel does not fit. docs/gemm-opt.md explains the fields."""
+
+    kind: Literal["shared_memory", "registers", "threads", "cluster", "tiling", "schedule"]
+    needed: int
+    available: int
+    field: str
 
 
 class Error(Exception):
@@ -14,11 +23,10 @@ class CompileError(Error):
 
     __module__ = "gemmc"
 
-    @property
-    def _spills(self) -> bool:
-        """Whether the kernel ran out of registers, which a smaller tile may cure."""
-        # Short of registers, ptxas spills, or else serializes or refuses the MMAs.
-        return bool(re.search(r"error: .*(spills|ptxas objects: \(C7(511|512|602)\))", str(self)))
+    def __init__(self, *args: object, _refusal: Refusal | None = None) -> None:
+        super().__init__(*args)
+        self._refusal = _refusal
+        """Set if other tiles or another schedule might compile."""
 
 
 class ArgumentError(Error, ValueError):

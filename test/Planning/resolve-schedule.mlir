@@ -23,7 +23,8 @@ func.func @few_rows_swap_the_operands(%x: tensor<16x32xbf16>, %w: tensor<64x32xb
 // -----
 
 // CHECK-LABEL: @requests_are_kept
-// CHECK-SAME: warpgroups = 1, cluster = [2], split_k = 1, swap = true, stages = 2, in_flight = 1, band = 3, {{.*}} dependent_launch = false
+// CHECK-SAME: tile.chosen = #tile.schedule<split_k = 1, ctas_per_sm = 1, prefetch = 0>
+// CHECK-SAME: tile.schedule = #tile.schedule<warpgroups = 1, cluster = [2], swap = true, stages = 2, in_flight = 1, band = 3, dependent_launch = false>
 func.func @requests_are_kept(%x: tensor<128x32xbf16>, %w: tensor<64x32xbf16>, %acc: tensor<128x64xf32>, %n: i32)
     attributes {tile.schedule = #tile.schedule<warpgroups = 1, cluster = [2], swap = true, stages = 2, in_flight = 1, band = 3,
                                                dependent_launch = false>} {
@@ -41,7 +42,7 @@ func.func @requests_are_kept(%x: tensor<128x32xbf16>, %w: tensor<64x32xbf16>, %a
 !sw = tensor<256x1xf32>
 !d = tensor<128x256xf32>
 // CHECK-LABEL: @piece_shrinks_to_fit_the_registers
-// CHECK-SAME: piece = {{32|64}}, in_flight = 2
+// CHECK-SAME: tile.chosen = {{.*}} piece = {{32|64}},
 func.func @piece_shrinks_to_fit_the_registers(%x: !x, %sx: !sx, %w: !w, %sw: !sw, %acc: !d, %out: memref<?x?xf32>, %n: i32)
     attributes {tile.schedule = #tile.schedule<warpgroups = 2, in_flight = 2>} {
   tile.work (%i) in (%n) {
@@ -59,7 +60,7 @@ func.func @piece_shrinks_to_fit_the_registers(%x: !x, %sx: !sx, %w: !w, %sw: !sw
 !sw = tensor<256x1xf32>
 !d = tensor<128x256xf32>
 // CHECK-LABEL: @no_registers_for_a_second_partial_sum
-// CHECK-SAME: piece = 128, in_flight = 1
+// CHECK-SAME: tile.chosen = {{.*}} in_flight = 1
 func.func @no_registers_for_a_second_partial_sum(%x: !x, %sx: !sx, %w: !w, %sw: !sw, %acc: !d, %out: memref<?x?xf32>, %n: i32)
     attributes {tile.schedule = #tile.schedule<warpgroups = 2, piece = 128>} {
   tile.work (%i) in (%n) {

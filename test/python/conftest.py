@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
+os.environ["GEMMC_VERIFY_EACH"] = "1"
 
 
 def pytest_configure(config):

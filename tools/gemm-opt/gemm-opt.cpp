@@ -12,11 +12,13 @@
 #include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "llvm/Support/CommandLine.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/ToolOutputFile.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace gemmc;
@@ -95,8 +97,9 @@ LogicalResult writeExport(StringRef folder, const Compiled &compiled) {
 LogicalResult writeBundle(StringRef folder, const Compiled &compiled) {
   if (failed(makeFolder("bundle", folder)))
     return failure();
-  if (std::error_code error = llvm::sys::fs::remove(folder + "/kernel.cubin"))
-    return complain("cannot replace the cubin in '" + folder + "': " + error.message());
+  for (StringRef stale : {"kernel.cubin", "refusal.json"})
+    if (std::error_code error = llvm::sys::fs::remove(folder + "/" + stale))
+      return complain("cannot replace " + stale + " in '" + folder + "': " + error.message());
   return success(
       succeeded(write(folder + "/kernel.ptx", compiled.text)) &&
       succeeded(write(folder + "/plan.json", compiled.plan)) &&
@@ -117,7 +120,37 @@ Stage getStage() {
   return hasPtxas ? Stage::Cubin : Stage::Ptx;
 }
 
-LogicalResult compileFile(StringRef input, StringRef output, const DialectRegistry &registry) {
+/// Saves the kernel with its target, so that the file alone makes the compiler fail again.
+void writeReproducer(ModuleOp module, const TargetFlags &flags) {
+  PassManager passes(module.getContext());
+  passes.addPass(createSetTarget(flags));
+  SmallString<128> path;
+  int file = -1;
+  if (failed(passes.run(module)) ||
+      llvm::sys::fs::createTemporaryFile("gemmc-crash", "mlir", file, path))
+    return void(complain("the compiler crashed, and no reproducer could be written"));
+  llvm::raw_fd_ostream stream(file, /*shouldClose=*/true);
+  module->print(stream, OpPrintingFlags().enableDebugInfo());
+  (void)complain("the compiler crashed, which is a bug. To reproduce it, run: gemm-opt " + path +
+                 " --emit=bundle -o FOLDER");
+}
+
+FailureOr<Compiled> compileOrLeaveReproducer(ModuleOp module, const TargetFlags &flags) {
+  CompileOptions options{getStage(), flags, std::getenv("GEMMC_VERIFY_EACH") != nullptr,
+                         skipVerifiers};
+  llvm::CrashRecoveryContext::Enable();
+  llvm::CrashRecoveryContext recovery;
+  recovery.DumpStackAndCleanupOnFailure = true;
+  FailureOr<Compiled> compiled;
+  if (recovery.RunSafely([&] { compiled = compile(module, options); }))
+    return compiled;
+  // The compiler works on copies, so `module` is still the input.
+  writeReproducer(module, flags);
+  std::_Exit(recovery.RetCode == 1 ? 2 : recovery.RetCode);
+}
+
+LogicalResult compileFile(StringRef input, StringRef output, const DialectRegistry &registry,
+                          const TargetFlags &flags) {
   if (emit == Output::Cubin && output == "-" && llvm::sys::Process::StandardOutIsDisplayed())
     return complain("a cubin is binary; name a file with -o");
   if (report && (emit == Output::Pipe || emit == Output::Llvm))
@@ -139,12 +172,20 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
   SourceMgrDiagnosticHandler handler(sources, &context);
+  std::optional<Refusal> refusal;
+  ScopedDiagnosticHandler watch(&context, [&](Diagnostic &diagnostic) {
+    refusal = refusal ? refusal : Refusal::of(diagnostic);
+    return failure();
+  });
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  if (!module)
+  FailureOr<Compiled> compiled;
+  if (module)
+    compiled = compileOrLeaveReproducer(*module, flags);
+  if (failed(compiled)) {
+    if (refusal && emit == Output::Bundle && succeeded(makeFolder("bundle", output)))
+      (void)write(output + "/refusal.json", refusal->toJson());
     return failure();
-  FailureOr<Compiled> compiled = compile(*module, getStage());
-  if (failed(compiled))
-    return failure();
+  }
 
   // With nothing else to write, the explanation and the report are the output.
   raw_ostream &notes = emit == Output::None ? llvm::outs() : llvm::errs();
@@ -166,7 +207,7 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
 }
 
 /// Reads --target-file, which also settles --target.
-FailureOr<Measurements> readTargetFile() {
+LogicalResult readTargetFile(TargetFlags &flags) {
   auto refuse = [](const Twine &cause) {
     return complain("cannot use the target file '" + targetFile + "': " + cause);
   };
@@ -184,48 +225,71 @@ FailureOr<Measurements> readTargetFile() {
     return refuse(toString(measurements.takeError()));
   if (target.getNumOccurrences() > 0 && target != measurements->target)
     return refuse("it describes " + measurements->target + ", not " + target);
-  target = measurements->target;
-  return std::move(*measurements);
+  flags.name = measurements->target;
+  flags.measurements = (*file)->getBuffer().str();
+  return success();
+}
+
+FailureOr<TargetFlags> getTargetFlags() {
+  TargetFlags flags;
+  if (!Target::find(target))
+    return complain("unknown target '" + target + "'; the targets are " + Target::listNames());
+  if (target.getNumOccurrences() > 0)
+    flags.name = target;
+  if (maxSharedMemory.getNumOccurrences() > 0)
+    flags.maxSharedMemory = maxSharedMemory;
+  if (targetFile.getNumOccurrences() > 0 && failed(readTargetFile(flags)))
+    return failure();
+  return flags;
+}
+
+/// Runs the passes that the command line names, as mlir-opt does.
+LogicalResult runNamedPasses(StringRef input, StringRef output, DialectRegistry &registry,
+                             const TargetFlags &flags) {
+  const MlirOptMainConfig named = MlirOptMainConfig::createFromCLOptions();
+  MlirOptMainConfig config = named;
+  config.setPassPipelineSetupFn([&](PassManager &passes) {
+    if (explain)
+      listenToChoices(*passes.getContext(), [](StringRef line) { llvm::errs() << line; });
+    if (flags.name || flags.maxSharedMemory)
+      passes.addPass(createSetTarget(flags));
+    return named.setupPassPipeline(passes);
+  });
+  std::string error;
+  std::unique_ptr<llvm::MemoryBuffer> text = openInputFile(input, &error);
+  std::unique_ptr<llvm::ToolOutputFile> file = text ? openOutputFile(output, &error) : nullptr;
+  if (!file)
+    return complain(error);
+  if (failed(MlirOptMain(file->os(), std::move(text), registry, config)))
+    return failure();
+  file->keep();
+  return success();
 }
 
 LogicalResult run(int argc, char **argv) {
   registerPasses();
-  DialectRegistry named;
-  registerDialects(named, {});
-  auto [input, output] = registerAndParseCLIOptions(argc, argv, "gemmc's compiler", named);
-  if (!Target::find(target))
-    return complain("unknown target '" + target + "'; the targets are " + Target::listNames());
-  FailureOr<Measurements> measurements;
-  if (targetFile.getNumOccurrences() > 0) {
-    measurements = readTargetFile();
-    if (failed(measurements))
-      return failure();
-  }
+  DialectRegistry registry;
+  registerDialects(registry);
+  auto [input, output] = registerAndParseCLIOptions(argc, argv, "gemmc's compiler", registry);
+  FailureOr<TargetFlags> flags = getTargetFlags();
+  if (failed(flags))
+    return failure();
   if (!ptxas.empty())
     setenv("GEMMC_PTXAS", ptxas.c_str(), /*overwrite=*/1);
 
-  pipe::CompileOptions options{target, std::nullopt, skipVerifiers};
-  if (succeeded(measurements))
-    options.measurements = &*measurements;
-  if (maxSharedMemory.getNumOccurrences() > 0)
-    options.maxSharedMemory = maxSharedMemory;
-  if (explain)
-    options.explain = [](Location loc, StringRef choice) {
-      llvm::errs() << formatChoice(loc, choice);
-    };
-  DialectRegistry registry;
-  registerDialects(registry, options);
-
+  MlirOptMainConfig config = MlirOptMainConfig::createFromCLOptions();
+  if (config.shouldShowDialects() || config.shouldListPasses())
+    return MlirOptMain(argc, argv, input, output, registry);
+  llvm::InitLLVM crashHandler(argc, argv);
   MLIRContext scratch(MLIRContext::Threading::DISABLED);
   PassManager requested(&scratch);
-  if (failed(MlirOptMainConfig::createFromCLOptions().setupPassPipeline(requested)))
+  if (failed(config.setupPassPipeline(requested)))
     return failure();
   if (emit == Output::None && !report && (!explain || !requested.empty()))
-    return MlirOptMain(argc, argv, input, output, registry);
+    return runNamedPasses(input, output, registry, *flags);
   if (!requested.empty())
     return complain("--emit and --report run every pass; they take no passes by name");
-  llvm::InitLLVM crashHandler(argc, argv);
-  return compileFile(input, output, registry);
+  return compileFile(input, output, registry, *flags);
 }
 } // namespace
 

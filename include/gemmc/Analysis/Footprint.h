@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
+#include "gemmc/Target/Measurements.h"
 #include "gemmc/Target/Target.h"
 
 namespace gemmc {
@@ -11,10 +12,9 @@ inline constexpr int64_t kBarrierBytes = 8;
 /// What ptxas needs beside the accumulators, or it serializes wgmma (C7512).
 inline constexpr int64_t kSpareRegisters = 26;
 
-/// On a kernel: its roles trade registers the other way, as ptxas found too few the usual way.
-inline constexpr StringLiteral kOtherTradeAttr = "other_trade";
-
+/// Each of these reads the `tile.target` of the kernel that is, or holds, `op`.
 Target getTarget(Operation *op);
+const Measurements &getMeasurements(Operation *op);
 
 /// The most that the kernel may take, given its target, `ctas_per_sm` and --max-shared-memory.
 int64_t getSharedMemoryLimit(func::FuncOp kernel);

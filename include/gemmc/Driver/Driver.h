@@ -1,18 +1,42 @@
-// The whole pipeline, from either dialect to PTX, a cubin and a launch plan.
+// The whole pipeline, from any of the dialects to PTX, a cubin and a launch plan.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
 
 #include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
 
 namespace gemmc {
 
-/// The dialects that kernels are written in and lowered to. Contexts get these options.
-void registerDialects(DialectRegistry &registry, const pipe::CompileOptions &options);
+/// The dialects that kernels are written in and lowered to.
+void registerDialects(DialectRegistry &registry);
 void registerPasses();
+
+/// What the command line says of the target. Each field that is set replaces the kernel's own.
+struct TargetFlags {
+  std::optional<std::string> name;
+  std::optional<int64_t> maxSharedMemory;
+  /// The text of a target file.
+  std::optional<std::string> measurements;
+};
+
+/// A pass on a module that writes `flags` into the `tile.target` of each kernel.
+std::unique_ptr<Pass> createSetTarget(const TargetFlags &flags);
+
+/// Sends each choice that a pass explains to `sink`, as one line of --explain.
+void listenToChoices(MLIRContext &context, std::function<void(StringRef)> sink);
 
 /// How far to compile.
 enum class Stage : uint8_t { Pipe, Llvm, Ptx, Cubin };
+
+struct CompileOptions {
+  Stage stage;
+  TargetFlags target;
+  /// Verifies the IR after every pass, which takes longer than the passes do.
+  bool verifyEach = false;
+  /// Lets programs past the verifiers, to test that ptxas or the emulator objects too.
+  bool skipVerifiers = false;
+};
 
 struct Compiled {
   /// The IR or PTX at the stage asked for; PTX for a cubin.
@@ -23,11 +47,9 @@ struct Compiled {
   std::string explanation;
 };
 
-/// Compiles a module of one kernel. If ptxas runs out of registers, the choices that the schedule
-/// left open are made again more modestly.
-FailureOr<Compiled> compile(ModuleOp module, Stage stage);
-
-/// One line of --explain.
-std::string formatChoice(Location loc, StringRef choice);
+/// Compiles a module of one kernel. If the kernel does not fit, the compiler gives up choices of
+/// its own and tries again. An error that other tiles or another schedule might cure carries a
+/// Refusal.
+FailureOr<Compiled> compile(ModuleOp module, const CompileOptions &options);
 
 } // namespace gemmc

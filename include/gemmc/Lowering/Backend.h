@@ -9,10 +9,6 @@ namespace gemmc {
 /// On a lowered kernel: its launch plan, as JSON.
 inline constexpr llvm::StringLiteral kLaunchPlanAttr = "launch_plan";
 
-/// On a kernel: each partial sum gets registers of its own. ptxas needs that where part of one is
-/// dead.
-inline constexpr llvm::StringLiteral kFreshSumsAttr = "fresh_sums";
-
 void registerBackendDialects(mlir::DialectRegistry &registry);
 
 /// The passes from pipe-lower-to-nvvm's output to the LLVM and NVVM dialects alone.
@@ -26,7 +22,9 @@ struct Assembled {
   /// Why the cubin must not be used; empty if it may.
   std::string fault;
   /// Whether the fault comes from how ptxas placed registers, which a lighter schedule may cure.
-  bool mayRetreat = false;
+  bool lacksRegisters = false;
+  /// The bytes of each thread's stack frame, which holds what was spilled.
+  int64_t spilledBytes = 0;
 };
 
 /// Runs ptxas, and holds its report to the plan: no spill and no serialized wgmma.

@@ -48,11 +48,9 @@ def _build(trial: Trial) -> Built:
     try:
         loaded = trial.kernel._prepare(call, trial.arguments, trial.constants, trial.schedule, None)
     except CompileError as error:
-        cause = str(error).partition("error: ")[2].partition("\n")[0]
-        reasons = ("cannot be loaded by", "shared memory", "registers")
-        if not error._spills and not any(reason in cause for reason in reasons):
+        if not error._refusal:
             raise
-        return Built(refusal=cause)
+        return Built(refusal=str(error).partition("error: ")[2].partition("\n")[0])
     return Built(runtime.bundle_of(loaded).explain)
 
 

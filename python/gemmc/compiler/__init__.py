@@ -1,5 +1,6 @@
 """Compiles MLIR text by running `gemm-opt`, through the disk cache. Safe to call from threads."""
 
+import json
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from .._errors import CompileError
+from .._errors import CompileError, Refusal
 from .._types import Device
 from . import _cache, _tools
 
@@ -65,7 +66,8 @@ def compile_source(
         files = _run(tools[0], options, source, measurements, cubin=ptxas is not None)
         _cache.write(key, files)
     if "error" in files:
-        raise CompileError(_text(files["error"]).rstrip())
+        refusal = Refusal(**json.loads(files["refusal.json"]))
+        raise CompileError(_text(files["error"]).rstrip(), _refusal=refusal)
     _warn(_text(files["warnings"]))
     return Bundle(
         ptx=_text(files["kernel.ptx"]),
@@ -113,18 +115,16 @@ def _run(
             outputs = [Path(folder, name) for name in names]
             if result.returncode == 0 and all(path.exists() for path in outputs):
                 return {"warnings": result.stderr} | {p.name: p.read_bytes() for p in outputs}
+            # Callers try other tiles after a refusal, and should not pay for the first try in each
+            # process. Other failures may come from the machine, so they are not remembered.
+            if result.returncode == 1 and (refusal := Path(folder, "refusal.json")).exists():
+                return {"error": result.stderr, refusal.name: refusal.read_bytes()}
     except OSError as cause:
         raise CompileError(f"cannot run {tool}: {cause}") from cause
 
-    error = CompileError(_text(result.stderr).rstrip())
     if result.returncode != 1 or b"error: " not in result.stderr:
         raise _crash(tool, options, text, measurements, result)
-    # Callers try a smaller tile after a spill, and should not pay for the first try in each
-    # process. Other failures may come from the machine, so they are not remembered.
-    if error._spills:
-        return {"error": result.stderr}
-    # A new one, as this frame and an exception that it names would keep each other alive.
-    raise CompileError(str(error))
+    raise CompileError(_text(result.stderr).rstrip())
 
 
 def _crash(

@@ -33,6 +33,10 @@ def usable_sms(device: Device, num_sms: Any) -> int:
     return sms if num_sms is None else min(sms, count_in("num_sms", num_sms, 1, sys.maxsize))
 
 
+def _kind_of(error: CompileError) -> str | None:
+    return error._refusal.kind if error._refusal else None
+
+
 def _load(
     kernel: Kernel,
     forms: Sequence[Form],
@@ -44,7 +48,7 @@ def _load(
     try:
         return kernel._load(forms, constants, schedule, device)
     except CompileError as error:
-        if not error._spills or (schedule.unroll or 1) == 1:
+        if _kind_of(error) != "registers" or (schedule.unroll or 1) == 1:
             raise
     return kernel._load(forms, constants, dataclasses.replace(schedule, unroll=None), device)
 
@@ -70,8 +74,8 @@ def first_that_fits(
             return _load(kernel, forms, chosen, schedule, device)
         except CompileError as error:
             cause = str(error).partition("error: ")[2].partition("\n")[0]
-            lacks_registers = error._spills or "registers" in cause
-            if not lacks_registers and "shared memory" not in cause:
+            lacks_registers = _kind_of(error) == "registers"
+            if not lacks_registers and _kind_of(error) != "shared_memory":
                 raise
             refusal = remember(_refusals, key, str(error))
             if lacks_registers or not is_capped:
@@ -107,9 +111,9 @@ class FirstThatRuns(Generic[_Choice]):
                 body(launcher, choice)
             except CompileError as error:
                 cause = str(error).partition("error: ")[2].partition("\n")[0]
-                if not error._spills and "shared memory" not in cause:
+                if _kind_of(error) not in ("registers", "shared_memory"):
                     raise
-                if error._spills:
+                if _kind_of(error) == "registers":
                     compiler._warn(f"{self._op} passes over its best tiles: {cause}")
                 refusal = str(error)
             else:

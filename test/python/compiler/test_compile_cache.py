@@ -1,5 +1,6 @@
 """Running gemm-opt, and the disk cache. A script stands in for the tool and counts its runs."""
 
+import json
 import os
 import re
 import resource
@@ -14,7 +15,7 @@ import pytest
 from runtime_support import run_python
 
 from gemmc import compiler, runtime
-from gemmc._errors import CompileError, Error
+from gemmc._errors import CompileError, Error, Refusal
 from gemmc.compiler import _cache, _tools
 
 # The source is a shell command, so each test says how the compiler behaves.
@@ -93,13 +94,16 @@ def test_warnings_repeat_on_a_hit_and_point_at_the_caller(runs):
     assert runs() == 1
 
 
-@pytest.mark.parametrize(("cause", "spills"), [("the kernel spills", True), ("disk full", False)])
-def test_errors_are_remembered_only_for_spills(runs, cause, spills):
+@pytest.mark.parametrize("refusal", [Refusal("registers", 240, 232, ""), None])
+def test_only_refusals_are_remembered(runs, refusal):
+    source = "echo 'k.py:1:2: error: it spills' >&2; exit 1"
+    if refusal:
+        source = f"echo '{json.dumps(refusal._asdict())}' > $folder/refusal.json; {source}"
     for _ in range(2):
-        with pytest.raises(CompileError, match=rf"^spills\.py:1:2: error: {cause}$") as caught:
-            compiler.compile_source(f"echo 'spills.py:1:2: error: {cause}' >&2; exit 1")
-        assert caught.value._spills == spills
-    assert runs() == (1 if spills else 2)
+        with pytest.raises(CompileError, match=r"^k\.py:1:2: error: it spills$") as caught:
+            compiler.compile_source(source)
+        assert caught.value._refusal == refusal
+    assert runs() == (1 if refusal else 2)
 
 
 @pytest.mark.parametrize(

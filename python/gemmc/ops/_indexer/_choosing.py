@@ -87,8 +87,7 @@ def _first_that_fits(
             try:
                 loaded = load(kernel, arguments, device, choice.schedule, TILING=choice.tiling)
             except CompileError as error:
-                cause = str(error).partition("error: ")[2].partition("\n")[0]
-                if not error._spills and "shared memory" not in cause:
+                if not error._refusal or error._refusal.kind not in ("registers", "shared_memory"):
                     raise
                 remember(_refusals, key, str(error))
             else:

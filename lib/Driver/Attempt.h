@@ -1,0 +1,59 @@
+// One run of the compiler on a copy of the input, and what came of it.
+#pragma once
+
+#include "gemmc/Driver/Driver.h"
+
+namespace gemmc {
+
+/// What an attempt changes in the input kernel.
+struct Settings {
+  /// Replaces its `tile.chosen`.
+  tile::Schedule chosen;
+  tile::Fallback fallback = tile::Fallback::None;
+  /// A line of --explain for each step that led here from the first attempt.
+  std::string steps;
+
+  bool has(tile::Fallback one) const { return bitEnumContainsAll(fallback, one); }
+};
+
+/// What planning settled, for a later attempt to settle otherwise.
+struct Planned {
+  tile::Schedule schedule;
+  /// Of each load and copy, in program order.
+  SmallVector<tile::Transfer> transfers;
+  /// Whether the roles reallocate registers with setmaxnreg.
+  bool reallocatesRegisters = false;
+};
+
+class Attempt {
+public:
+  Attempt(ModuleOp input, const CompileOptions &options, Settings settings);
+
+  /// Runs planning, and fills in `planned` as far as it got.
+  void plan();
+  /// Takes a kernel that was planned the rest of the way to the stage asked for.
+  void finish();
+  /// Emits the diagnostics, which are held back until the search knows which attempt counts.
+  FailureOr<Compiled> report();
+
+  bool hasFailed() const { return !cause.empty(); }
+
+  Settings settings;
+  Planned planned;
+  /// The first line of the first error, and that error's refusal.
+  std::string cause;
+  std::optional<Refusal> refusal;
+
+private:
+  /// Calls `step` while collecting diagnostics and choices.
+  void collect(function_ref<LogicalResult()> step);
+  LogicalResult runPasses(function_ref<void(OpPassManager &)> add);
+  LogicalResult translate();
+
+  const CompileOptions *options;
+  OwningOpRef<ModuleOp> module;
+  Compiled result;
+  std::vector<Diagnostic> diagnostics;
+};
+
+} // namespace gemmc
