@@ -51,16 +51,25 @@ void loadBox(Cta &cta, uint32_t offset, const Box &box) {
 
 struct BulkStore {
   void read() {
-    if (std::exchange(hasRead, true))
-      return;
     data.resize(box.getBytes());
     for (uint32_t at = 0; at < data.size(); at += kChunkBytes)
       std::memcpy(&data[at], cta->shared.getBytes(swizzleAddress(offset + at, box.swizzle)),
                   kChunkBytes);
   }
 
+  /// Checks the store against earlier ones, once it has been read.
+  void record(const Step &step, unsigned lane) {
+    using Kind = GlobalRaces::Use::Kind;
+    GlobalRaces &races = step.cluster.device.races;
+    use = races.begin(step, lane, reduction ? Kind::BulkReduction : Kind::BulkStore);
+    const std::byte *line = data.data();
+    for (const Box::Row &row : box.rows) {
+      races.store(step, use, reinterpret_cast<uint64_t>(row.data), {line + row.skip, row.bytes});
+      line += box.rowBytes;
+    }
+  }
+
   void write() {
-    read();
     const std::byte *line = data.data();
     for (const Box::Row &row : std::exchange(box.rows, {})) {
       if (reduction)
@@ -89,7 +98,7 @@ struct BulkStore {
   uint32_t offset;
   AccessId access;
   std::optional<Reduction> reduction;
-  bool hasRead = false;
+  GlobalRaces::UseId use = 0;
   std::vector<std::byte> data;
 };
 
@@ -282,7 +291,9 @@ Action decodeStore(Decoder &decoder, unsigned rank) {
       step.keepAlive(*source.cta, read);
       claim(*source.cta, source.offset, store->box, read, step.warp.clock);
       step.warp.getCopies(lane).openBulkGroup.push_back(store);
-      step.defer([store] { store->read(); });
+      // A write to the source before the wait is reported, so a kernel cannot tell when it is read.
+      store->read();
+      store->record(step, lane);
       step.defer([store] { store->write(); });
     });
     return Outcome::Next;
@@ -304,14 +315,14 @@ Action decodeWaitGroup(Decoder &decoder) {
       ThreadCopies &copies = step.warp.getCopies(lane);
       size_t &read = copies.readBulkGroups;
       for (; copies.bulkGroups.size() - read > groupsLeft; ++read) {
-        for (const std::shared_ptr<BulkStore> &store : copies.bulkGroups[read]) {
-          store->read();
+        for (const std::shared_ptr<BulkStore> &store : copies.bulkGroups[read])
           step.cluster.accesses[store->access].end = step.warp.now();
-        }
       }
       for (; !onlyReads && copies.bulkGroups.size() > groupsLeft; --read) {
-        for (const std::shared_ptr<BulkStore> &store : copies.bulkGroups.front())
+        for (const std::shared_ptr<BulkStore> &store : copies.bulkGroups.front()) {
           store->write();
+          step.cluster.device.races.finish(store->use, step.warp.now());
+        }
         copies.bulkGroups.pop_front();
       }
     });

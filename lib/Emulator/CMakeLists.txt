@@ -6,6 +6,7 @@ add_library(GemmcEmulator STATIC
   Emulator.cpp
   FloatOps.cpp
   GlobalMemory.cpp
+  GlobalRaces.cpp
   IntegerOps.cpp
   Joins.cpp
   Kernel.cpp

@@ -58,6 +58,7 @@ Action decodeWarpBarrier(Decoder &decoder) {
       if (waitsElsewhere(other))
         other = {other.pc + 1, other.lanes};
     step.path.wait = {};
+    step.warp.tick();
     return Outcome::Next;
   };
 }

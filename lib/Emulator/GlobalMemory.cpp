@@ -108,6 +108,12 @@ std::string GlobalMemory::describe(uint64_t address) const {
   return concat({"byte ", address - nearest->begin, ", ", where, " `", nearest->region->name, "`"});
 }
 
+bool GlobalMemory::mayBeWritten(uint64_t address) const {
+  return std::any_of(views.begin(), views.end(), [&](const View &view) {
+    return address - view.begin < view.span && view.region->writable;
+  });
+}
+
 uint64_t GlobalMemory::getWritableBytes() const {
   uint64_t total = 0;
   for (const View &view : views)

@@ -27,6 +27,8 @@ public:
     return reinterpret_cast<std::byte *>(address);
   }
 
+  /// Whether `address` lies between the ends of a writable region.
+  bool mayBeWritten(uint64_t address) const;
   uint64_t getWritableBytes() const;
   /// "byte 12 of `a`", or the like for an address near a region.
   std::string describe(uint64_t address) const;

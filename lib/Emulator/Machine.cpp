@@ -237,8 +237,12 @@ std::byte *Step::accessGlobal(uint64_t address, uint64_t bytes, bool writes) con
   using Need = GlobalMemory::Need;
   GlobalMemory &global = cluster.device.global;
   bool isEarly = !warp.clock.hasSeen({kPreviousGrid, 1});
-  if (!writes)
-    return global.access(address, bytes, isEarly ? Need::EarlyRead : Need::Read);
+  if (!writes) {
+    std::byte *data = global.access(address, bytes, isEarly ? Need::EarlyRead : Need::Read);
+    if (global.mayBeWritten(address))
+      cluster.device.races.load(*this, address, bytes);
+    return data;
+  }
   std::byte *data = global.access(address, bytes, Need::Write);
   if (isEarly)
     fail({"early access: ", global.describe(address), " is written before griddepcontrol.wait"});

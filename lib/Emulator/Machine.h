@@ -4,6 +4,7 @@
 
 #include "Decoder.h"
 #include "GlobalMemory.h"
+#include "GlobalRaces.h"
 #include "Mbarrier.h"
 
 #include <deque>
@@ -105,7 +106,7 @@ struct Warpgroup {
   std::deque<Mma> partlyIssued;
 };
 
-/// A bulk copy from shared to global memory. It reads late and writes later.
+/// A bulk copy from shared to global memory. It reads at once and writes later.
 struct BulkStore;
 
 /// The copies that one thread has started, which only that thread can wait for.
@@ -146,6 +147,8 @@ struct Warp {
   Clock clock;
   /// The clock at its last memory fence, which is what a relaxed signal passes on.
   Clock fenced;
+  /// The clock at its last proxy fence that covers global memory.
+  Clock globalProxyFenced;
   /// What relaxed reads have seen, which its next memory fence acquires.
   Clock unacquired;
   /// The lanes that have arrived at the cluster barrier and not yet waited, and when.
@@ -207,6 +210,7 @@ struct Device {
   const Kernel &kernel;
   const Launch &launch;
   GlobalMemory global;
+  GlobalRaces races;
   std::vector<std::byte> parameters;
   /// Counts the strong writes that changed memory, for the clusters that poll it.
   uint64_t signals = 0;
@@ -252,6 +256,8 @@ struct Cluster {
   ClusterBarrier barrier;
   /// What release operations have left at each generic address.
   std::map<uint64_t, Clock> releases;
+  /// Whether it has made a strong read of global memory, as it must to wait for another cluster.
+  bool readsGlobalFlags = false;
   Agent agentCount = kPreviousGrid + 1;
   uint64_t epoch = 1;
   uint32_t idleRounds = 0;

@@ -35,6 +35,7 @@ uint64_t getGenericAddress(Location location) {
 }
 
 void acquire(Step &step, Location location, Ordering ordering) {
+  step.cluster.readsGlobalFlags |= location.space == Space::Global;
   auto found = step.cluster.releases.find(getGenericAddress(location));
   if (found != step.cluster.releases.end())
     (ordering.acquires ? step.warp.clock : step.warp.unacquired).join(found->second);
@@ -134,8 +135,12 @@ Action decodeStore(Decoder &decoder) {
         changed |= ordering.isStrong && std::memcmp(data + index * size, value, size) != 0;
         std::memcpy(data + index * size, value, size);
       }
+      GlobalRaces &races = step.cluster.device.races;
       if (ordering.isStrong)
         release(step, location, ordering, changed);
+      else if (location.space == Space::Global)
+        races.store(step, races.begin(step, lane, GlobalRaces::Use::Kind::Store), location.offset,
+                    {data, shape.getBytes()});
     });
     if (ordering.releases)
       step.warp.tick();
@@ -187,11 +192,11 @@ Action decodeAtomic(Decoder &decoder, bool returnsOld) {
 Action decodeFence(Decoder &decoder) {
   if (decoder.take("proxy")) {
     decoder.require("async");
-    // Only shared memory is checked for proxy fences.
-    if (decoder.takeSpace() == Space::Global)
-      return doNothing();
-    return [](Step &step) {
-      step.warp.clock.fenceProxy();
+    return [space = decoder.takeSpace()](Step &step) {
+      if (space != Space::Global)
+        step.warp.clock.fenceProxy();
+      if (space == Space::Global || space == Space::Generic)
+        step.warp.globalProxyFenced = step.warp.clock;
       step.warp.tick();
       return Outcome::Next;
     };

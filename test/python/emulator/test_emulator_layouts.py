@@ -85,7 +85,7 @@ def test_tma_loads_clip_to_elements_but_stores_only_to_16_bytes():
     whole = aligned(np.ones((2, 8), np.int32))
     tensors, maps = {"out": whole[:, :6]}, {"map": Map("out", (2, 8))}
     load = loading(64, tma_load(0, "map", (0, 0)))
-    copy = "ld.shared.u32 %r0, [%s+24]; st.global.u32 [%out], %r0;"
+    copy = "ld.shared.u32 %r0, [%s+24]; @%first st.global.u32 [%out], %r0;"
     run(load + copy, tensors, maps, shared_memory=SHARED)
     assert whole[0, 0] == 0
     store = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 0}], [%s];"

@@ -314,6 +314,49 @@ CASES["divergent wait"] = Case(
 )
 
 
+# Each warp stores over the other's words, and then each lane over its neighbour's.
+CASES["global overwrite"] = Case(
+    """st.global.u32 [%d0], 7; bar.sync 0;
+    xor.b32 %r1, %t, 32; mad.wide.u32 %d2, %r1, 4, %out; st.global.u32 [%d2], 8; bar.warp.sync -1;
+    xor.b32 %r1, %t, 33; mad.wide.u32 %d2, %r1, 4, %out; st.global.u32 [%d2], %t;""",
+    np.arange(64) ^ 33,
+    [
+        ("bar.sync 0;", "", r"race: byte \d+ of `out` is stored with two values"),
+        ("bar.warp.sync -1;", "", r"race: byte \d+ of `out` is stored with two values"),
+        ("%t, 33;", "%t, %t;", "race: byte 0 of `out` is stored with two values"),
+    ],
+    threads=64,
+)
+
+CASES["equal stores of two CTAs"] = Case(
+    "ld.global.u32 %r1, [%d1]; st.global.u32 [%d0], %r1;",
+    DATA[0],
+    [
+        ("[%d0], %r1;", "[%d0], %c;", r"stored with two values(.|\n)* the other store: .* CTA"),
+        ("[%d1]", "[%d0]", r"updated in place twice(.|\n)* the load: "),
+        # The second store is ordered after its own CTA's first, but not after the other's.
+        ("[%d0], %r1;", "[%d0], %r1; @%cta0 st.global.u32 [%d0], 0;", "stored with two values"),
+    ],
+    grid=2,
+)
+
+# A row is stored by threads, then by TMA, and then in part by threads again.
+CASES["global overwrite by TMA"] = Case(
+    """@!%warp0 st.global.u32 [%d0+-128], 99; fence.proxy.async.global;
+    st.shared.u32 [%r0], %t; fence.proxy.async.shared::cta; bar.sync 0;
+    @%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%rows_out, {0, 0}], [%s];
+    @%first cp.async.bulk.commit_group; @%first cp.async.bulk.wait_group 0;
+    bar.sync 1; @!%warp0 st.global.u32 [%out], 5;""",
+    [5, *range(1, 32)],
+    [
+        ("fence.proxy.async.global;", "", "missing proxy fence: byte 0 of `out`"),
+        ("wait_group 0", "wait_group.read 0", "race: byte 0 of `out`"),
+        ("bar.sync 1;", "", "race: byte 0 of `out`"),
+    ],
+    threads=64,
+)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_correct_kernel_runs_under_every_seed(name):
     case = CASES[name]

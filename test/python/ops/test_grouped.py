@@ -1,5 +1,6 @@
 """`grouped_scaled_mm`: exact in every layout, whatever the groups and whatever lies beside them."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -148,7 +149,9 @@ def test_offsets_that_do_not_ascend_stay_inside_the_tensors(device):
     problem = Groups.of("offsets", [40] * 40, 64, 128)
     offsets = np.resize([0, 1609], 41).astype(np.int32)
     out = embedded(np.zeros((1609, 64), BF16), after=8)
-    with assert_only_writes(out):
+    # The groups share rows, which the emulator reports.
+    races = pytest.raises(g.EmulationError, match="^race: .* of `out`")
+    with assert_only_writes(out), races if device is on_emulator else contextlib.nullcontext():
         device(grouped_scaled_mm, *problem.operands, offsets, out=out, expected_rows=300)
 
 
