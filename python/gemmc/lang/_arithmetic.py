@@ -5,6 +5,7 @@ Floats are computed in f32 and integers in at least 32 bits, whatever they are s
 
 from __future__ import annotations
 
+import hashlib
 import math
 import numbers
 import struct
@@ -82,6 +83,15 @@ def formula_of(value: Number | Tile) -> Hashable:
     return value._formula if isinstance(value, Tile) else value
 
 
+def is_natural(value: Number | Tile) -> bool:
+    """Whether an integer is known not to be negative. The author's sums are taken not to wrap."""
+    return value._is_natural if isinstance(value, Tile) else value >= 0
+
+
+def loops_of(*values: Number | Tile) -> frozenset[str]:
+    return frozenset().union(*(value._loops for value in values if isinstance(value, Tile)))
+
+
 def _dtype_of(value: Number | Tile) -> DType:
     if isinstance(value, Tile):
         return value.dtype
@@ -113,7 +123,7 @@ def literal(value: Number, dtype: DType, shape: Shape = ()) -> Tile:
         text = f"{text} : {dtype._mlir}"
     tile = Tile(_trace.current().constant(text), dtype, shape)
     if not shape:
-        tile._formula = value
+        tile._formula, tile._is_natural = value, value >= 0
         tile._multiple = 1 if dtype._is_float else multiple_of(value)
     return tile
 
@@ -139,7 +149,11 @@ def convert(tile: Tile, dtype: DType) -> Tile:
     text = f"arith.{name} {tile._ssa} : {tile._type} to {type_text(dtype, tile.shape)}"
     # e8m0 has no zero.
     edges = _padding.computed(tile._edges) if source is e8m0 else tile._edges
-    return emit(text, dtype, tile.shape, tile._axes, edges)
+    result = emit(text, dtype, tile.shape, tile._axes, edges)
+    result._loops = tile._loops
+    # Only a narrower integer can change sign, and one that is clamped first does not.
+    result._is_natural = tile._is_natural and {source, dtype} == {i32, i64}
+    return result
 
 
 def assignable(value: Any, dtype: DType, what: str) -> Number | Tile:
@@ -178,8 +192,11 @@ def _elementwise(head: str, tiles: Sequence[Tile], dtype: DType, tail: str = "")
     axes = _shapes.common_shape(tiles)[1]
     edges = _padding.computed(edge for tile in tiles for edge in tile._edges)
     result = emit(f"{head} {names}{tail or ' : ' + first._type}", dtype, first.shape, axes, edges)
+    result._loops = loops_of(*tiles)
     if all(tile._formula is not None for tile in tiles):
-        result._formula = (head, *(tile._formula for tile in tiles))
+        # A digest, as comparing the trees themselves could take time exponential in their depth.
+        formula = repr((head, *(tile._formula for tile in tiles)))
+        result._formula = hashlib.blake2b(formula.encode(), digest_size=16).digest()
     return result
 
 
@@ -203,16 +220,32 @@ def binary(symbol: str, x: Any, y: Any) -> Tile:
         raise _trace.error(f"{dtype} cannot be shifted by {y}")
     if symbol == "%":
         # As in Python, the remainder has the divisor's sign.
-        return binary("-", x, binary("*", binary("//", x, y), y))
+        result = binary("-", x, binary("*", binary("//", x, y), y))
+        result._is_natural = is_natural(y)
+        return result
     result = _elementwise(f"arith.{for_integers}", _uniform([x, y], [dtype, dtype]), dtype)
     left, right = multiple_of(x), multiple_of(y)
     if symbol == "*":
-        result._multiple = left * right
+        # A product this large wraps, and only its factors of 2 survive that.
+        product = left * right
+        result._multiple = product if product < 2**31 else math.gcd(product, 2**31)
     elif symbol in ("+", "-", "maximum", "minimum"):
         result._multiple = math.gcd(left, right)
     elif symbol in ("//", "cdiv") and isinstance(y, int) and left % right == 0:
         result._multiple = left // right
+    if symbol in ("maximum", "&"):
+        result._is_natural = is_natural(x) or is_natural(y)
+    elif symbol in ("+", "*", "//", "cdiv", "minimum", ">>"):
+        result._is_natural = is_natural(x) and is_natural(y)
     return result
+
+
+def lesser(x: int | Tile, y: int | Tile) -> int | Tile:
+    return min(x, y) if isinstance(x, int) and isinstance(y, int) else binary("minimum", x, y)
+
+
+def greater(x: int | Tile, y: int | Tile) -> int | Tile:
+    return max(x, y) if isinstance(x, int) and isinstance(y, int) else binary("maximum", x, y)
 
 
 def compare(predicate: str, x: Any, y: Any) -> Tile:
@@ -238,7 +271,9 @@ def where(mask: Any, x: Any, y: Any) -> Tile:
     dtype = common_dtype(values, keep_boolean=True)
     tiles = _uniform([condition(mask), *values], [boolean, dtype, dtype])
     types = [tiles[0]._type, tiles[1]._type] if tiles[0].shape else [tiles[1]._type]
-    return _elementwise("arith.select", tiles, dtype, f" : {', '.join(types)}")
+    result = _elementwise("arith.select", tiles, dtype, f" : {', '.join(types)}")
+    result._is_natural = all(map(is_natural, values))
+    return result
 
 
 def negate(value: Any) -> Tile:

@@ -8,12 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _trace
-from ._arithmetic import formula_of, integer, multiple_of
+from ._arithmetic import (
+    formula_of,
+    greater,
+    integer,
+    is_natural,
+    lesser,
+    loops_of,
+    multiple_of,
+    where,
+)
 from ._open import Auto, OpenSize, auto, divisor, in_groups
-from ._padding import Edge, Edges
+from ._padding import Edge, Edges, unit_steps
 from ._shapes import iota, positive, relabelled
 from ._sizes import Size, cdiv
 from ._tile import Tile
+
+_LEAST, _GREATEST = -(2**31), 2**31 - 1
 
 
 def plus(x: Any, y: Any) -> Any:
@@ -23,6 +34,31 @@ def plus(x: Any, y: Any) -> Any:
 
 def minus(x: Any, y: Any) -> Any:
     return x if isinstance(y, int) and y == 0 else x - y
+
+
+def _distance(start: Any, stop: Any, *, is_ordered: bool = False) -> Any:
+    """`stop - start`. Where that would wrap in i32, it is 0 or the greatest i32 instead."""
+    may_be_too_low = not (is_ordered or is_natural(stop) or (isinstance(start, int) and start <= 0))
+    if not is_natural(start):
+        stop = lesser(stop, lesser(start, 0) + _GREATEST)
+    return minus(greater(stop, start) if may_be_too_low else stop, start)
+
+
+def _shifted_stop(stop: Any, distance: Any) -> Any:
+    """`stop + distance`, held within i32, so that a stop of "no limit" stays one."""
+    plain = plus(stop, distance)
+    if isinstance(plain, int):
+        return max(min(plain, _GREATEST), _LEAST)
+    if plain is stop or plain is distance:
+        return plain
+    if not (isinstance(distance, int) and distance < 0):
+        stop = lesser(stop, _GREATEST - greater(distance, 0))
+    if not (is_natural(stop) or is_natural(distance)):
+        stop = greater(stop, _LEAST - lesser(distance, 0))
+    held = stop + distance
+    # The two differ only beyond the end of every tensor.
+    held._formula, held._multiple = plain._formula, plain._multiple
+    return held
 
 
 class Block:
@@ -42,7 +78,11 @@ class Block:
         # The block that this is a shift of, which stands for both in a tile's axes and edges.
         self._root: Block = root or self
         self._scope = _trace.current().scope
+        self._depth: int = self._scope.depth
         self._made = _trace.here()
+        self._is_never_empty = isinstance(index, Tile)
+        # The indices of the loops that move it, which tell it from blocks of the same size.
+        self._loops: frozenset[str] = loops_of(index if isinstance(index, Tile) else origin)
         self.start = self._start_in(1, 0)
         self._is_ragged: bool = root._is_ragged if root else self._may_be_cut()
 
@@ -84,11 +124,10 @@ class Block:
 
     def _length(self) -> Any:
         """How many coordinates lie between the start and the stop; it may exceed the size."""
-        return minus(self.stop, self.start)
+        return _distance(self.start, self.stop, is_ordered=self._is_never_empty)
 
     def _edges(self, dim: int, rank: int, zero: bool = False) -> Edges:
-        steps = tuple(int(d == dim) for d in range(rank))
-        return (Edge(self._root, steps, zero=zero),) if self._is_ragged and self.size > 1 else ()
+        return (Edge(self._root, unit_steps(dim, rank), zero=zero),) if self._is_ragged else ()
 
     def _is_clipped_by(self, extent: Any) -> bool:
         """Whether all the coordinates from the stop on lie outside a dimension of this extent."""
@@ -104,7 +143,7 @@ class Block:
         return relabelled(plus(iota(self.size), self.start), (self._axis(),), self._edges(0, 1))
 
     def _shifted(self, distance: Any) -> Block:
-        stop = None if self.stop is None else plus(self.stop, distance)
+        stop = None if self.stop is None else _shifted_stop(self.stop, distance)
         return Block(self._index, self.size, plus(self._origin, distance), stop, self._axis())
 
     def __add__(self, distance: Any) -> Block:
@@ -149,8 +188,19 @@ class Range:
     size: int | None
 
     def count(self) -> Any:
-        length = minus(self.stop, self.start)
-        return cdiv(length, divisor(self.size)) if self.size else length
+        start, stop, size = self.start, self.stop, divisor(self.size or 1)
+        if not self.size:
+            return _distance(start, stop)
+        # A probe's count only guides the choice of a size, so it may be cut short too.
+        if is_natural(start) or isinstance(size, Tile) or size <= 2:
+            return cdiv(_distance(start, stop), size)
+        # From a negative start, the length may not fit in i32 though the count does.
+        is_past = stop % size > start % size
+        return (
+            stop // size
+            - start // size
+            + (where(is_past, 1, 0) if isinstance(is_past, Tile) else is_past)
+        )
 
     def item(self, index: Tile) -> Any:
         if self.size is None:

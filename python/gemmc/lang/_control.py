@@ -12,6 +12,7 @@ from .._errors import ArgumentError, CompileError
 from . import _arithmetic, _trace
 from ._blocks import Range, make_range
 from ._dtypes import i32
+from ._limits import Carried, Passage, settle
 from ._open import Auto
 from ._rebinding import Snapshot, jump_out_of_with
 from ._tile import Tile
@@ -25,22 +26,27 @@ class _Region:
         self.snapshot = Snapshot()
         self.variables = [variable for scope in trace.scopes for variable in scope.variables]
         self.outside = [variable._value for variable in self.variables]
+        self.is_outermost_loop = repeats and all(scope.kind != "loop" for scope in trace.scopes)
         self.scope = _trace.Scope(kind, _trace.here(), trace.scope.depth + 1)
         trace.scopes.append(self.scope)
+        self.passages = [Passage(variable, repeats=repeats) for variable in self.variables]
         if repeats:
-            for variable in self.variables:
-                variable._value = variable._rebound(trace.fresh_name())
+            for variable, passage in zip(self.variables, self.passages, strict=True):
+                variable._value = variable._rebound(trace.fresh_name(), passage.edges_inside())
         self.inside = [variable._value for variable in self.variables]
         self.changed: list[int] = []
+        self.carried: list[Carried] = []
+        """The changed variables' values, and then their limits."""
 
     def index(self) -> Tile:
-        return Tile(self.trace.fresh_name(), i32, ())
+        index = Tile(self.trace.fresh_name(), i32, ())
+        index._is_natural, index._loops = True, frozenset([index._name])
+        return index
 
     def yielding(self, values: Sequence[Tile]) -> str:
-        chosen = [values[i] for i in self.changed]
-        names, types = ", ".join(v._name for v in chosen), ", ".join(v._type for v in chosen)
+        names, types = ", ".join(v._name for v in values), ", ".join(v._type for v in values)
         indent, location = "  " * self.scope.depth, self.trace.loc(self.scope.location)
-        return f"{indent}scf.yield {names} : {types} {location}\n" if chosen else ""
+        return f"{indent}scf.yield {names} : {types} {location}\n" if values else ""
 
     def close(self, items: Sequence[Any] = ()) -> str:
         """Ends the body, and returns its text in braces."""
@@ -48,33 +54,40 @@ class _Region:
         if trace.scope is not self.scope:
             raise unfinished(trace.scope)
         self.snapshot.check(self.scope, items)
-        final = [variable._value for variable in self.variables]
-        self.changed = [i for i, value in enumerate(final) if value is not self.inside[i]]
-        # A variable that turns out not to change needs no argument of the loop.
-        names = {
-            inner._name: outer._name
-            for i, (inner, outer) in enumerate(zip(self.inside, self.outside, strict=True))
-            if i not in self.changed
-        }
-        body = self.scope.text() + self.yielding(final)
+        settle(self.passages, is_final=self.is_outermost_loop)
         trace.scopes.pop().closed = True
+        # What turns out not to change needs no argument of the loop.
+        names: dict[str, str] = {}
+        for i, variable in enumerate(self.variables):
+            if variable._value is self.inside[i]:
+                names[self.inside[i]._name] = self.outside[i]._name
+            else:
+                self.changed.append(i)
+                self.carried.append(Carried(self.outside[i], self.inside[i], variable._value))
+        for passage in self.passages:
+            self.carried += passage.leave(names)
+        body = self.scope.text() + self.yielding([value.final for value in self.carried])
         return self.braced(re.sub(r"%\d+", lambda name: names.get(name[0], name[0]), body))
 
     def braced(self, body: str) -> str:
         return f"{{\n{body}{'  ' * (self.scope.depth - 1)}}}"
 
     def result_types(self) -> str:
-        types = ", ".join(self.outside[i]._type for i in self.changed)
+        types = ", ".join(value.outside._type for value in self.carried)
         return f" -> ({types})" if types else ""
 
-    def write(self, operation: str) -> None:
-        """Writes the operation, whose results are the changed variables' new values."""
-        for i, variable in enumerate(self.variables):
-            changed = i in self.changed
-            name = self.trace.fresh_name() if changed else ""
-            variable._value = variable._rebound(name) if changed else self.outside[i]
-        results = ", ".join(self.variables[i]._value._name for i in self.changed)
+    def write(self, operation: str, has_run: Callable[[], bool | Tile] = lambda: True) -> None:
+        """Writes the operation, whose results are the new values of what is carried."""
+        names = {i: self.trace.fresh_name() for i in self.changed}
+        limits = [name for passage in self.passages for name in passage.result_names()]
+        results = ", ".join([*names.values(), *limits])
         self.trace.write(f"{results} = {operation}" if results else operation, self.scope.location)
+        for i, variable in enumerate(self.variables):
+            if i in names:
+                edges = self.passages[i].edges_after(has_run)
+                variable._value = variable._rebound(names[i], edges)
+            else:
+                variable._value = self.outside[i]
 
     def visit(self, item: Any) -> Iterator[Any]:
         try:
@@ -147,17 +160,16 @@ def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
     axis = make_range(start, stop, size, shared_by=(line, size) if isinstance(size, Auto) else None)
 
     def run() -> Iterator[Any]:
-        bounds = f"{_name(0)} to {_name(axis.count())} step {_name(1)}"
+        count = axis.count()
+        bounds = f"{_name(0)} to {_name(count)} step {_name(1)}"
         region = _Region("loop", repeats=True)
         index = region.index()
         item = axis.item(index)
         yield from region.visit(item)
         body = region.close([item])
-        carried = ", ".join(
-            f"{region.inside[i]._name} = {region.outside[i]._name}" for i in region.changed
-        )
+        carried = ", ".join(f"{v.inside._name} = {v.outside._name}" for v in region.carried)
         arguments = carried and f" iter_args({carried}){region.result_types()}"
-        region.write(f"scf.for {index._name} = {bounds}{arguments} : i32 {body}")
+        region.write(f"scf.for {index._name} = {bounds}{arguments} : i32 {body}", lambda: count > 0)
 
     return _Loop(run)
 
@@ -191,9 +203,10 @@ class when:
             region.trace.failure = region.trace.failure or unfinished(region.scope)
             return
         body = region.close()
-        if region.changed:
-            body += f" else {region.braced(region.yielding(region.outside))}"
-        region.write(f"scf.if {self._name}{region.result_types()} {body}")
+        if region.carried:
+            unchanged = region.yielding([value.outside for value in region.carried])
+            body += f" else {region.braced(unchanged)}"
+        region.write(f"scf.if {self._name}{region.result_types()} {body}", lambda: self._condition)
 
 
 def require(condition: Any, message: str, argument: str | None = None) -> None:

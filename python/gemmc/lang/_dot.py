@@ -5,13 +5,37 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from . import _arithmetic, _padding, _shapes, _trace
+from . import _arithmetic, _axes, _limits, _padding, _shapes, _trace
 from ._dtypes import bf16, e4m3, e5m2, f16, f32
+from ._padding import Edge, Edges
 from ._tile import Tile, deferred, emit, type_text
 from ._views import ScaledTile
 
 # Each wgmma sums over this much of K.
 _DEPTH_BYTES = 32
+
+
+def _end_alike(one: Edge, other: Edge) -> bool:
+    """Whether two edges along K are of one block, or of blocks that share their stop."""
+    if one.steps != other.steps or one.offset != other.offset:
+        return False
+    if isinstance(one.cut, _limits.Limit) or isinstance(other.cut, _limits.Limit):
+        return one.cut is other.cut
+    formula = _arithmetic.formula_of(one.cut.stop)
+    return one.cut.stop is other.cut.stop or (
+        formula is not None and formula == _arithmetic.formula_of(other.cut.stop)
+    )
+
+
+def _depth_edges(operand: Tile, other: Tile) -> Edges:
+    """Where an operand ends along K, and where the other does, as zero times NaN is NaN."""
+    own = [edge for edge in operand._edges if edge.steps[1]]
+    borrowed = [
+        edge
+        for edge in other._edges
+        if edge.steps[1] and not edge.steps[0] and not any(_end_alike(edge, mine) for mine in own)
+    ]
+    return (*own, *_padding.computed(borrowed))
 
 
 class _Product:
@@ -45,12 +69,15 @@ class _Product:
             )
         self.shape = (lhs.shape[0], rhs.shape[0])
         self.axes = (lhs._axes[0], rhs._axes[0])
+        _axes.check_meeting(lhs._axes[1], rhs._axes[1])
+        rows, columns = ([e for e in v._edges if e.steps[0] or e.is_whole] for v in (lhs, rhs))
         self.edges = _padding.computed(
-            [*_padding.moved(lhs._edges, [0, None]), *_padding.moved(rhs._edges, [None, 0])]
+            [*_padding.moved(rows, [0, None]), *_padding.moved(columns, [None, 0])]
         )
+        self.depth_edges = _depth_edges(lhs, rhs), _depth_edges(rhs, lhs)
         self.lhs, self.rhs = (
-            _shapes.fill_padding(v, [e for e in v._edges if e.steps[1] and not e.zero], 0.0)
-            for v in (lhs, rhs)
+            _shapes.fill_padding(v, [edge for edge in edges if not edge.zero], 0.0)
+            for v, edges in zip((lhs, rhs), self.depth_edges, strict=True)
         )
         self.is_scaled = any(isinstance(v, ScaledTile) for v in self.operands)
 
@@ -66,10 +93,10 @@ class _Product:
         if max(pieces) % min(pieces):
             pieces = [finest, finest]
         return [
-            v._scales(piece)
+            v._scales(piece, edges)
             if isinstance(v, ScaledTile)
             else _arithmetic.literal(1.0, f32, (v.shape[0], 1))
-            for v, piece in zip(self.operands, pieces, strict=True)
+            for v, piece, edges in zip(self.operands, pieces, self.depth_edges, strict=True)
         ]
 
     def accumulator(self, value: Any) -> Tile:
@@ -102,6 +129,7 @@ def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False) -> Tile:
         head, types = f"tile.dot {lhs._ssa}, {rhs._ssa}", f"{lhs._type}, {rhs._type}"
 
     def add_to(start: Tile) -> Tile:
+        _axes.check_all_meet(start._axes, product.axes)
         return product.result(f"{head}, {start._ssa} : {types} -> {start._type}", start)
 
     if acc is not None:

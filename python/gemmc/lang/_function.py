@@ -40,7 +40,7 @@ def _declare(
     )
     for dim, size in enumerate(view.shape):
         if isinstance(size, Tile):
-            size._formula = (ssa, dim)
+            size._formula, size._is_natural = (ssa, dim), True
     return view, f"{ssa}: {view._memref} {{{attributes}}}"
 
 

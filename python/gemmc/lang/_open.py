@@ -140,4 +140,5 @@ def expect(value: Any, usual: Any) -> Any:
         return actual
     result = emit(f"tile.expect {actual._ssa} usually {_arithmetic.operand(hint)._ssa}", i32, ())
     result._multiple, result._formula = actual._multiple, actual._formula
+    result._is_natural, result._loops = actual._is_natural, actual._loops
     return result

@@ -4,6 +4,14 @@ The last block of an axis may reach past the axis's end. What a tile holds there
 when loaded from outside a tensor, and anything once computed on. Each tile carries an `Edge` for
 every such block. Only operations through which padding could reach a real element look at them:
 reductions, the K side of a dot, scatters, and updates of a variable.
+
+For a block `m` with 5 real rows of 16:
+
+    tile                     steps     offset    element `e` is real if
+    x[m, :]                  (1, 0)    0         e[0] < 5
+    x[m, :][8:]              (1, 0)    8         8 + e[0] < 5
+    x[m, :][8]               (0,)      8         8 < 5, so the whole row is padding
+    x[m, 0].reshape(4, 4)    (4, 1)    0         4 * e[0] + e[1] < 5
 """
 
 from __future__ import annotations
@@ -14,32 +22,49 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ._blocks import Block
+    from ._limits import Limit
+
+Steps = tuple[int, ...]
 
 
 class Edge(NamedTuple):
-    """Element `e` is real if `offset + sum(steps[d] * e[d])` is below the block's length."""
+    """Element `e` is real if `offset + sum(steps[d] * e[d])` is below the length of `cut`."""
 
-    block: Block
-    steps: tuple[int, ...]
+    cut: Block | Limit
+    steps: Steps
     offset: int = 0
     zero: bool = False
     """Whether the padding is known to hold zeros."""
     lost: bool = False
     """Whether the formula no longer holds. `steps` then only marks the dimensions affected."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tile is all real or all padding."""
+        return not any(self.steps)
+
+    def without(self, dims: Iterable[int]) -> Edge:
+        """The edge of the tile's first slice along each of `dims`."""
+        gone = set(dims)
+        return self._replace(steps=tuple(0 if d in gone else s for d, s in enumerate(self.steps)))
+
 
 Edges = tuple[Edge, ...]
 
 
+def unit_steps(dim: int, rank: int) -> Steps:
+    return tuple(int(d == dim) for d in range(rank))
+
+
 def merged(edges: Iterable[Edge]) -> Edges:
-    return tuple(dict.fromkeys(edge for edge in edges if any(edge.steps)))
+    return tuple(dict.fromkeys(edges))
 
 
 def computed(edges: Iterable[Edge]) -> Edges:
-    return merged(edge._replace(zero=False) for edge in edges)
+    return merged(edge._replace(zero=False) if edge.zero else edge for edge in edges)
 
 
-def moved(edges: Edges, sources: Sequence[int | None]) -> Edges:
+def moved(edges: Iterable[Edge], sources: Sequence[int | None]) -> Edges:
     """The edges of a tile whose dimension `d` was dimension `sources[d]`, or is new."""
     return merged(
         edge._replace(steps=tuple(0 if d is None else edge.steps[d] for d in sources))
@@ -47,20 +72,34 @@ def moved(edges: Edges, sources: Sequence[int | None]) -> Edges:
     )
 
 
-def collapsed(edges: Edges, dim: int) -> Edges:
-    """The edges of the tile's first slice along `dim`."""
-    return merged(e._replace(steps=(*e.steps[:dim], 0, *e.steps[dim + 1 :])) for e in edges)
+def reduced(edges: Edges, dims: Sequence[int]) -> Edges:
+    """The edges that are left once `dims` are reduced, with their padding left out."""
+    return computed(
+        edge.without(dims)
+        for edge in edges
+        if not edge.without(dims).is_whole or (edge.is_whole and len(dims) < len(edge.steps))
+    )
 
 
 def sliced(edges: Edges, dim: int, start: int, size: int) -> Edges:
-    edges = tuple(edge._replace(offset=edge.offset + start * edge.steps[dim]) for edge in edges)
-    return collapsed(edges, dim) if size == 1 else edges
+    def keeps_padding(edge: Edge) -> bool:
+        is_first = size == 1 and edge.offset == 0 and edge.without([dim]).is_whole
+        return edge.lost or not (is_first and edge.cut._is_never_empty)
+
+    shifted = (edge._replace(offset=edge.offset + start * edge.steps[dim]) for edge in edges)
+    return merged(filter(keeps_padding, shifted))
 
 
 def joined(parts: Sequence[Edges], dim: int) -> Edges:
-    return computed(
-        edge._replace(lost=edge.lost or bool(edge.steps[dim])) for edges in parts for edge in edges
-    )
+    """The edges of a `concat`, which has no formula for padding that lies inside the result."""
+    parts = [computed(edges) for edges in parts]
+
+    def after(edge: Edge) -> Edge:
+        if edge.is_whole and not all(edge in edges for edges in parts):
+            return edge._replace(steps=unit_steps(dim, len(edge.steps)), lost=True)
+        return edge._replace(lost=True) if edge.steps[dim] else edge
+
+    return merged(after(edge) for edges in parts for edge in edges)
 
 
 def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
@@ -74,8 +113,10 @@ def reshaped(edges: Edges, old: Sequence[int], new: Sequence[int]) -> Edges:
     for edge in edges:
         steps, lost = [0] * len(new), edge.lost
         for step, (low, high) in zip(edge.steps, spans(old), strict=True):
+            if step and low == high and (low, high) in spans(new):
+                steps[spans(new).index((low, high))] = step
             for d, (inner, outer) in enumerate(spans(new)):
-                if step and inner < outer and inner < high and low < outer:
+                if step and low < high and inner < outer and inner < high and low < outer:
                     inside = inner % low == 0 and high % outer == 0
                     steps[d] = step * inner // low if inside else 1
                     lost |= not inside

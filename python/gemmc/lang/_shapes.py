@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _arithmetic, _padding, _trace
+from . import _arithmetic, _axes, _limits, _padding, _trace
 from ._dtypes import DType, as_dtype, f32, i32
 from ._padding import Edge, Edges
 from ._sizes import resolve
@@ -71,25 +72,15 @@ def _rearrange(head: str, tile: Tile, tail: str, shape: Shape, axes: Axes, edges
     return emit(text, tile.dtype, shape, axes, edges)
 
 
-def positions_among(tile: Tile, axes: Axes) -> list[int]:
-    """Where the tile's dimensions go among `axes`: by their blocks, or else last, as in NumPy."""
-    own, rank = tile._axes, len(axes)
-    trailing = list(range(rank - len(own), rank))
-    if len(own) < rank and all(axis and axes.count(axis) == 1 for axis in own):
-        found = [axes.index(axis) for axis in own]
-        if found == sorted(set(found)):
-            return found
-    return trailing
-
-
 def common_shape(tiles: Sequence[Tile]) -> tuple[Shape, Axes]:
     rank = max((len(tile.shape) for tile in tiles), default=0)
     shape = [1] * rank
     axes: list[Any] = [None] * rank
     for tile in sorted(tiles, key=lambda tile: -len(tile.shape)):
-        for d, size, axis in zip(
-            positions_among(tile, tuple(axes)), tile.shape, tile._axes, strict=True
-        ):
+        positions = _axes.positions_among(tile, shape, tuple(axes), grows=True)
+        for d, size, axis in zip(positions, tile.shape, tile._axes, strict=True):
+            if axis is not axes[d]:
+                _axes.check_meeting(axes[d], axis)
             if size != 1 and shape[d] not in (1, size):
                 raise _trace.error(f"cannot broadcast {' with '.join(map(repr, tiles))}")
             if size > shape[d] or (size == shape[d] and not axes[d]):
@@ -97,42 +88,62 @@ def common_shape(tiles: Sequence[Tile]) -> tuple[Shape, Axes]:
     return tuple(shape), tuple(axes)
 
 
+def _with_dims(tile: Tile, sources: Sequence[int | None]) -> Tile:
+    """Adds and drops dimensions of size 1. Dimension `d` is the tile's `sources[d]`, or is new."""
+    if list(sources) == list(range(len(tile.shape))):
+        return tile
+    shape = tuple(1 if d is None else tile.shape[d] for d in sources)
+    if not tile.shape:
+        return broadcast(tile, tile.dtype, shape, ())
+    axes = tuple(None if d is None else tile._axes[d] for d in sources)
+    edges = _padding.moved(tile._edges, sources)
+    if shape == tile.shape:
+        return relabelled(tile, axes, edges)
+    return _rearrange("reshape", tile, "", shape, axes, edges)
+
+
 def place(tile: Tile, positions: Sequence[int], rank: int) -> Tile:
     """Adds dimensions of size 1, so that the tile's own land at `positions`."""
-    sizes = dict(zip(positions, tile.shape, strict=True))
-    return reshape(tile, [sizes.get(d, 1) for d in range(rank)])
+    return _with_dims(tile, [positions.index(d) if d in positions else None for d in range(rank)])
 
 
 def broadcast(value: float | Tile, dtype: DType, shape: Shape, axes: Axes) -> Tile:
     if not isinstance(value, Tile):
         return _arithmetic.literal(value, dtype, shape)
-    if value.shape == shape:
-        return value
-    if not value.shape:
+    if not value.shape and shape:
         return emit(f"tile.splat {value._ssa} : {type_text(dtype, shape)}", dtype, shape)
     if len(value.shape) <= len(shape):
-        tile = place(value, positions_among(value, axes), len(shape))
+        tile = place(value, _axes.positions_among(value, shape, axes, grows=False), len(shape))
+        _axes.check_all_meet(tile._axes, axes)
         if tile.shape == shape:
             return tile
         if all(has in (1, needs) for has, needs in zip(tile.shape, shape, strict=True)):
-            kept = tuple(
-                axis if has == needs else None
-                for axis, has, needs in zip(tile._axes, tile.shape, shape, strict=True)
-            )
-            return _rearrange("broadcast", tile, "", shape, kept, tile._edges)
+            grown = [d for d, size in enumerate(shape) if size != tile.shape[d]]
+            kept = tuple(None if d in grown else axis for d, axis in enumerate(tile._axes))
+            edges = _padding.merged(edge.without(grown) for edge in tile._edges)
+            return _rearrange("broadcast", tile, "", shape, kept, edges)
     raise _trace.error(f"cannot broadcast {value!r} to the shape {list(shape)}")
 
 
 def reshape(tile: Tile, sizes: Sequence[Any]) -> Tile:
-    asked = [static(size, "a tile's size") for size in sizes]
+    named = [size._axis() if hasattr(size, "_axis") else None for size in sizes]
+    asked = [
+        axis.size if axis else static(size, "a tile's size")
+        for size, axis in zip(sizes, named, strict=True)
+    ]
     count, known = math.prod(tile.shape), math.prod(size for size in asked if size != -1)
     shape = tuple(count // max(known, 1) if size == -1 else size for size in asked)
-    if shape == tile.shape:
+    if shape != tile.shape:
+        if not shape or min(shape) < 1 or math.prod(shape) != count or asked.count(-1) > 1:
+            raise _trace.error(f"cannot reshape {tile!r} to {asked}")
+        tile = _reshaped(tile, shape) if tile.shape else broadcast(tile, tile.dtype, shape, ())
+    if not any(named):
         return tile
-    if not shape or min(shape) < 1 or math.prod(shape) != count or asked.count(-1) > 1:
-        raise _trace.error(f"cannot reshape {tile!r} to {asked}")
-    if not tile.shape:
-        return broadcast(tile, tile.dtype, shape, ())
+    axes = tuple(new or old for new, old in zip(named, tile._axes, strict=True))
+    return relabelled(tile, axes, tile._edges)
+
+
+def _reshaped(tile: Tile, shape: Shape) -> Tile:
     old = dict(zip(_padding.spans(tile.shape), tile._axes, strict=True))
     axes = tuple(old.get(span) for span in _padding.spans(shape))
     edges = _padding.reshaped(tile._edges, tile.shape, shape)
@@ -190,16 +201,16 @@ def without_ellipsis(key: Any, rank: int, what: str) -> list[Any]:
 
 
 def index(tile: Tile, key: Any) -> Tile:
-    shape: list[int] = []
+    sources: list[int | None] = []
     dim = 0
     for part in without_ellipsis(key, len(tile.shape), repr(tile)):
         if part is None:
-            shape.append(1)
+            sources.append(None)
             continue
         whole = tile.shape[dim]
         if isinstance(part, slice):
             start, size = bounds(part, whole)
-            shape.append(size)
+            sources.append(dim)
         else:
             start, size = static(part, "an index into a tile"), 1
             if not -whole <= start < whole:
@@ -211,7 +222,7 @@ def index(tile: Tile, key: Any) -> Tile:
                 "slice", tile, f" dim {dim} at {start}", *_resized(tile, dim, size), edges
             )
         dim += 1
-    return reshape(tile, shape or [1])
+    return _with_dims(tile, sources or [None])
 
 
 def _resized(tile: Tile, dim: int, size: int) -> tuple[Shape, Axes]:
@@ -230,39 +241,51 @@ def concat(tiles: Iterable[Any], axis: Any = 0) -> Tile:
     first = parts[0]
     dim = _dimension(first, axis)
     shape, axes = _resized(first, dim, first.shape[dim] * len(parts))
+    for part in parts[1:]:
+        _axes.check_all_meet(axes, _resized(part, dim, 1)[1])
     names, types = ", ".join(p._ssa for p in parts), ", ".join(p._type for p in parts)
     text = f"tile.concat {names} dim {dim} : {types} -> {type_text(first.dtype, shape)}"
     return emit(text, first.dtype, shape, axes, _padding.joined([p._edges for p in parts], dim))
 
 
-def real_elements(edges: Sequence[Edge], shape: Shape) -> Tile:
+def _real_elements(edges: Sequence[Edge], shape: Shape) -> Any:
     """A mask, which broadcasts to `shape`, of what is inside all the edges."""
     masks = []
     for edge in edges:
-        if edge.lost:
-            raise _trace.error(
-                "this tile may hold padding, whose place was lost in a `reshape` or `concat`; "
-                "do this before that, or give the reduction a mask with `where=`",
-                (edge.block._made, "the last of these blocks may be cut short"),
-            )
         terms = [
             _iota(shape[d], d, len(shape)) * step if step > 1 else _iota(shape[d], d, len(shape))
             for d, step in enumerate(edge.steps)
             if step
         ]
-        length = edge.block._length()
-        masks.append(sum(terms[1:], terms[0]) < (length - edge.offset if edge.offset else length))
-    mask: Tile = masks[0]
-    for other in masks[1:]:
-        mask = mask & other
-    return mask
+        count = _limits.real_count(edge)
+        masks.append(sum(terms[1:], terms[0]) < count if terms else count > 0)
+    return functools.reduce(operator.and_, masks)
+
+
+def _filled(tile: Tile, edges: Sequence[Edge], value: Any) -> Tile:
+    filled = _arithmetic.where(_real_elements(edges, tile.shape), tile, value)
+    return _arithmetic.convert(filled, tile.dtype)
 
 
 def fill_padding(tile: Tile, edges: Sequence[Edge], value: Any) -> Tile:
-    if not edges:
-        return tile
-    filled = _arithmetic.where(real_elements(edges, tile.shape), tile, value)
-    return _arithmetic.convert(filled, tile.dtype)
+    """The tile with `value` beyond any of the edges."""
+    for edge in edges:
+        if edge.lost:
+            error = _trace.error(
+                "this tile may hold padding, whose place was lost in a `reshape` or `concat`; "
+                "do this before that, or give the reduction a mask with `where=`",
+                (edge.cut._made, "the padding comes from here"),
+            )
+            _limits.refuse_if_active(edge.cut, error)
+    edges = [edge for edge in edges if not edge.lost]
+    if certain := [edge for edge in edges if not _limits.is_dormant(edge.cut)]:
+        tile = _filled(tile, certain, value)
+    if dormant := [edge for edge in edges if edge not in certain]:
+        switches = [e.cut.switch() for e in dormant if isinstance(e.cut, _limits.Limit)]
+        switch, filled = functools.reduce(operator.or_, switches), _filled(tile, dormant, value)
+        text = f"arith.select {switch._ssa}, {filled._ssa}, {tile._ssa} : {tile._type}"
+        tile = emit(text, tile.dtype, tile.shape, tile._axes, filled._edges)
+    return tile
 
 
 def reduce(combiner: str, value: Tile, axis: Any, keepdims: bool, where: Any) -> Tile:
@@ -281,14 +304,15 @@ def reduce(combiner: str, value: Tile, axis: Any, keepdims: bool, where: Any) ->
     crossed = [
         edge
         for edge in tile._edges
-        if any(edge.steps[d] for d in dims)
+        if (edge.is_whole or any(edge.steps[d] for d in dims))
         and not (edge.zero and combiner == "sum")
         and not (edge.lost and where is not None)
     ]
     tile = fill_padding(tile, crossed, identity)
+    edges = _padding.reduced(tile._edges, dims)
     for dim in dims:
-        edges = _padding.computed(_padding.collapsed(tile._edges, dim))
         tile = _rearrange("reduce", tile, f" {combiner} dim {dim}", *_resized(tile, dim, 1), edges)
     if keepdims:
         return tile
-    return reshape(tile, [size for d, size in enumerate(shape) if d not in dims] or [1])
+    kept: list[int | None] = [d for d in range(len(shape)) if d not in dims]
+    return _with_dims(tile, kept or [None])

@@ -54,9 +54,12 @@ class Tile:
         self._made = _trace.here()
         self._line: _trace.Line | None = None
         self._in_flight = False
-        # For an integer scalar: a known factor, and how the host could compute it from arguments.
+        # For an integer scalar: a known factor, how the host could compute it from arguments,
+        # whether it is known not to be negative, and the loops' indices that it is computed from.
         self._multiple = 1
         self._formula: Hashable = None
+        self._is_natural = False
+        self._loops: frozenset[str] = frozenset()
         # What `.T` or `dot` made this from, which lets a later operation absorb it.
         self._transposes: Tile | None = None
         self._add_to: Callable[[Tile], Tile] | None = None
@@ -161,7 +164,10 @@ class Tile:
         return _shapes.transpose(_arithmetic.operand(self), order)
 
     def reshape(self, *shape: Any) -> Tile:
-        """The same elements in row-major order. One size may be -1."""
+        """The same elements in row-major order. One size may be -1.
+
+        A block in `shape` gives its size, and says that the dimension runs along it.
+        """
         return _shapes.reshape(_arithmetic.operand(self), _shapes.unpacked(shape))
 
     def sum(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:

@@ -6,6 +6,7 @@ import functools
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -102,15 +103,28 @@ def _diagnostic(place: Place, severity: str, message: str) -> str:
     return f"{text}\n{source}\n{'^':>{place.column}}" if source else text
 
 
-def error(message: str, *notes: tuple[Location, str], at: Location | None = None) -> CompileError:
-    """An error at the author's current line, in the form that the compiler uses."""
-    location = at or here()
-    if not location:
-        return CompileError(f"error: {message}")
-    parts = [_diagnostic(location[0], "error", message)]
-    parts += [_diagnostic(place, "note", "called from here") for place in location[1:]]
+def _report(severity: str, message: str, at: Location, *notes: tuple[Location, str]) -> str:
+    """A diagnostic in the form that the compiler uses."""
+    if not at:
+        return f"{severity}: {message}"
+    parts = [_diagnostic(at[0], severity, message)]
+    parts += [_diagnostic(place, "note", "called from here") for place in at[1:]]
     parts += [_diagnostic(where[0], "note", note) for where, note in notes if where]
-    return CompileError("\n".join(parts))
+    return "\n".join(parts)
+
+
+def error(message: str, *notes: tuple[Location, str], at: Location | None = None) -> CompileError:
+    """An error at the author's current line."""
+    return CompileError(_report("error", message, at or here(), *notes))
+
+
+def warn(message: str, *notes: tuple[Location, str]) -> None:
+    """A Python warning at the author's current line, once for each place in a trace."""
+    location, warned = here(), current().warned
+    if location not in warned:
+        warned.add(location)
+        text = _report("warning", message, location, *notes)
+        warnings.warn_explicit(text, UserWarning, location[0].file, location[0].line)
 
 
 class Trace:
@@ -125,6 +139,7 @@ class Trace:
         self.work: Location | None = None
         self.failure: CompileError | None = None
         """An error found where Python cannot raise one."""
+        self.warned: set[Location] = set()
         self._names = 0
         self._locations: dict[Location, str] = {}
         self._constants: dict[str, str] = {}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from . import _arithmetic, _padding, _shapes, _trace
 from ._dtypes import f32
+from ._padding import Edge, Edges
 from ._tile import Tile
 
 
@@ -18,6 +20,15 @@ def _update(symbol: str) -> Callable[[Any, Any], Any]:
     return method
 
 
+def _is_computed_from(new: Tile, old: Tile, scopes: list[_trace.Scope]) -> bool:
+    """Follows the operations written so far in `scopes` back from `new`."""
+    needed = {new._name}
+    for line in reversed([line for scope in scopes for line in scope.lines]):
+        if needed.intersection(re.findall(r"%\d+", line.text.partition("=")[0])):
+            needed.update(re.findall(r"%\d+", line.text))
+    return old._name in needed
+
+
 class Variable(Tile):
     """A tile or scalar that `set`, `+=` and the like change in place. It keeps its type."""
 
@@ -27,16 +38,18 @@ class Variable(Tile):
         super().__init__(value._ssa, value.dtype, value.shape, value._axes)
         self._in_flight = value._in_flight
         self._value = value
+        # A variable keeps its shape, and so the padding that it is made with.
+        self._own_edges = _padding.computed(value._edges)
         self._scope.variables.append(self)
 
     def _read(self) -> Tile:
         _trace.check_visible(self._scope, "this variable", self._made)
         return self._value
 
-    def _rebound(self, name: str) -> Tile:
+    def _rebound(self, name: str, edges: Edges) -> Tile:
         """The value under another name, as a region's argument or result."""
         value = self._value
-        tile = Tile(name, self.dtype, self.shape, self._axes, _padding.computed(value._edges))
+        tile = Tile(name, self.dtype, self.shape, self._axes, edges)
         if value._in_flight:
             tile._in_flight, tile._made = True, value._made
         return tile
@@ -56,15 +69,29 @@ class Variable(Tile):
         else:
             converted = _arithmetic.assignable(value, self.dtype, "the variable")
             new = _shapes.broadcast(converted, self.dtype, self.shape, self._axes)
-        # Padding that belongs to one trip of an inner loop must not outlast that trip.
-        passing = [edge for edge in new._edges if edge.block._scope.depth > self._scope.depth]
-        lasting = [edge for edge in new._edges if edge not in passing]
-        if not self._in_flight:
+        if self._in_flight:
+            # Nothing can mask an MMA in flight, so it keeps the edges that last as long as it does.
+            lasting = [edge for edge in new._edges if edge.cut._scope.depth <= self._scope.depth]
+            self._own_edges = _padding.merged([*self._own_edges, *lasting])
+        else:
+            passing = _padding.computed(e for e in new._edges if self._outlasts(e, new, old))
             new = _shapes.fill_padding(new, passing, old)
+            lasting = [edge for edge in _padding.computed(new._edges) if edge not in passing]
         self._value = _shapes.relabelled(
-            new, self._axes, _padding.computed([*old._edges, *lasting])
+            new, self._axes, _padding.merged([*self._own_edges, *lasting])
         )
         self._value._in_flight, self._value._made = self._in_flight, new._made
+
+    def _outlasts(self, edge: Edge, new: Tile, old: Tile) -> bool:
+        """Whether the variable keeps its old value beyond `edge`, rather than take its padding.
+
+        The padding of one iteration must not outlast that iteration. Nor may an update under a
+        `when` spoil what the variable has gathered so far.
+        """
+        between = _trace.current().scopes[self._scope.depth : edge.cut._depth]
+        if not between or any(scope.kind == "loop" for scope in between):
+            return bool(between)
+        return _is_computed_from(new, old, _trace.current().scopes[self._scope.depth :])
 
     def __iadd__(self, other: Any) -> Variable:
         product = other._read() if isinstance(other, Tile) else None

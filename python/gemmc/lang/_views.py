@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import _arithmetic, _padding, _shapes, _trace
+from . import _arithmetic, _axes, _padding, _shapes, _trace
 from ._arithmetic import formula_of, integer, multiple_of
 from ._blocks import Block, plus, span
 from ._control import require
@@ -92,8 +92,8 @@ class _Access:
         self.shape, self.axes = tuple(shape), tuple(axes)
         for dim, part in enumerate(self.parts):
             if first is not None and isinstance(part, Tile) and part.shape:
-                positions = [first + d for d in _shapes.positions_among(part, gathered_axes)]
-                self.parts[dim] = _shapes.place(part, positions, len(shape))
+                found = _axes.positions_among(part, gathered, gathered_axes, grows=False)
+                self.parts[dim] = _shapes.place(part, [first + d for d in found], len(shape))
 
     def _checked(self, part: Any, dim: int) -> Any:
         name = self.view._name
@@ -133,6 +133,8 @@ class _Access:
         starts = [part.start if isinstance(part, Block) else part for part in self.parts]
         tile = self.view._load(starts, self.along, self.shape)
         tile._axes, tile._edges = self.axes, self._edges()
+        if not tile.shape:
+            tile._loops = _arithmetic.loops_of(*starts)
         return tile
 
     def store(self, value: Any) -> None:
@@ -169,12 +171,16 @@ class ScaledView:
 
     _as_operand = View._as_operand
 
-    def __init__(self, view: View, scales: View, block: list[int | None], offset: list[Any]):
+    def __init__(
+        self, view: View, scales: View, block: list[int | None], offset: list[Any], is_exact: bool
+    ):
         self.shape = view.shape
         self._view = view
         self._scales = scales
         self._block = block
         self._offset = offset
+        # Whether the host checks that there are no more scales than the tensor needs.
+        self._is_exact = is_exact
 
     def __repr__(self) -> str:
         return f"the scaled tensor `{self._view._name}`"
@@ -185,6 +191,14 @@ class ScaledView:
     def __getitem__(self, key: Any) -> ScaledTile:
         access = _Access(self._view, key)
         return ScaledTile(self, access, access.load(), transposed=False)
+
+    def _has_spare_scales(self, dim: int) -> bool:
+        """Whether the scales may go on past those of the tensor's last elements."""
+        if self._is_exact:
+            return False
+        sizes = self._scales.shape[dim], self.shape[dim], self._offset[dim], self._block[dim]
+        have, extent, offset, block = sizes
+        return not all(isinstance(n, int) for n in sizes) or have > cdiv(extent + offset, block)
 
     def _load_scales(self, access: _Access, depth_dim: int | None = None, piece: int = 1) -> Tile:
         """A scale for each element of the access, or for each `piece` along one view dimension."""
@@ -259,9 +273,24 @@ class ScaledTile:
             return math.gcd(part.size, size, origin + offset)
         return math.gcd(part.size, size, multiple_of(origin), multiple_of(offset))
 
-    def _scales(self, piece: int) -> Tile:
-        scales = self._source._load_scales(self._access, self._depth_dim(), piece)
-        return scales.T if self._transposed else scales
+    def _scales(self, piece: int, depth_edges: Edges) -> Tile:
+        """A scale for each `piece` along K, which is zero for a piece that is all padding.
+
+        Such a piece sums to zero, but its scale is unused memory, and may be NaN.
+        """
+        dim = self._depth_dim()
+        scales = self._source._load_scales(self._access, dim, piece)
+        scales = scales.T if self._transposed else scales
+        if self._source._block[dim] is None:
+            return scales
+        loads_zero = not self._source._has_spare_scales(dim)
+        edges = [
+            edge._replace(steps=(edge.steps[0], edge.steps[1] * piece))
+            for edge in depth_edges
+            if not (edge.zero and loads_zero and edge in self._values._edges)
+            and not (edge.cut._is_never_empty and edge.offset == 0 and piece == self.shape[1])
+        ]
+        return _shapes.fill_padding(scales, edges, 0.0)
 
 
 def _per_dimension(values: Any, rank: int, usual: int, what: str) -> list[Any]:
@@ -290,7 +319,7 @@ def scaled(view: View, scales: View, block: Any, *, offset: Any = None) -> Scale
     shifts = [integer(shift, "a scale offset") for shift in shifts]
     for dim, (size, shift) in enumerate(zip(sizes, shifts, strict=True)):
         _require_scales(view, scales, dim, size, shift, exact=offset is None)
-    return ScaledView(view, scales, sizes, shifts)
+    return ScaledView(view, scales, sizes, shifts, is_exact=offset is None)
 
 
 def _require_scales(
