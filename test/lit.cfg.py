@@ -33,6 +33,8 @@ for variable in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "CC", "CFLAGS", "HOME"):
 for tool in ("ptxas", "nvdisasm", "nvcc"):
     if shutil.which(tool, path=path):
         config.available_features.add(tool)
+if Path("/usr/local/cuda/bin/nvdisasm").exists():
+    config.available_features.add("toolkit-nvdisasm")
 
 python = lit_config.params.get("python", sys.executable)
 config.substitutions += [("%root", str(root)), ("%bin", str(tools)), ("%python", python)]

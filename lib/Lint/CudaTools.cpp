@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fcntl.h>
+#include <filesystem>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/stat.h>
@@ -95,12 +96,20 @@ std::optional<std::string> findCudaTool(std::string_view name, std::string &erro
   if (std::string home = getEnvironment("CUDA_HOME"); !home.empty())
     directories.push_back(home + "/bin");
   directories.emplace_back("/usr/local/cuda/bin");
+  // This program is in build/bin of a checkout, or in gemmc/bin of Python's site-packages.
+  std::error_code failure;
+  std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", failure);
+  if (!failure)
+    for (const char *folder : {".venv/bin", "nvidia/cu13/bin", "triton/backends/nvidia/bin"})
+      directories.push_back(program.parent_path().parent_path().parent_path() / folder);
   for (const std::string &directory : directories)
     if (std::string path = directory + "/" + std::string(name);
         !directory.empty() && isProgram(path))
       return path;
   error = "cannot find " + std::string(name) +
-          " on PATH, in $CUDA_HOME/bin or in /usr/local/cuda/bin; install it or set " + variable;
+          " on PATH, in $CUDA_HOME/bin, in /usr/local/cuda/bin or in gemmc's Python environment; "
+          "install it or set " +
+          variable;
   return std::nullopt;
 }
 

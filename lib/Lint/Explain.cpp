@@ -32,7 +32,8 @@ constexpr Explanation kExplanations[] = {
     {"C7507", "setmaxnreg is dropped because its count is too low",
      "An MMA after it needs its accumulator, its A registers and 26 more.", "Raise the count."},
     {"C7508", "setmaxnreg is dropped because the count at launch is unknown",
-     ".maxntid or .reqntid alone does not fix how many registers a thread starts with.",
+     ".maxntid or .reqntid alone does not fix how many registers a thread starts with, unless one "
+     "MMA needs so many that two CTAs cannot share an SM.",
      "Add .minnctapersm or .maxnreg. In CUDA, write __launch_bounds__(threads, 1)."},
     {"C7509", "wgmmas are serialized because of recursion or separate compilation",
      "The kernel reaches a recursive function. With -rdc=true any call does it, even to the helper "
@@ -58,7 +59,8 @@ constexpr Explanation kExplanations[] = {
      "Write them after the wait, or alternate two sets of registers.", true},
     {"C7514", "wgmmas are serialized because an accumulator is read in flight",
      "The accumulator is read between the fence and the last MMA, or behind a wait that leaves its "
-     "group in flight. ptxas also rejects legal code that retires a group from the previous trip "
+     "group in flight, or with its wait missing in a function that has an earlier one. ptxas also "
+     "rejects legal code that retires a group from the previous trip "
      "of a loop with wait_group 1 or higher.",
      "Read before the fence or after a wait that retires the group. Retire a group that crosses a "
      "back edge with wait_group 0.",

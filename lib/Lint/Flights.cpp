@@ -34,7 +34,11 @@ struct Flight {
 class FlightCheck {
 public:
   FlightCheck(const Code &code, const std::vector<bool> &isDivergent, Reporter &reporter)
-      : code(code), isDivergent(isDivergent), reporter(reporter) {}
+      : code(code), isDivergent(isDivergent), reporter(reporter) {
+    auto isWait = [&](uint32_t index) { return code.operations[index].role == Role::Wait; };
+    if (auto found = std::ranges::find_if(code.reachable, isWait); found != code.reachable.end())
+      firstWait = *found;
+  }
 
   Overlaps run() {
     for (uint32_t index : code.mmas) {
@@ -56,6 +60,7 @@ private:
   void followFragment();
   Step visitMma(uint32_t index, const Flight &flight);
   Step followCopy(uint32_t copy, uint32_t reg, const Flight &start);
+  uint32_t findUseThatKeeps(uint32_t copy, uint32_t source) const;
   bool isOperandOfWait(uint32_t copy) const;
   bool readsPendingInput(uint32_t index, uint32_t reg) const;
   void checkMerge(uint32_t wait, const Flight &flight);
@@ -65,12 +70,16 @@ private:
   Fault diagnoseFragmentWrite(uint32_t index, uint32_t reg, const Flight &flight) const;
   Fault diagnoseExit(uint32_t index, const Flight &flight) const;
   Fault diagnoseMissingWait(uint32_t index, std::string message, std::string fix) const;
+  Fault diagnoseUnwaitedRead(uint32_t index, const std::string &message,
+                             const std::string &fix) const;
   Step report(Fault fault, const Flight &flight);
 
   const Code &code;
   const std::vector<bool> &isDivergent;
   Reporter &reporter;
   uint32_t mma = kNone;
+  /// In the order in which ptxas lays the blocks out.
+  uint32_t firstWait = kNone;
   Overlaps overlaps;
   /// MMAs that add to an accumulator which an earlier group still has in flight.
   std::set<uint32_t> continuingGroups;
@@ -141,6 +150,23 @@ Fault FlightCheck::diagnoseMissingWait(uint32_t index, std::string message, std:
   return {Severity::Warning, "C7517", index, message + "; ptxas injects a full wait at best", fix};
 }
 
+/// ptxas repairs a read that no wait precedes by injecting one, but only ahead of the function's
+/// first wait, or in a later block from which no wait can be reached. Elsewhere it takes the author
+/// to have placed the waits, and gives up on the pipeline.
+Fault FlightCheck::diagnoseUnwaitedRead(uint32_t index, const std::string &message,
+                                        const std::string &fix) const {
+  auto place = [&](uint32_t at) { return std::pair(code.getOrder(at), at); };
+  auto isWait = [&](uint32_t next) { return code.operations[next].role == Role::Wait; };
+  if (firstWait == kNone || place(index) < place(firstWait) ||
+      (code.graph.blockOf[index] != code.graph.blockOf[mma] &&
+       !code.reaches(Direction::Forward, index, isWait, isWait)))
+    return diagnoseMissingWait(index, message, fix);
+  const Tuple &accumulator = code.tuples[code.operations[mma].accumulator];
+  bool isUpdate = accumulator.findAny(code.operations[index].writes) != kNone;
+  return {Severity::Error, isUpdate ? "C7515" : "C7514", index,
+          message + "; ptxas serializes every wgmma", fix};
+}
+
 Fault FlightCheck::diagnoseRead(uint32_t index, uint32_t reg, const Flight &flight) const {
   std::string name = code.nameOf(reg);
   if (flight.isRetiredUnseen)
@@ -168,14 +194,14 @@ Fault FlightCheck::diagnoseRead(uint32_t index, uint32_t reg, const Flight &flig
     return {Severity::Error, "C7514", index, message + "; ptxas serializes every wgmma", fix};
   }
   if (flight.commits > 0)
-    return diagnoseMissingWait(index, message, "add `wgmma.wait_group` before this line");
+    return diagnoseUnwaitedRead(index, message, "add `wgmma.wait_group` before this line");
   bool isUpdate = code.operations[index].writesRegister(reg);
   if (!isUpdate && isReusedBefore(Role::Commit, index, reg))
     return {Severity::Error, "C7514", index,
             name + " is read between two MMAs of one stage; ptxas serializes every wgmma",
             "read it before the fence or after the wait"};
-  return diagnoseMissingWait(index, message,
-                             "add `wgmma.commit_group` and `wgmma.wait_group` before this line");
+  return diagnoseUnwaitedRead(index, message,
+                              "add `wgmma.commit_group` and `wgmma.wait_group` before this line");
 }
 
 Fault FlightCheck::diagnoseWrite(uint32_t index, uint32_t reg, const Flight &flight) const {
@@ -229,13 +255,14 @@ Fault FlightCheck::diagnoseExit(uint32_t index, const Flight &flight) const {
           {{index, "the function ends here"}}};
 }
 
-/// ptxas removes a copy that nothing uses before the wait. Any other use counts against the copy.
+/// ptxas removes a copy if every use of it follows the wait and can read the accumulator instead.
+/// Any other use counts against the copy.
 Step FlightCheck::followCopy(uint32_t copy, uint32_t reg, const Flight &start) {
   std::vector<uint32_t> copies = code.operations[copy].writes;
   std::string message = code.nameOf(reg) + " is copied while its MMA is still running";
   std::string fix = "copy it after the wait, or keep the accumulator in one set of registers";
   auto diagnoseCopy = [&](const Flight &flight) {
-    return flight.wait == kNone ? diagnoseMissingWait(copy, message, fix)
+    return flight.wait == kNone ? diagnoseUnwaitedRead(copy, message, fix)
                                 : Fault{Severity::Error, "C7514", copy,
                                         message + "; ptxas serializes every wgmma", fix};
   };
@@ -259,29 +286,54 @@ Step FlightCheck::followCopy(uint32_t copy, uint32_t reg, const Flight &start) {
                     index, flight);
     if (operation.role == Role::Mma && std::ranges::any_of(operation.writes, holdsCopy))
       return accuse(diagnoseCopy(flight), index, flight);
-    if (operation.role == Role::Mma && operation.writesRegister(reg))
-      return outcome = report(diagnoseCopy(flight), flight);
     if (isRead && !code.isMove(index))
       return accuse(diagnoseRead(index, reg, flight), index, flight);
     if (isRead && !holdsCopy(operation.writes[0]))
       copies.push_back(operation.writes[0]);
     return Step::Continue;
   };
-  // Where the copy merges with another value, the move itself has to stay.
-  auto merges = [&](uint32_t from, uint32_t to, Flight &flight) {
-    cross(from, to, flight);
-    if (outcome == Step::Stop || code.graph.blocks[to].predecessors.size() < 2 ||
-        code.definitions[copies.back()].size() < 2 ||
-        code.dominators.dominates(code.graph.blockOf[copy], to))
-      return outcome;
-    return outcome = report(diagnoseCopy(flight), flight);
-  };
-  code.search(Direction::Forward, copy, start, visit, merges);
+  code.search(Direction::Forward, copy, start, visit,
+              [&](uint32_t from, uint32_t to, Flight &flight) {
+                cross(from, to, flight);
+                return outcome;
+              });
   if (outcome == Step::Stop || isOperandOfWait(copy))
     return outcome;
+  if (uint32_t use = findUseThatKeeps(copy, reg); use != kNone)
+    return accuse(diagnoseCopy(start), use, start);
   return report({Severity::Warning, "undefined", copy,
                  message + "; it works only because ptxas removes the copy", fix},
                 start);
+}
+
+/// A use of the copy that cannot read `source` instead, or kNone. Either the source has changed by
+/// then, or the use also sees a value from elsewhere, as where a remainder loop may be skipped.
+uint32_t FlightCheck::findUseThatKeeps(uint32_t copy, uint32_t source) const {
+  struct Path {
+    bool hasSourceChanged = false;
+    uint32_t getKey() const { return hasSourceChanged; }
+  };
+  uint32_t target = code.operations[copy].writes[0], use = kNone;
+  auto overwrites = [&](uint32_t index) {
+    return code.operations[index].writesRegister(target) && !code.at(index).isGuarded();
+  };
+  auto writesOtherValue = [&](uint32_t index) {
+    const Operation &operation = code.operations[index];
+    return operation.writesRegister(target) &&
+           !(code.isMove(index) && operation.readsRegister(source));
+  };
+  bool mayMerge = std::ranges::any_of(code.definitions[target], writesOtherValue);
+  code.search(Direction::Forward, copy, Path(), [&](uint32_t index, Path &path) {
+    const Operation &operation = code.operations[index];
+    if (use == kNone && operation.isLive && operation.readsRegister(target) &&
+        (path.hasSourceChanged ||
+         (mayMerge && code.reaches(Direction::Backward, index, writesOtherValue, overwrites))))
+      use = index;
+    path.hasSourceChanged |= operation.writesRegister(source) &&
+                             !(code.isMove(index) && operation.readsRegister(target));
+    return use != kNone || overwrites(index) ? Step::Stop : Step::Continue;
+  });
+  return use;
 }
 
 /// Triton ties accumulators to the inline assembly of a wait, and LLVM copies each one that is

@@ -18,7 +18,8 @@ struct Limit {
 };
 
 /// Each of an SM's four partitions has 512 registers for a lane, handed to its warps in eights.
-Limit getLaunchLimit(const ptx::Function &function) {
+/// `leastCtas` is the number of CTAs on an SM for a kernel that has no `.minnctapersm`.
+Limit getLaunchLimit(const ptx::Function &function, int64_t leastCtas = 1) {
   Limit limit;
   auto lower = [&](int64_t registers, uint32_t line) {
     if (registers < limit.registers)
@@ -37,17 +38,12 @@ Limit getLaunchLimit(const ptx::Function &function) {
     if (!directive)
       continue;
     auto [x, y, z] = getCount(name);
-    int64_t warps = (clamp(x) * clamp(y) * clamp(z) + 31) / 32 * clamp(getCount("minnctapersm")[0]);
+    int64_t ctas = std::max(leastCtas, clamp(getCount("minnctapersm")[0]));
+    int64_t warps = (clamp(x) * clamp(y) * clamp(z) + 31) / 32 * ctas;
     if (warps <= 64)
       lower(512 / ((warps + 3) / 4) / 8 * 8, directive->line);
   }
   return limit;
-}
-
-bool knowsLaunchRegisters(const ptx::Function &function) {
-  bool hasThreads = function.findDirective("maxntid") || function.findDirective("reqntid");
-  return function.findDirective("maxnreg") ||
-         (hasThreads && function.findDirective("minnctapersm"));
 }
 
 /// Two accumulators may share registers only if one is the start of the other.
@@ -93,6 +89,21 @@ int64_t countOwnRegisters(const Code &code, uint32_t mma) {
   return static_cast<int64_t>(operation.writes.size() + fragment);
 }
 
+/// ptxas keeps setmaxnreg only if it knows how many registers a thread starts with. A block size
+/// alone tells it that if one MMA is so wide that no second CTA could share the SM.
+bool knowsLaunchRegisters(const Code &code) {
+  const ptx::Function &function = code.function;
+  if (function.findDirective("maxnreg"))
+    return true;
+  if (!function.findDirective("maxntid") && !function.findDirective("reqntid"))
+    return false;
+  int64_t shared = getLaunchLimit(function, /*leastCtas=*/2).registers;
+  return function.findDirective("minnctapersm") ||
+         std::ranges::any_of(code.mmas, [&](uint32_t mma) {
+           return countOwnRegisters(code, mma) + kReservedRegisters > shared;
+         });
+}
+
 int64_t countRegistersInFlight(const Code &code, const Overlaps &overlaps, uint32_t mma) {
   auto found = overlaps.find(mma);
   if (found == overlaps.end())
@@ -111,11 +122,12 @@ int64_t countRegistersInFlight(const Code &code, const Overlaps &overlaps, uint3
 /// The lowest count that a setmaxnreg leaves in force at each MMA that it reaches.
 std::map<uint32_t, Limit> findLocalLimits(const Code &code, Reporter &reporter) {
   std::map<uint32_t, Limit> limits;
+  bool isDropped = code.function.isEntry && !knowsLaunchRegisters(code);
   for (uint32_t start : code.reachable) {
     const ptx::Instruction &instruction = code.at(start);
     if (instruction.opcode != "setmaxnreg" || instruction.operands.empty())
       continue;
-    if (code.function.isEntry && !knowsLaunchRegisters(code.function)) {
+    if (isDropped) {
       reporter.report({Severity::Error, "C7508", start,
                        "ptxas drops `setmaxnreg`, as it cannot tell how many registers the kernel "
                        "starts with",

@@ -10,7 +10,8 @@
 namespace gemmc::lint {
 
 /// The path of a tool such as "ptxas". GEMMC_PTXAS (the name in capitals) decides if it is set;
-/// otherwise this searches PATH, $CUDA_HOME/bin and /usr/local/cuda/bin, in that order.
+/// otherwise this searches PATH, $CUDA_HOME/bin, /usr/local/cuda/bin and the Python environment
+/// that this program belongs to, in that order.
 std::optional<std::string> findCudaTool(std::string_view name, std::string &error);
 
 struct ToolResult {
