@@ -50,10 +50,12 @@ def draw(tokens, top, experts, h, f, *, seed=0, lowest_id=-1):
     }
 
 
-def requantised(values):
+def requantised(values, power_of_two=False):
     values = values.astype(np.float32)
     top = np.maximum.reduceat(abs(values), range(0, values.shape[1], 128), axis=1)
     scales = np.maximum(top / 448, np.float32(2**-126)).repeat(128, 1)[:, : values.shape[1]]
+    if power_of_two:
+        scales = np.exp2(np.ceil(np.log2(scales)))
     return (values * (1 / scales)).astype(E4M3).astype(np.float32) * scales
 
 
@@ -81,6 +83,7 @@ def shard(layer, start, width):
 
 def reference(x, topk_ids, topk_weights, w13, w13_scale, w2, w2_scale, **options):
     ids, limit, offset = topk_ids, options.get("limit", np.inf), options.get("scale_offset")
+    rounds = options.get("power_of_two", False)
     if "expert_map" in options:
         known = (ids >= 0) & (ids < len(options["expert_map"]))
         ids = np.where(known, options["expert_map"][ids * known], -1)
@@ -91,11 +94,12 @@ def reference(x, topk_ids, topk_weights, w13, w13_scale, w2, w2_scale, **options
             for name in ("w13_bias", "w2_bias")
         )
         tokens, choices = np.nonzero(ids == expert)
-        both = requantised(x[tokens]) @ gate_and_up(w13[expert], w13_scale[expert], offset).T
+        rows = requantised(x[tokens], rounds)
+        both = rows @ gate_and_up(w13[expert], w13_scale[expert], offset).T
         gate, up = np.split(both + first, 2, axis=1)
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
         gated = gate * (1 + np.tanh(options.get("alpha", 1) * gate / 2)) / 2
-        hidden = requantised(gated * (up + options.get("beta", 0)))
+        hidden = requantised(gated * (up + options.get("beta", 0)), rounds)
         down = hidden @ dequantised(w2[expert], w2_scale[expert], (128, 128), (0, offset or 0)).T
         result = (down.astype(np.float32) + second).astype(BF16).astype(np.float32)
         terms[tokens, choices] = result * topk_weights[tokens, choices, None].astype(np.float32)
@@ -129,6 +133,15 @@ def test_a_shard_that_cuts_the_blocks(device, tokens, start, width):
     halves = np.split(gate_and_up(whole["w13"][0], whole["w13_scale"][0], None), 2)
     own = np.vstack([half[start : start + width] for half in halves])
     assert_exact(gate_and_up(layer["w13"][0], layer["w13_scale"][0], offset), own)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 133])
+def test_scales_that_are_powers_of_two(device, tokens):
+    layer = draw(tokens, 4, 6, 256, 128, lowest_id=0)
+    # Under a scale of 3 / 448, a 1 or a 2 would round.
+    layer["x"] = small_integers(np.random.default_rng(0), (tokens, 256), BF16)
+    layer["x"][:, ::128] = 3
+    assert (check(device, layer, power_of_two=True) != reference(**layer, alpha=0)).any()
 
 
 def test_one_token_splits_its_long_sums(device):

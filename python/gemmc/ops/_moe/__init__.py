@@ -20,6 +20,7 @@ from .._grouped import most_tiles
 from .._grouped.grouped import fp8, real, scale
 from .._grouped.tiling import integer
 from .._op import Launcher, Op, check, checked_sms
+from .._options import switch
 from . import routing
 from ._moe_tilings import Plan, Product, for_experts
 from .pairs import down_of_pairs, swiglu_of_pairs
@@ -73,9 +74,15 @@ class Layer(NamedTuple):
 class _Options(NamedTuple):
     activation: tuple[float, float, float | None]
     scale_offset: int | None
+    power_of_two: bool
 
     def for_first(self, product: Product) -> dict[str, Any]:
-        return {**self._for(product), "ACTIVATION": self.activation, "OFFSET": self.scale_offset}
+        return {
+            **self._for(product),
+            "ACTIVATION": self.activation,
+            "OFFSET": self.scale_offset,
+            "POWER_OF_TWO": self.power_of_two,
+        }
 
     def for_second(self, product: Product) -> dict[str, Any]:
         return {**self._for(product), "BN": product.width, "OFFSET": self.scale_offset or 0}
@@ -100,6 +107,7 @@ def moe(
     alpha: float = 1.0,
     beta: float = 0.0,
     limit: float | None = None,
+    power_of_two: bool = False,
     out: Any = None,
     num_sms: int | None = None,
 ) -> Any:
@@ -122,6 +130,7 @@ def moe(
         w13_bias: `[E, 2 F]`.
         w2_bias: `[E, H]`.
         limit: Caps `gate`, and the magnitude of `up`.
+        power_of_two: Rounds the scales of the tokens and of the hidden values up to powers of two.
         out: `[T, H]`, which may be `x`. It is allocated, with the dtype of `x`, if left out.
         num_sms: The most SMs to use.
     """
@@ -129,7 +138,9 @@ def moe(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
-    options, tilings = OP.plan(call, layer, (scale_offset, alpha, beta, limit, num_sms))
+    options, tilings = OP.plan(
+        call, layer, (scale_offset, alpha, beta, limit, power_of_two, num_sms)
+    )
     if call.has_dlpack:
         layer = Layer(*map(view_of, layer))
     if out is None:
@@ -150,6 +161,7 @@ def _plan(
     alpha: Any,
     beta: Any,
     limit: Any,
+    power_of_two: Any,
     num_sms: Any,
 ) -> tuple[_Options, FirstThatRuns[Plan]]:
     device, num_sms = check(_layer, call), checked_sms(num_sms)
@@ -164,7 +176,8 @@ def _plan(
     if tokens * top >= 2**30:
         raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
     activation = float(alpha), float(beta), None if limit is None else float(limit)
-    options = _Options(activation, None if scale_offset is None else int(scale_offset))
+    offset = None if scale_offset is None else int(scale_offset)
+    options = _Options(activation, offset, switch(power_of_two, "power_of_two"))
 
     everywhere = None if layer.expert_map.kind == "none" else layer.expert_map.shape[0]
     sms = min(device.sms, num_sms or device.sms)
@@ -227,7 +240,14 @@ def _launch_by_pairs(
 ) -> None:
     ids = layer.topk_ids
     hidden = _quantised_tiles(layer.x, math.prod(ids.shape), plan.height, layer.w2.shape[2])
-    launch(routing.quantise_tokens, layer.x, *tokens, TILE=(1, 1024), schedule=_QUANTISING)
+    launch(
+        routing.quantise_tokens,
+        layer.x,
+        *tokens,
+        TILE=(1, 1024),
+        POWER_OF_TWO=options.power_of_two,
+        schedule=_QUANTISING,
+    )
     launch(
         swiglu_of_pairs,
         *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
@@ -245,7 +265,7 @@ def _launch_by_experts(
 ) -> None:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
     first, second = plan.first, plan.second
-    places, tiles, rows = _route(launch, layer, tokens, plan)
+    places, tiles, rows = _route(launch, layer, tokens, plan, options)
     hidden = _quantised_tiles(layer.x, tiles.shape[0] - 1, plan.height, f)
     results = _rows(layer.x, pairs, h, "bf16")
     launch(
@@ -268,7 +288,9 @@ def _launch_by_experts(
     )
 
 
-def _route(launch: Launcher, layer: Layer, tokens: Any, plan: Plan) -> tuple[Any, Any, Any]:
+def _route(
+    launch: Launcher, layer: Layer, tokens: Any, plan: Plan, options: _Options
+) -> tuple[Any, Any, Any]:
     """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
     x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
     pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
@@ -281,6 +303,7 @@ def _route(launch: Launcher, layer: Layer, tokens: Any, plan: Plan) -> tuple[Any
             BM=height,
             PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
             TILE=(2, 1024),
+            POWER_OF_TWO=options.power_of_two,
             E=experts,
         )
         return places, tiles, (*tokens, sources)
@@ -291,6 +314,7 @@ def _route(launch: Launcher, layer: Layer, tokens: Any, plan: Plan) -> tuple[Any
         *(x, *tokens, ids, layer.expert_map, below, ranks),
         CHUNK=_CHUNK,
         TILE=(4, 1024),
+        POWER_OF_TWO=options.power_of_two,
         schedule=_COUNTING,
         E=experts,
     )

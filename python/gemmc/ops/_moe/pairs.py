@@ -34,6 +34,7 @@ def swiglu_of_pairs(
     out_scale: g.f32[P, ROWS, g.cdiv(F, 128)],
     *,
     ACTIVATION: tuple[float, float, float | None],
+    POWER_OF_TWO: bool = False,
     OFFSET: int | None = None,
     BK: int = 128,
 ) -> None:
@@ -50,7 +51,9 @@ def swiglu_of_pairs(
             gate, up = gate + bias[expert, f], up + bias[expert, f + F]
         hidden = g.where(own[:, None], activated(gate, up, *ACTIVATION), 0.0)
         pair = token * TOP + choice
-        out[pair, :, f], out_scale[pair, :, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+        out[pair, :, f], out_scale[pair, :, f // 128] = quantized(
+            hidden, g.e4m3, 1, 128, POWER_OF_TWO
+        )
 
 
 @g.kernel

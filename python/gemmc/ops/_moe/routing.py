@@ -74,18 +74,25 @@ def _parts(tile: tuple[int, int]) -> Any:
     return g.cdiv(T, tile[0]) * g.cdiv(H, tile[1])
 
 
-def _quantise(x: g.View, values: Any, scales: Any, part: Any, tile: tuple[int, int]) -> None:
+def _quantise(
+    x: g.View, values: Any, scales: Any, part: Any, tile: tuple[int, int], power_of_two: bool
+) -> None:
     across = g.cdiv(H, tile[1])
     t, h = g.span(part // across * tile[0], tile[0]), g.span(part % across * tile[1], tile[1])
-    values[t, h], scales[t, h // 128] = quantized(x[t, h], g.e4m3, 1, 128)
+    values[t, h], scales[t, h // 128] = quantized(x[t, h], g.e4m3, 1, 128, power_of_two)
 
 
 @g.kernel
 def quantise_tokens(
-    x: real[T, H], values: Values, scales: Scales, *, TILE: tuple[int, int]
+    x: real[T, H],
+    values: Values,
+    scales: Scales,
+    *,
+    TILE: tuple[int, int],
+    POWER_OF_TWO: bool = False,
 ) -> None:
     for part in g.work(_parts(TILE)):
-        _quantise(x, values, scales, part, TILE)
+        _quantise(x, values, scales, part, TILE, POWER_OF_TWO)
 
 
 @g.kernel
@@ -103,6 +110,7 @@ def route_few(
     BM: int,
     PAIRS: int,
     TILE: tuple[int, int],
+    POWER_OF_TWO: bool = False,
 ) -> None:
     """All the routing of up to PAIRS pairs, by comparing each with each. Other items quantise."""
     for item in g.work(1 + _parts(TILE)):
@@ -123,7 +131,7 @@ def route_few(
             _list_tiles(tiles, starts, expert, (place - start) // BM, number, start, stop, BM)
             tiles[0, 0] = starts.sum()
         with g.when(item > 0):
-            _quantise(x, values, scales, item - 1, TILE)
+            _quantise(x, values, scales, item - 1, TILE, POWER_OF_TWO)
 
 
 @g.kernel
@@ -139,6 +147,7 @@ def count_pairs(
     E: int,
     CHUNK: int,
     TILE: tuple[int, int],
+    POWER_OF_TWO: bool = False,
 ) -> None:
     """In each chunk: how many pairs come before each expert, and each pair's rank in its own.
 
@@ -161,7 +170,7 @@ def count_pairs(
                 )
                 ranks[own // TOP, own % TOP] = (same & (pair[None, :] < own[:, None])).sum(axis=1)
         with g.when(item >= C * shares):
-            _quantise(x, values, scales, item - C * shares, TILE)
+            _quantise(x, values, scales, item - C * shares, TILE, POWER_OF_TWO)
 
 
 @g.kernel

@@ -49,6 +49,7 @@ def swiglu(
     out_scale: g.f32[Q, BM, g.cdiv(F, 128)],
     *,
     ACTIVATION: tuple[float, float, float | None] = (1.0, 0.0, None),
+    POWER_OF_TWO: bool = False,
     OFFSET: int | None = None,
     BK: int = 128,
     PEERS: int = 1,
@@ -64,7 +65,9 @@ def swiglu(
         if bias is not None:
             gate, up = gate + bias[expert, f], up + bias[expert, f + F]
         hidden = g.where(m.indices < m.stop, activated(gate, up, *ACTIVATION), 0.0)
-        out[tile, :, f], out_scale[tile, :, f // 128] = quantized(hidden, g.e4m3, 1, 128)
+        out[tile, :, f], out_scale[tile, :, f // 128] = quantized(
+            hidden, g.e4m3, 1, 128, POWER_OF_TWO
+        )
 
 
 @g.kernel
