@@ -93,7 +93,7 @@ gemmc_status gemmc_kernel_load(gemmc_kernel *kernel, int32_t device) {
     if (device == GEMMC_HOST)
       required(kernel, "kernel").emulated.load();
     else
-      required(kernel, "kernel").onGpu.load(CudaDevice::get(device));
+      required(kernel, "kernel").onGpu.load(CudaDevice::Scope(CudaDevice::get(device), nullptr));
   });
 }
 

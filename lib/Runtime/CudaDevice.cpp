@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace gemmc::runtime {
 namespace {
@@ -47,6 +48,11 @@ CudaDevice::CudaDevice(const cuda::Driver &driver, int32_t ordinal)
          "; gemmc needs a Hopper GPU of compute capability 9.0 (H100, H200, H800 or H20)");
   info.sm_count = attribute(cuda::deviceSmCount);
   info.shared_memory = attribute(cuda::deviceSharedMemory);
+  rates.clockKilohertz = attribute(cuda::deviceClock);
+  // Memory moves data on both edges of its clock.
+  int64_t transfersPerSecond = int64_t{2000} * attribute(cuda::deviceMemoryClock);
+  rates.memoryBytesPerSecond = transfersPerSecond * (attribute(cuda::deviceMemoryBusBits) / 8);
+  rates.l2Bytes = attribute(cuda::deviceL2Bytes);
 }
 
 std::string CudaDevice::label() const { return concat("cuda:", ordinal, " (", info.name, ")"); }
@@ -55,7 +61,7 @@ void CudaDevice::failWith(cuda::Result result, const std::string &action) const 
   fail(GEMMC_ERROR_DEVICE, "cannot ", action, " on ", label(), ": ", driver.explain(result));
 }
 
-cuda::Handle CudaDevice::context() {
+cuda::Handle CudaDevice::primary() {
   return getOrCreate(primaryContext, creating, [&] {
     RelaxedCapture relaxed(*this);
     cuda::Handle retained = nullptr;
@@ -79,19 +85,55 @@ cuda::Handle CudaDevice::memoryPool() {
   });
 }
 
-CudaDevice::Scope::Scope(CudaDevice &device) : driver(device.driver) {
-  cuda::Handle wanted = device.context(), current = nullptr;
-  device.check(driver.cuCtxGetCurrent(&current), "read the current context");
-  if (current == wanted)
+CudaDevice::Scope::Scope(CudaDevice &device) : device(device) {
+  device.check(device.driver.cuCtxGetCurrent(&callers), "read the current context");
+  enter(device.primary());
+}
+
+CudaDevice::Scope::Scope(CudaDevice &device, cuda::Handle stream) : device(device) {
+  const cuda::Driver &driver = device.driver;
+  cuda::Handle primary = device.primary();
+  device.check(driver.cuCtxGetCurrent(&callers), "read the current context");
+  cuda::Handle owner = callers;
+  if (!cuda::isDefaultStream(stream))
+    device.check(driver.cuStreamGetCtx(stream, &owner), "find the stream's context");
+  if (owner && owner != primary) {
+    enter(owner);
+    // Only the current context can be asked for its device.
+    if (int found = 0; driver.cuCtxGetDevice(&found) == cuda::success && found == device.handle)
+      return;
+    leave();
+  }
+  enter(primary);
+}
+
+void CudaDevice::Scope::enter(cuda::Handle wanted) {
+  context = wanted;
+  if (wanted == callers)
     return;
-  device.check(driver.cuCtxPushCurrent(wanted), "enter the context");
+  device.check(device.driver.cuCtxPushCurrent(wanted), "enter the context");
   pushed = true;
 }
 
-CudaDevice::Scope::~Scope() {
+void CudaDevice::Scope::leave() {
   cuda::Handle popped = nullptr;
-  if (pushed)
-    driver.cuCtxPopCurrent(&popped);
+  if (std::exchange(pushed, false))
+    device.driver.cuCtxPopCurrent(&popped);
+}
+
+uint64_t CudaDevice::Scope::contextId() const {
+  unsigned long long id = 0;
+  device.check(device.driver.cuCtxGetId(context, &id), "identify the context");
+  return id;
+}
+
+int32_t CudaDevice::Scope::smCount() const {
+  if (isPrimary() || !device.driver.cuCtxGetDevResource)
+    return device.info.sm_count;
+  cuda::SmResource resource{};
+  device.check(device.driver.cuCtxGetDevResource(context, &resource, cuda::resourceSms),
+               "count the context's SMs");
+  return static_cast<int32_t>(resource.smCount);
 }
 
 CudaDevice::RelaxedCapture::RelaxedCapture(CudaDevice &device) : driver(device.driver) {

@@ -29,6 +29,10 @@ Driver open() {
 #define GEMMC_RESOLVE(name, symbol, ...) resolve(library, #symbol, driver.name);
   GEMMC_CUDA_FUNCTIONS(GEMMC_RESOLVE)
 #undef GEMMC_RESOLVE
+#define GEMMC_FIND(name, symbol, ...)                                                              \
+  driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, #symbol));
+  GEMMC_CUDA_GREEN_FUNCTIONS(GEMMC_FIND)
+#undef GEMMC_FIND
   if (Result result = driver.cuInit(0))
     fail(GEMMC_ERROR_DEVICE, "the NVIDIA driver cannot start: ", driver.explain(result), "; ",
          requirement);

@@ -51,9 +51,9 @@ int promotionMode(uint32_t bytes) {
 /// and a captured graph owns its own.
 class StreamQueue final : public Queue {
 public:
+  /// The stream's context must be current for as long as the queue lives.
   StreamQueue(const Plan &plan, CudaDevice &device, const CudaModule &module, cuda::Handle stream)
-      : plan(plan), device(device), driver(device.driver), module(module), stream(stream),
-        scope(device) {}
+      : plan(plan), device(device), driver(device.driver), module(module), stream(stream) {}
 
   ~StreamQueue() override {
     if (allocations.empty())
@@ -63,7 +63,7 @@ public:
       driver.cuMemFreeAsync(address, stream);
   }
 
-  int64_t smCount() const override { return device.info.sm_count; }
+  int64_t smCount() const override { return module.smCount; }
 
   int64_t clusterCapacity(size_t launch) const override {
     return module.entry(launch).clusterCapacity;
@@ -117,7 +117,6 @@ private:
   const cuda::Driver &driver;
   const CudaModule &module;
   cuda::Handle stream;
-  CudaDevice::Scope scope;
   std::vector<uint64_t> allocations;
 };
 
@@ -126,16 +125,23 @@ private:
 CudaKernel::~CudaKernel() {
   for (std::atomic<CudaModule *> &module : modules)
     delete module.load();
+  for (auto &[id, module] : others)
+    delete module.load();
 }
 
-const CudaModule &CudaKernel::load(CudaDevice &device) {
-  return *getOrCreate(modules[device.ordinal], loading,
-                      [&] { return new CudaModule(device, plan, ptx, cubin); });
+const CudaModule &CudaKernel::load(const CudaDevice::Scope &scope) {
+  std::atomic<CudaModule *> *slot = &modules[scope.device.ordinal];
+  if (!scope.isPrimary()) {
+    std::lock_guard lock(loading);
+    slot = &others[scope.contextId()];
+  }
+  return *getOrCreate(*slot, loading, [&] { return new CudaModule(scope, plan, ptx, cubin); });
 }
 
 void CudaKernel::run(CudaDevice &device, std::span<const gemmc_argument> arguments,
                      const gemmc_launch_options &options) {
-  StreamQueue queue(plan, device, load(device), options.stream);
+  CudaDevice::Scope scope(device, options.stream);
+  StreamQueue queue(plan, device, load(scope), options.stream);
   runPlan(plan, arguments, options.sm_limit, queue);
 }
 

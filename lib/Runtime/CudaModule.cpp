@@ -27,10 +27,9 @@ void *asOption(uintptr_t value) { return reinterpret_cast<void *>(value); }
 
 } // namespace
 
-CudaModule::CudaModule(CudaDevice &device, const Plan &plan, const std::string &ptx,
+CudaModule::CudaModule(const CudaDevice::Scope &scope, const Plan &plan, const std::string &ptx,
                        const std::string &cubin)
-    : device(device) {
-  CudaDevice::Scope scope(device);
+    : smCount(scope.smCount()), device(scope.device), isInPrimaryContext(scope.isPrimary()) {
   CudaDevice::RelaxedCapture relaxed(device);
   try {
     if (!cubin.empty()) {
@@ -56,6 +55,9 @@ CudaModule::CudaModule(CudaDevice &device, const Plan &plan, const std::string &
 }
 
 CudaModule::~CudaModule() {
+  // Any other context is the caller's, who may have destroyed it, and the module with it.
+  if (!isInPrimaryContext)
+    return;
   try {
     const cuda::Driver &driver = cuda::Driver::get();
     CudaDevice::Scope scope(device);
@@ -124,10 +126,10 @@ CudaModule::Entry CudaModule::prepare(const Plan &plan, const LaunchSpec &spec) 
                      &entry.clusterCapacity, entry.function, static_cast<int>(spec.threads),
                      spec.sharedMemory),
                  "count resident CTAs");
-    entry.clusterCapacity *= device.info.sm_count;
+    entry.clusterCapacity *= smCount;
   } else {
     cuda::LaunchAttribute cluster{cuda::launchCluster, {spec.cluster, 1, 1}};
-    cuda::LaunchConfig config{{spec.cluster * device.info.sm_count, 1, 1},
+    cuda::LaunchConfig config{{spec.cluster * smCount, 1, 1},
                               {spec.threads, 1, 1},
                               spec.sharedMemory,
                               nullptr,

@@ -39,8 +39,11 @@ def allocate(device: int, size: int, stream: int, stream_owner: object, /) -> Sc
 def bind(*arguments: object) -> Call: ...
 def create_kernel(plan: str, ptx: str, cubin: bytes | None, /) -> Kernel: ...
 def device_count() -> int: ...
-def query_device(index: int, /) -> tuple[str, int, int]:
-    """The name, SM count and shared memory of a Hopper GPU. Raises DeviceError for any other."""
+def query_device(index: int, /) -> tuple[str, int, int, int, int, int]:
+    """Describes a Hopper GPU, and raises DeviceError for any other.
+
+    Gives its name, SMs, shared memory, clock in kHz, memory's bytes a second, and bytes of L2.
+    """
 
 def install(
     argument: type[Argument],

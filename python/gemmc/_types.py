@@ -33,6 +33,15 @@ class Argument(NamedTuple):
     """A GPU's index, or HOST."""
 
 
+class Rates(NamedTuple):
+    """A GPU's peak rates, from its driver. A MIG instance reports its own part of the card."""
+
+    clock_mhz: int
+    memory_gbps: int
+    """In 10^9 bytes a second."""
+    l2_bytes: int
+
+
 class Device(NamedTuple):
     """What to compile for."""
 
@@ -45,6 +54,8 @@ class Device(NamedTuple):
     """The value of gemm-opt's --target."""
     measurements: bytes | None = None
     """The contents of its --target-file."""
+    rates: Rates | None = None
+    """None unless this describes a GPU that is present."""
 
     @property
     def emulated(self) -> bool:

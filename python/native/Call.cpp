@@ -164,6 +164,38 @@ Call::Call(std::span<PyObject *const> objects) : streamGetter(hooks.currentStrea
   values.reserve(objects.size());
   arguments.reserve(objects.size());
   extents.reserve(objects.size() * usualExtents);
+  readAll(objects);
+  if (managedDevice != GEMMC_HOST)
+    moveManagedMemory(objects);
+  // `extents` has stopped moving.
+  gemmc_argument *argument = arguments.data();
+  for (const Value &value : values) {
+    if (value.kind == Kind::None)
+      continue;
+    argument->sizes = extents.data() + value.firstExtent;
+    argument->strides = argument->sizes + argument->rank;
+    ++argument;
+  }
+  makeKey();
+}
+
+/// Managed memory belongs to no one GPU. It was exported for the current one, and is exported again
+/// if other tensors put the call on another, as its framework must be told the right stream.
+void Call::moveManagedMemory(std::span<PyObject *const> objects) {
+  auto other = std::ranges::find_if(arguments, [&](const gemmc_argument &argument) {
+    return argument.kind == GEMMC_TENSOR && argument.dtype && argument.device != GEMMC_HOST &&
+           argument.device != managedDevice;
+  });
+  if (other == arguments.end())
+    return;
+  managedDevice = other->device;
+  values.clear();
+  arguments.clear();
+  extents.clear();
+  readAll(objects);
+}
+
+void Call::readAll(std::span<PyObject *const> objects) {
   for (PyObject *object : objects) {
     Value &value = values.emplace_back(Value{Kind::None, nullptr, extents.size()});
     if (object == Py_None)
@@ -177,16 +209,6 @@ Call::Call(std::span<PyObject *const> objects) : streamGetter(hooks.currentStrea
       argument = {};
     }
   }
-  // `extents` has stopped moving.
-  gemmc_argument *argument = arguments.data();
-  for (const Value &value : values) {
-    if (value.kind == Kind::None)
-      continue;
-    argument->sizes = extents.data() + value.firstExtent;
-    argument->strides = argument->sizes + argument->rank;
-    ++argument;
-  }
-  makeKey();
 }
 
 void Call::read(PyObject *object, Value &value, gemmc_argument &argument) {
@@ -205,10 +227,14 @@ void Call::read(PyObject *object, Value &value, gemmc_argument &argument) {
     return refuseNegatedView(object, argument.dtype);
   case Reader::Method::Described:
     return readDescription(invoke(reader.function, object).get(), argument);
-  case Reader::Method::DLPack:
+  case Reader::Method::DLPack: {
     dlpackIsUsed = true;
-    value.owner = invoke(reader.function, object);
-    return readCapsule(value.owner.get(), argument);
+    value.owner = own(PyObject_CallFunction(reader.function, "Oi", object, managedDevice));
+    PyObject *capsule = nullptr;
+    if (!PyArg_ParseTuple(value.owner.get(), "Oi", &capsule, &managedDevice))
+      throw PythonError();
+    return readCapsule(capsule, argument);
+  }
   case Reader::Method::Int: {
     static const char *const i32 = intern("i32");
     value.kind = Kind::Int;
@@ -232,8 +258,10 @@ void Call::read(PyObject *object, Value &value, gemmc_argument &argument) {
 }
 
 void Call::readDLPack(const dlpack::Tensor &tensor, gemmc_argument &argument) {
-  if (tensor.deviceType == dlpack::cuda || tensor.deviceType == dlpack::managed)
+  if (tensor.deviceType == dlpack::cuda)
     argument.device = tensor.deviceId;
+  else if (tensor.deviceType == dlpack::managed)
+    argument.device = managedDevice == GEMMC_HOST ? tensor.deviceId : managedDevice;
   else if (tensor.deviceType == dlpack::cpu || tensor.deviceType == dlpack::pinnedHost)
     argument.device = GEMMC_HOST;
   else

@@ -43,6 +43,8 @@ private:
     size_t firstExtent = 0;
   };
 
+  void readAll(std::span<PyObject *const> objects);
+  void moveManagedMemory(std::span<PyObject *const> objects);
   void read(PyObject *object, Value &value, gemmc_argument &argument);
   void readDLPack(const dlpack::Tensor &tensor, gemmc_argument &argument);
   void readCapsule(PyObject *capsule, gemmc_argument &argument);
@@ -58,6 +60,8 @@ private:
   Reference keyBytes;
   /// Borrowed from the table of readers or the hooks.
   PyObject *streamGetter;
+  /// The GPU that managed memory counts as being on, once the call has met any.
+  int32_t managedDevice = GEMMC_HOST;
   bool dlpackIsUsed = false;
 };
 

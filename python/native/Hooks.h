@@ -1,4 +1,4 @@
-// The Python objects that `_runtime.py` installs at import. They are never released.
+// The Python objects that `gemmc.runtime` installs at import. They are never released.
 #ifndef GEMMC_PYTHON_NATIVE_HOOKS_H
 #define GEMMC_PYTHON_NATIVE_HOOKS_H
 

@@ -3,6 +3,8 @@
 #include "Hooks.h"
 #include "Scratch.h"
 
+#include "gemmc/Runtime/CudaDevice.h"
+
 #include <algorithm>
 #include <limits>
 
@@ -165,7 +167,10 @@ PyObject *queryDevice(PyObject *, PyObject *device) {
   return entryPoint([&] {
     gemmc_device_info info{};
     callRuntime(gemmc_device_query, toInt32(device), &info);
-    return own(Py_BuildValue("sii", info.name, info.sm_count, info.shared_memory));
+    const runtime::CudaDevice::Rates &rates = runtime::CudaDevice::get(toInt32(device)).rates;
+    return own(Py_BuildValue("siiiLi", info.name, info.sm_count, info.shared_memory,
+                             rates.clockKilohertz,
+                             static_cast<long long>(rates.memoryBytesPerSecond), rates.l2Bytes));
   });
 }
 

@@ -13,7 +13,7 @@ Scratch::Scratch(int32_t ordinal, size_t bytes, void *stream, Reference streamOw
     : ordinal(ordinal), stream(stream), streamOwner(std::move(streamOwner)) {
   try {
     CudaDevice &device = CudaDevice::get(ordinal);
-    CudaDevice::Scope scope(device);
+    CudaDevice::Scope scope(device, stream);
     CudaDevice::RelaxedCapture relaxed(device);
     if (auto result =
             device.driver.cuMemAllocFromPoolAsync(&start, bytes, device.memoryPool(), stream))
@@ -26,7 +26,7 @@ Scratch::Scratch(int32_t ordinal, size_t bytes, void *stream, Reference streamOw
 Scratch::~Scratch() {
   try {
     CudaDevice &device = CudaDevice::get(ordinal);
-    CudaDevice::Scope scope(device);
+    CudaDevice::Scope scope(device, stream);
     CudaDevice::RelaxedCapture relaxed(device);
     device.driver.cuMemFreeAsync(start, stream);
   } catch (const runtime::Failure &) {

@@ -1,4 +1,4 @@
-// A Hopper GPU: its description, its primary context and its pool of workspaces.
+// A Hopper GPU: its description, its contexts and its pool of workspaces.
 #ifndef GEMMC_RUNTIME_CUDADEVICE_H
 #define GEMMC_RUNTIME_CUDADEVICE_H
 
@@ -30,17 +30,42 @@ public:
   /// Fails unless the GPU exists and is a Hopper. Devices live as long as the process.
   static CudaDevice &get(int32_t ordinal);
 
-  /// Makes the device's primary context current, and restores the caller's on exit.
+  /// Makes current the context in which work on `stream` runs, and restores the caller's on exit.
+  ///
+  /// A default stream belongs to the caller's current context, which may be a green one. Work that
+  /// went to the primary context's default stream instead would overtake the caller's. The primary
+  /// context serves when the caller has none of this device.
   class Scope {
   public:
+    Scope(CudaDevice &device, cuda::Handle stream);
+    /// Always enters the primary context.
     explicit Scope(CudaDevice &device);
     Scope(const Scope &) = delete;
     Scope &operator=(const Scope &) = delete;
-    ~Scope();
+    ~Scope() { leave(); }
+
+    bool isPrimary() const { return context == device.primaryContext; }
+    /// Unlike a handle, it is never reused for a later context.
+    uint64_t contextId() const;
+    /// A green context has only some of the device's SMs.
+    int32_t smCount() const;
+
+    CudaDevice &device;
 
   private:
-    const cuda::Driver &driver;
+    void enter(cuda::Handle wanted);
+    void leave();
+
+    cuda::Handle callers = nullptr;
+    cuda::Handle context = nullptr;
     bool pushed = false;
+  };
+
+  /// The peak rates that the driver reports, which on a MIG instance are that instance's.
+  struct Rates {
+    int32_t clockKilohertz;
+    int64_t memoryBytesPerSecond;
+    int32_t l2Bytes;
   };
 
   /// Lets this thread load code and allocate while any stream is being captured into a graph.
@@ -69,10 +94,11 @@ public:
   const cuda::Driver &driver;
   const int32_t ordinal;
   gemmc_device_info info{};
+  Rates rates{};
 
 private:
   CudaDevice(const cuda::Driver &driver, int32_t ordinal);
-  cuda::Handle context();
+  cuda::Handle primary();
 
   int handle = 0;
   std::mutex creating;

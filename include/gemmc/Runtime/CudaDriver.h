@@ -21,6 +21,10 @@ using Handle = void *;
   X(errorInvalidPtx, 218, CUDA_ERROR_INVALID_PTX)                                                  \
   X(errorUnsupportedPtxVersion, 222, CUDA_ERROR_UNSUPPORTED_PTX_VERSION)                           \
   X(errorNotFound, 500, CUDA_ERROR_NOT_FOUND)                                                      \
+  X(deviceClock, 13, CU_DEVICE_ATTRIBUTE_CLOCK_RATE)                                               \
+  X(deviceMemoryClock, 36, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)                                  \
+  X(deviceMemoryBusBits, 37, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)                          \
+  X(deviceL2Bytes, 38, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)                                          \
   X(deviceSmCount, 16, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)                                   \
   X(deviceMajor, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)                                 \
   X(deviceMinor, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                                 \
@@ -52,6 +56,7 @@ using Handle = void *;
   X(allocationPinned, 1, CU_MEM_ALLOCATION_TYPE_PINNED)                                            \
   X(locationDevice, 1, CU_MEM_LOCATION_TYPE_DEVICE)                                                \
   X(poolReleaseThreshold, 4, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)                                    \
+  X(resourceSms, 1, CU_DEV_RESOURCE_TYPE_SM)                                                       \
   X(streamCaptureModeRelaxed, 2, CU_STREAM_CAPTURE_MODE_RELAXED)
 
 #define GEMMC_DEFINE(name, value, original) constexpr int name = value;
@@ -80,6 +85,17 @@ struct PoolProperties {
   uint64_t reserved[9];
 };
 
+struct SmResource {
+  int type;
+  unsigned char internal[92];
+  unsigned smCount;
+  unsigned char others[44];
+};
+
+/// Whether a stream's handle stands for a default stream of whichever context is current: null,
+/// CU_STREAM_LEGACY or CU_STREAM_PER_THREAD.
+inline bool isDefaultStream(Handle stream) { return reinterpret_cast<uintptr_t>(stream) <= 2; }
+
 // X(name in cuda.h, the symbol that it stands for, parameters...)
 #define GEMMC_CUDA_FUNCTIONS(X)                                                                    \
   X(cuInit, cuInit, unsigned)                                                                      \
@@ -90,6 +106,9 @@ struct PoolProperties {
   X(cuDeviceGetAttribute, cuDeviceGetAttribute, int *, int, int)                                   \
   X(cuDevicePrimaryCtxRetain, cuDevicePrimaryCtxRetain, Handle *, int)                             \
   X(cuCtxGetCurrent, cuCtxGetCurrent, Handle *)                                                    \
+  X(cuCtxGetDevice, cuCtxGetDevice, int *)                                                         \
+  X(cuCtxGetId, cuCtxGetId, Handle, unsigned long long *)                                          \
+  X(cuStreamGetCtx, cuStreamGetCtx, Handle, Handle *)                                              \
   X(cuCtxPushCurrent, cuCtxPushCurrent_v2, Handle)                                                 \
   X(cuCtxPopCurrent, cuCtxPopCurrent_v2, Handle *)                                                 \
   X(cuThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode, int *)                   \
@@ -110,9 +129,14 @@ struct PoolProperties {
   X(cuMemFreeAsync, cuMemFreeAsync, uint64_t, Handle)                                              \
   X(cuMemsetD8Async, cuMemsetD8Async, uint64_t, unsigned char, size_t, Handle)
 
+// These came with green contexts, in CUDA 12.4. They are null under an older driver.
+#define GEMMC_CUDA_GREEN_FUNCTIONS(X)                                                              \
+  X(cuCtxGetDevResource, cuCtxGetDevResource, Handle, SmResource *, int)
+
 struct Driver {
 #define GEMMC_DECLARE(name, symbol, ...) Result (*name)(__VA_ARGS__) = nullptr;
   GEMMC_CUDA_FUNCTIONS(GEMMC_DECLARE)
+  GEMMC_CUDA_GREEN_FUNCTIONS(GEMMC_DECLARE)
 #undef GEMMC_DECLARE
 
   /// Opens and starts libcuda on first use. Fails without one, or in a child forked since.

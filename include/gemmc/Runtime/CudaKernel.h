@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <span>
 
@@ -20,7 +21,7 @@ public:
       : plan(plan), ptx(ptx), cubin(cubin) {}
   ~CudaKernel();
 
-  const CudaModule &load(CudaDevice &device);
+  const CudaModule &load(const CudaDevice::Scope &scope);
   void run(CudaDevice &device, std::span<const gemmc_argument> arguments,
            const gemmc_launch_options &options);
 
@@ -29,8 +30,10 @@ private:
   const std::string &ptx;
   const std::string &cubin;
   std::mutex loading;
-  /// Owned, one for each device that the kernel has run on.
+  /// Owned, one for each primary context that the kernel has run in.
   std::array<std::atomic<CudaModule *>, CudaDevice::maxCount> modules{};
+  /// Owned, for any other contexts, by their ids. Guarded by `loading`.
+  std::map<uint64_t, std::atomic<CudaModule *>> others;
 };
 
 } // namespace gemmc::runtime

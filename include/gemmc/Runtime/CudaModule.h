@@ -1,4 +1,4 @@
-// A kernel's code on one GPU.
+// A kernel's code in one context of a GPU.
 #ifndef GEMMC_RUNTIME_CUDAMODULE_H
 #define GEMMC_RUNTIME_CUDAMODULE_H
 
@@ -18,7 +18,7 @@ public:
   };
 
   /// Loads the cubin; or, with none that the driver takes, has the driver compile the PTX.
-  CudaModule(CudaDevice &device, const Plan &plan, const std::string &ptx,
+  CudaModule(const CudaDevice::Scope &scope, const Plan &plan, const std::string &ptx,
              const std::string &cubin);
   CudaModule(const CudaModule &) = delete;
   CudaModule &operator=(const CudaModule &) = delete;
@@ -26,11 +26,15 @@ public:
 
   const Entry &entry(size_t launch) const { return entries[launch]; }
 
+  /// Those of its context.
+  const int32_t smCount;
+
 private:
   void compile(const Plan &plan, const std::string &ptx);
   Entry prepare(const Plan &plan, const LaunchSpec &spec) const;
 
   CudaDevice &device;
+  bool isInPrimaryContext;
   cuda::Handle module = nullptr;
   std::vector<Entry> entries;
 };

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from .. import _native
 from .._errors import ArgumentError, CompileError, DeviceError, EmulationError
 from .._native import Call, Kernel, bind
-from .._types import HOST, Argument, Device, any_dtype_name
+from .._types import HOST, Argument, Device, Rates, any_dtype_name
 from ..compiler import Bundle
 from . import _arrays, _dlpack, _emulate
 from ._arrays import dtype_name, empty, numpy_dtype, scratch, torch_dtype
@@ -57,6 +57,7 @@ _bundles: dict[Kernel, Bundle] = {}
 
 
 def _target_of(name: str) -> str:
+    """The family of a card. NVL cards and MIG instances differ from it in SMs and rates."""
     if "H200" in name:
         return "h200"
     if "H20" in name:
@@ -69,8 +70,9 @@ def _target_of(name: str) -> str:
 @functools.cache
 def gpu(ordinal: int = 0) -> Device:
     """Describes a GPU. Raises DeviceError if there is no driver or it is not a Hopper."""
-    name, sms, shared_memory = _native.query_device(ordinal)
-    return Device(ordinal, name, sms, shared_memory, _target_of(name))
+    name, sms, shared_memory, kilohertz, bytes_per_second, l2_bytes = _native.query_device(ordinal)
+    rates = Rates(kilohertz // 1000, bytes_per_second // 10**9, l2_bytes)
+    return Device(ordinal, name, sms, shared_memory, _target_of(name), rates=rates)
 
 
 def has_gpu() -> bool:

@@ -18,9 +18,9 @@ from typing import Any
 
 from .. import _native
 from .._errors import ArgumentError
+from .._types import HOST
 
-_HOST = -1
-_CUDA = 2
+_CUDA, _MANAGED = 2, 13
 _LEGACY_STREAM = 1
 # As on a GPU, so that the emulator gets the same kernel.
 ALIGNMENT = 256
@@ -63,14 +63,28 @@ def current_stream(device: int) -> int:
     return _stream_and_owner(device)[0]
 
 
-def export(array: Any) -> object:
-    """A DLPack capsule whose data is ready on the stream that the launch will use."""
+def _current_gpu() -> int:
+    """By the same rule as `current_stream`."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return 0 if cupy is None else int(cupy.cuda.get_device_id())
+
+
+def export(array: Any, managed_on: int) -> tuple[object, int]:
+    """A DLPack capsule whose data is ready on the stream that the launch will use.
+
+    Any GPU can reach managed memory, so its device id means nothing. It counts as being on the GPU
+    `managed_on`, which starts as the host, is settled by the first such array, and is returned.
+    """
     kind, index = map(operator.index, array.__dlpack_device__())
-    stream = (current_stream(index) or _LEGACY_STREAM) if kind == _CUDA else None
+    if kind == _MANAGED:
+        index = managed_on = _current_gpu() if managed_on == HOST else managed_on
+    stream = (current_stream(index) or _LEGACY_STREAM) if kind in (_CUDA, _MANAGED) else None
     try:
-        return array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
+        return array.__dlpack__(stream=stream, max_version=(1, 1), copy=False), managed_on
     except TypeError:
-        return array.__dlpack__(stream=stream)
+        return array.__dlpack__(stream=stream), managed_on
 
 
 def view_of(value: Any) -> Any:
@@ -106,7 +120,7 @@ def scratch(like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int] 
     strides, device = tuple(strides or row_major(shape)), _device_of(like)
     size = max(span(shape, strides), 1) * _ITEM_BYTES.get(dtype, 1)
     owner: Any
-    if device == _HOST:
+    if device == HOST:
         owner = ctypes.create_string_buffer(size + ALIGNMENT)
         address = -(-ctypes.addressof(owner) // ALIGNMENT) * ALIGNMENT
     else:
@@ -130,7 +144,7 @@ def result(like: Any, shape: Sequence[int], dtype: str) -> Any:
         library, place, options = cupy, like.device, {}
     elif not hasattr(like, "__array_namespace__"):
         raise refusal("DLPack has no allocator")
-    elif device != _HOST:
+    elif device != HOST:
         raise refusal("its framework would not wait for the kernel that writes it")
     else:
         library, options = like.__array_namespace__(), {"device": like.device}

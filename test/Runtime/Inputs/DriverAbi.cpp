@@ -7,7 +7,7 @@
 #include <type_traits>
 
 namespace ours = gemmc::runtime::cuda;
-using ours::Handle, ours::LaunchConfig, ours::PoolProperties, ours::Result;
+using ours::Handle, ours::LaunchConfig, ours::PoolProperties, ours::Result, ours::SmResource;
 
 #define CHECK_CONSTANT(name, value, original) static_assert(ours::name == original, #original);
 GEMMC_CUDA_CONSTANTS(CHECK_CONSTANT)
@@ -38,6 +38,10 @@ CHECK_FIELD(PoolProperties, handleTypes, CUmemPoolProps, handleTypes);
 CHECK_FIELD(PoolProperties, locationType, CUmemPoolProps, location.type);
 CHECK_FIELD(PoolProperties, locationId, CUmemPoolProps, location.id);
 
+static_assert(sizeof(ours::SmResource) == sizeof(CUdevResource));
+CHECK_FIELD(SmResource, type, CUdevResource, type);
+CHECK_FIELD(SmResource, smCount, CUdevResource, sm.smCount);
+
 static_assert(sizeof(CUtensorMap) == 128 && alignof(CUtensorMap) <= 128);
 
 /// Whether two types travel the same way. Our `void *` stands for any pointer.
@@ -63,3 +67,4 @@ constexpr bool calledAlike(ours::Result (*)(Ours...), CUresult (*)(Theirs...)) {
   static_assert(std::string_view(SPELL(name)) == #symbol, #symbol);                                \
   static_assert(calledAlike(static_cast<ours::Result (*)(__VA_ARGS__)>(nullptr), &name), #symbol);
 GEMMC_CUDA_FUNCTIONS(CHECK_FUNCTION)
+GEMMC_CUDA_GREEN_FUNCTIONS(CHECK_FUNCTION)

@@ -1,11 +1,15 @@
 // A libcuda.so.1 that runs nothing and prints each call that matters as a line of JSON.
 //   STUB_GPUS        "name:major:minor:SMs" for each GPU, with commas between; empty for none
+//   STUB_RATES       "clock in kHz:memory clock in kHz:bus in bits:L2 in bytes" of every GPU
+//   STUB_VERSION     what cuDriverGetVersion gives
 //   STUB_PARAMETERS  the sizes of a launch's parameters, with commas between
 //   STUB_CLUSTERS    what cuOccupancyMaxActiveClusters gives
 //   STUB_JIT_LOG     what compiling PTX logs
 //   STUB_FAIL        "cubin", "ptx", "allocate" or "launch", to make that fail
 #include "gemmc/Runtime/CudaDriver.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -38,10 +42,13 @@ std::vector<std::string> gpus() {
 std::string gpuField(int device, int field) { return split(gpus().at(device), ':').at(field); }
 bool shouldFail(const char *what) { return setting("STUB_FAIL") == what; }
 
-// A context, and every module, function and pool made in it, is its device's ordinal plus one.
+// A primary context is its device's ordinal plus one. A green context adds 1000 for each of its SMs,
+// so a test can make one up. A module or function is the context that it was loaded in, and a pool
+// is its device's primary context. A stream above 1000 is its context; others are of the first GPU.
 thread_local std::vector<Handle> contexts;
 Handle current() { return contexts.empty() ? nullptr : contexts.back(); }
 long number(const void *handle) { return reinterpret_cast<intptr_t>(handle); }
+int deviceOf(Handle context) { return static_cast<int>(number(context) % 1000 - 1); }
 
 template <typename T> std::string list(const T *values, size_t count) {
   std::string text;
@@ -52,7 +59,8 @@ template <typename T> std::string list(const T *values, size_t count) {
 
 template <typename... Values> void report(const char *call, const char *format, Values... values) {
   flockfile(stdout);
-  std::printf(R"({"call": "%s", "device": %ld)", call, number(current()) - 1);
+  std::printf(R"({"call": "%s", "device": %d, "context": %ld)", call, deviceOf(current()),
+              number(current()));
   std::printf(format, values..., "");
   std::puts("}");
   std::fflush(stdout);
@@ -64,6 +72,11 @@ template <typename... Values> void report(const char *call, const char *format, 
 extern "C" {
 
 Result cuInit(unsigned) { return gpus().empty() ? noDevice : success; }
+
+Result cuDriverGetVersion(int *version) {
+  *version = std::stoi(setting("STUB_VERSION", "13000"));
+  return success;
+}
 
 Result cuGetErrorString(Result result, const char **text) {
   *text = result == noDevice ? "no CUDA-capable device is detected" : "stub failure";
@@ -86,6 +99,11 @@ Result cuDeviceGetName(char *name, int bytes, int device) {
 }
 
 Result cuDeviceGetAttribute(int *value, int attribute, int device) {
+  constexpr std::array rates{deviceClock, deviceMemoryClock, deviceMemoryBusBits, deviceL2Bytes};
+  if (size_t rate = std::ranges::find(rates, attribute) - rates.begin(); rate < rates.size()) {
+    *value = std::stoi(split(setting("STUB_RATES", "1980000:2619000:5120:52428800"), ':').at(rate));
+    return success;
+  }
   int field = attribute == deviceMajor ? 1 : attribute == deviceMinor ? 2 : 3;
   *value = attribute == deviceSharedMemory ? 232448 : std::stoi(gpuField(device, field));
   return success;
@@ -98,6 +116,28 @@ Result cuDevicePrimaryCtxRetain(Handle *context, int device) {
 
 Result cuCtxGetCurrent(Handle *context) {
   *context = current();
+  return success;
+}
+
+Result cuCtxGetDevice(int *device) {
+  *device = deviceOf(current());
+  return current() ? success : invalidContext;
+}
+
+Result cuCtxGetId(Handle context, unsigned long long *id) {
+  *id = number(context);
+  return success;
+}
+
+Result cuCtxGetDevResource(Handle context, SmResource *resource, int) {
+  resource->smCount = number(context) / 1000;
+  return success;
+}
+
+Result cuStreamGetCtx(Handle stream, Handle *context) {
+  if (number(stream) <= 1000)
+    return cuDevicePrimaryCtxRetain(context, 0);
+  *context = stream;
   return success;
 }
 
@@ -205,7 +245,7 @@ Result cuMemPoolSetAttribute(Handle, int, void *) { return success; }
 
 Result cuMemAllocFromPoolAsync(uint64_t *address, size_t bytes, Handle pool, Handle stream) {
   static std::atomic<uint64_t> count = 0;
-  if (pool != current())
+  if (deviceOf(pool) != deviceOf(current()))
     return invalidContext;
   if (shouldFail("allocate"))
     return outOfMemory;

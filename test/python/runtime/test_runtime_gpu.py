@@ -4,7 +4,17 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from runtime_support import INPUTS, WORKSPACE, Exported, X, Y, kernel, scale_launch, scale_plan
+from runtime_support import (
+    INPUTS,
+    WORKSPACE,
+    Exported,
+    X,
+    Y,
+    kernel,
+    run_python,
+    scale_launch,
+    scale_plan,
+)
 
 from gemmc import runtime
 from gemmc.compiler import _tools
@@ -32,6 +42,9 @@ def through_workspace(x, alpha):
 def test_the_device_is_described_as_pytorch_sees_it():
     properties = torch.cuda.get_device_properties(0)
     assert runtime.gpu()[1:3] == (properties.name, properties.multi_processor_count)
+    rates = runtime.gpu().rates
+    assert rates.l2_bytes == properties.L2_cache_size
+    assert 1000 < rates.clock_mhz < 2500 and 100 < rates.memory_gbps < 6000
 
 
 @pytest.mark.parametrize("cluster", [1, 2, 4])
@@ -77,3 +90,31 @@ def test_threads_and_streams_do_not_share_workspaces():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(2, 6))) == [True] * 4
+
+
+@pytest.mark.parametrize("way", ["current", "stream"])
+def test_a_launch_keeps_its_place_in_a_green_context(way):
+    """In a process of its own, as a failure could leave the green context current."""
+    contexts = pytest.importorskip("torch.cuda.green_contexts")
+    if way == "stream" and not hasattr(contexts.GreenContext, "Stream"):
+        pytest.skip("this PyTorch has no streams of green contexts")
+    code = f"""
+        import torch
+        from gemmc import ops
+        from torch.cuda.green_contexts import GreenContext
+
+        a = torch.ones(2048, 2048, device="cuda").to(torch.float8_e4m3fn)
+        a_scale, b_scale = torch.ones(2048, 16, device="cuda"), torch.ones(16, 16, device="cuda")
+        ops.scaled_mm(a, a_scale, a, b_scale), torch.cuda.synchronize()
+        green = GreenContext.create(num_sms=32, device_id=0)
+        green.set_context() if {way == "current"} else torch.cuda.set_stream(green.Stream())
+        # The first pass loads every kernel, which may wait for the GPU.
+        for cycles in (1, 200_000_000):
+            for rows in (2048, 16):
+                a_scale.zero_(), torch.cuda.synchronize()
+                torch.cuda._sleep(cycles)
+                a_scale.fill_(1.0)
+                print((ops.scaled_mm(a[:rows], a_scale[:rows], a, b_scale) == 2048).all().item())
+    """
+    output, errors = run_python(code).communicate()
+    assert output.split() == ["True"] * 4, errors
