@@ -26,7 +26,7 @@ class _Finding(NamedTuple):
     detail: str
 
 
-def compiler() -> _Finding:
+def _compiler() -> _Finding:
     try:
         path = _tools.find_tool("gemm-opt")
         subprocess.run([path, "--version"], capture_output=True, check=True, timeout=60)
@@ -40,9 +40,18 @@ def _ptxas() -> _Finding:
         ptxas = _tools.find_ptxas()
     except Error as error:
         return _Finding("error", "ptxas", str(error))
-    if ptxas:
-        return _Finding("ok", "ptxas", "{} (CUDA {}.{})".format(ptxas.path, *ptxas.version))
-    detail = "none, so the driver compiles PTX in each process; pip install nvidia-cuda-nvcc"
+    found = "{} (CUDA {}.{})".format(ptxas.path, *ptxas.version) if ptxas else "none"
+    if ptxas and _tools.driver_loads(ptxas):
+        return _Finding("ok", "ptxas", found)
+    driver = _tools.driver_version()
+    install = "pip install nvidia-cuda-nvcc" + ("-cu12" if driver and driver[0] == 12 else "")
+    if driver and ptxas:
+        found += " is too new for the driver (CUDA {}.{})".format(*driver)
+    if driver and driver < _tools.OLDEST_PTXAS:
+        advice = f"update the driver, or {install}" if driver[0] == 12 else "update the driver"
+        detail = f"{found}, and the driver is too old to compile the PTX itself; {advice}"
+        return _Finding("error", "ptxas", detail)
+    detail = f"{found}, so the driver compiles PTX in each process; {install}"
     return _Finding("note", "ptxas", detail)
 
 
@@ -59,7 +68,8 @@ def _gpus() -> Iterator[_Finding]:
             yield _Finding("note", f"GPU {ordinal}", str(error))
         else:
             memory = f"{gpu.shared_memory} bytes of shared memory"
-            detail = f"{gpu.name}, {gpu.sms} SMs, {memory}, target {gpu.target}"
+            rates = "at {} MHz, {} GB/s".format(*gpu.rates or ())
+            detail = f"{gpu.name}, {gpu.sms} SMs {rates}, {memory}, target {gpu.target}"
             yield _Finding("ok", f"GPU {ordinal}", detail)
 
 
@@ -88,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.parse_args(arguments)
     findings = [
         _Finding("ok", "gemmc", f"{os.path.dirname(__file__)}, Python {platform.python_version()}"),
-        compiler(),
+        _compiler(),
         _ptxas(),
         *_gpus(),
         _cache_folder(),

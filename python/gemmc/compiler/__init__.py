@@ -61,10 +61,9 @@ def compile_source(
 
     measured = [_text(measurements)] if measurements else []
     key = _cache.key(source, *options, *map(_tools.identity, tools), *measured)
-    files = _cache.read(key)
-    if files is None:
-        files = _run(tools[0], options, source, measurements, cubin=ptxas is not None)
-        _cache.write(key, files)
+    files = _cache.fetch(
+        key, lambda: _run(tools[0], options, source, measurements, cubin=ptxas is not None)
+    )
     if "error" in files:
         refusal = Refusal(**json.loads(files["refusal.json"]))
         raise CompileError(_text(files["error"]).rstrip(), _refusal=refusal)

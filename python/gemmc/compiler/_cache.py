@@ -1,21 +1,26 @@
 """The compile cache on disk: one checksummed file for each entry.
 
-An entry appears by rename, so readers see all of it or none, and nothing takes a lock that a
-killed process could leave behind. Processes that miss together each compile the same bytes.
+An entry appears by rename, so readers see all of it or none. Of the processes that miss together,
+one compiles and the others wait. Their lock only saves work: it dies with its holder, and whoever
+cannot get it, or tires of waiting, compiles the same bytes.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 VERSION = 1
 _MAGIC = b"gemmc-cache %d\n" % VERSION
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _ABANDONED_AFTER_SECONDS = 3600
+# Longer than nearly any compilation. It bounds the wait for a holder that has been stopped.
+_PATIENCE_SECONDS = 30.0
+_POLL_SECONDS = 0.005
 
 _unwritable: set[str] = set()
 
@@ -79,6 +84,49 @@ def write(key: str, files: Mapping[str, bytes]) -> None:
             )
     else:
         _remove_abandoned(staging)
+
+
+def fetch(key: str, make: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+    """The files stored under `key`, which `make` gives if no other process or thread has."""
+    if (files := read(key)) is None:
+        with _turn(key):
+            if (files := read(key)) is None:
+                write(key, files := make())
+    return files
+
+
+@contextlib.contextmanager
+def _turn(key: str) -> Iterator[None]:
+    """Enters at once if nobody is making this entry, and otherwise when they have finished."""
+    path = os.path.join(directory(), "partial", f"{key}.lock")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, lock)
+            if _try_lock(lock, fcntl.LOCK_EX):
+                stack.callback(_release, lock, path)
+            else:
+                # A shared lock, so that if the holder fails the others do not then queue to fail.
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+                while not _try_lock(lock, fcntl.LOCK_SH) and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _release(descriptor: int, path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    # Closing is not enough if another thread has forked meanwhile.
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _remove_abandoned(staging: str) -> None:

@@ -1,5 +1,6 @@
 """Finds the programs that gemmc runs: its own tools and NVIDIA's ptxas."""
 
+import ctypes
 import functools
 import os
 import re
@@ -65,8 +66,28 @@ def _usable_ptxas(path: str) -> Ptxas | None:
     return Ptxas(os.path.abspath(path), version)
 
 
+@functools.cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver knows. Asking does not start CUDA, so forks still work."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def driver_loads(ptxas: Ptxas) -> bool:
+    """A driver loads the cubins of its own major version of CUDA and of earlier ones."""
+    driver = driver_version()
+    return driver is None or ptxas.version[0] <= driver[0]
+
+
 def find_ptxas() -> Ptxas | None:
-    """The first ptxas that is new enough, or None to leave the work to the driver's compiler."""
+    """The first ptxas that is new enough, or None to leave the work to the driver's compiler.
+
+    One that is too new for the driver comes last: it still checks kernels, and makes exports.
+    """
     chosen = os.environ.get("GEMMC_PTXAS")
     if chosen == "driver":
         return None
@@ -75,7 +96,12 @@ def find_ptxas() -> Ptxas | None:
             return ptxas
         needed = ".".join(map(str, OLDEST_PTXAS))
         raise Error(f"GEMMC_PTXAS is {chosen!r}, which is not a ptxas of CUDA {needed} or later")
-    return next(filter(None, map(_usable_ptxas, filter(_runnable, _ptxas_candidates()))), None)
+    too_new = None
+    for ptxas in filter(None, map(_usable_ptxas, filter(_runnable, _ptxas_candidates()))):
+        if driver_loads(ptxas):
+            return ptxas
+        too_new = too_new or ptxas
+    return too_new
 
 
 def identity(path: str) -> str:

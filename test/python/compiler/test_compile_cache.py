@@ -1,5 +1,6 @@
 """Running gemm-opt, and the disk cache. A script stands in for the tool and counts its runs."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from runtime_support import run_python
+from runtime_support import STUB_DRIVER, run_python
 
 from gemmc import compiler, runtime
 from gemmc._errors import CompileError, Error, Refusal
@@ -132,7 +133,7 @@ def test_a_damaged_entry_is_rebuilt(runs):
     assert runs() == 2 + len(damages)
 
 
-def test_processes_and_threads_share_a_cold_cache():
+def test_processes_and_threads_share_a_cold_cache(runs):
     code = """
         from gemmc import compiler
         print([compiler.compile_source(f": {i}").ptx for i in range(4)])
@@ -143,7 +144,31 @@ def test_processes_and_threads_share_a_cold_cache():
     expected = [f": {i}\n" for i in range(4)]
     assert texts == expected * 8
     assert [process.communicate() for process in processes] == [(f"{expected}\n", "")] * 8
-    assert len(entries()) == 4
+    assert (len(entries()), runs(), partial_files()) == (4, 4, [])
+
+
+@contextlib.contextmanager
+def another_process_compiling(tmp_path):
+    """Yields a source, and a process that is stuck in compiling it. Later runs do not stick."""
+    source = f"mkdir {tmp_path}/first 2>/dev/null && cat {tmp_path}/gate"
+    os.mkfifo(tmp_path / "gate")
+    process = run_python(f"from gemmc import compiler; compiler.compile_source({source!r})")
+    with process, open(tmp_path / "gate", "w"):
+        yield source, process
+
+
+def test_a_worker_that_is_killed_while_it_compiles_holds_nobody_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "_PATIENCE_SECONDS", 1e9)
+    with another_process_compiling(tmp_path) as (source, process), ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(compiler.compile_source, source)
+        process.kill()
+        assert waiting.result().ptx == f"{source}\n"
+
+
+def test_a_worker_that_is_stuck_is_not_waited_for_forever(tmp_path, monkeypatch, runs):
+    monkeypatch.setattr(_cache, "_PATIENCE_SECONDS", 0.05)
+    with another_process_compiling(tmp_path) as (source, _):
+        assert (compiler.compile_source(source).ptx, runs()) == (f"{source}\n", 2)
 
 
 def test_an_unwritable_folder_costs_one_warning(tmp_path, monkeypatch):
@@ -207,6 +232,30 @@ def test_an_old_ptxas_is_passed_over(tmp_path, monkeypatch):
     assert _tools.find_ptxas() != (str(tmp_path / "old/bin/ptxas"), (12, 4))
     new = write_ptxas(tmp_path / "new/bin/ptxas", "12.10")
     assert _tools.find_ptxas() == (new, (12, 10))
+
+
+@pytest.mark.skipif(not (STUB_DRIVER / "libcuda.so.1").exists(), reason="needs the stub driver")
+@pytest.mark.parametrize(
+    ("driver", "releases", "status", "finding"),
+    [
+        (13000, ["13.2", "12.9"], "ok", "(CUDA 13.2)"),
+        (12040, ["13.0", "12.9"], "ok", "(CUDA 12.9)"),
+        (12080, ["13.0"], "note", "too new for the driver (CUDA 12.8), so the driver compiles"),
+        (12040, ["13.0"], "error", "update the driver, or pip install nvidia-cuda-nvcc-cu12"),
+        (12040, [], "error", "none, and the driver is too old"),
+    ],
+)
+def test_ptxas_is_chosen_for_the_driver(tmp_path, driver, releases, status, finding):
+    candidates = [write_ptxas(tmp_path / release / "ptxas", release) for release in releases]
+    code = f"""
+        from gemmc import doctor
+        doctor._tools._ptxas_candidates = lambda: {candidates}
+        doctor.main([])
+    """
+    settings = {"GEMMC_PTXAS": "", "LD_LIBRARY_PATH": str(STUB_DRIVER), "STUB_VERSION": str(driver)}
+    report = run_python(code, **settings).communicate()[0]
+    (line,) = re.findall(r"^\w+ +ptxas .*", report, re.MULTILINE)
+    assert line.startswith(status) and finding in line
 
 
 @pytest.mark.parametrize("variable", ["GEMMC_OPT", "GEMMC_PTXAS"])
