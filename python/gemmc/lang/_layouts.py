@@ -76,6 +76,7 @@ def layout_of(tensor: Argument, dynamic: Sequence[bool]) -> Layout:
         elif shape[d] == 1:
             known.append(MAX_ALIGNMENT // dtype.itemsize)
         else:
-            alignment = math.gcd(alignment, stride * dtype.itemsize)
+            # TMA cannot step backwards, and takes an aligned stride that it cannot see as forwards.
+            alignment = math.gcd(alignment, stride * dtype.itemsize) if stride > 0 else 1
             known.append(None)
     return Layout(dtype, shape, tuple(known), max(alignment, dtype.itemsize))
