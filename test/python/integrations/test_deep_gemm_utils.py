@@ -151,6 +151,27 @@ def test_inductor_keeps_the_padding_of_columns():
     assert aligned.stride() == (24, 1, 8) and torch.equal(aligned, x)
 
 
+@pytest.mark.gpu
+def test_no_utility_waits_for_the_gpu():
+    import torch
+
+    x, scales = torch.ones(64, 256, device="cuda"), torch.ones(64, 4, device="cuda")
+    groups = torch.zeros(2, dtype=torch.int32, device="cuda")
+    scales[0, 1] = 3
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        packed = dg.pack_ue8m0_to_int(scales)
+        dg.unpack_ue8m0_from_int(packed)
+        dg.per_token_cast_to_fp8(x, True, 64, use_packed_ue8m0=True)
+        dg.per_block_cast_to_fp8(x, True), dg.per_channel_cast_to_fp8(x, False, 32)
+        dg.per_custom_dims_cast_to_fp8(x, (0,), True)
+        dg.get_mn_major_tma_aligned_tensor(scales)
+        dg.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+        dg.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales, groups, [4096, 4096])
+        dg.get_paged_mqa_logits_metadata(groups, 64, 132)
+    graph.replay()
+    assert packed.view(torch.uint8)[:2].tolist() == [[127, 255, 127, 127], [127] * 4]
+
+
 def test_a_traced_packing_still_checks_its_scales():
     torch = pytest.importorskip("torch")
     pack = torch.compile(dg.pack_ue8m0_to_int, fullgraph=True, backend="aot_eager")

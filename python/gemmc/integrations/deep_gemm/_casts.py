@@ -44,12 +44,19 @@ def _exponents(x: Any) -> Any:
 
 
 def pack_ue8m0_to_int(x: Any) -> Any:
-    """Each four FP32 powers of two along the last dimension, as one int32."""
+    """Each four FP32 powers of two along the last dimension, as one int32.
+
+    Any other value is refused on the CPU, and becomes NaN on a GPU.
+    """
     if tensor(x, "x").dtype != "f32" or not x.shape or x.shape[-1] % 4:
         raise ArgumentError("packing needs FP32 scales whose last dimension is a multiple of 4")
-    bits = x.view(library_of(x).int32)
-    are_powers = ((bits >= 0) & (bits & _MANTISSA == 0)).all()
-    require(are_powers, "packing needs scales that are positive powers of two")
+    library = library_of(x)
+    bits = x.view(library.int32)
+    are_powers = (bits >= 0) & (bits & _MANTISSA == 0)
+    if getattr(x, "is_cuda", False):
+        # Reading a verdict would wait for the GPU. Infinity has the exponent that is UE8M0's NaN.
+        return _exponents(library.where(are_powers, x, library.inf))
+    require(are_powers.all(), "packing needs scales that are positive powers of two")
     return _exponents(x)
 
 

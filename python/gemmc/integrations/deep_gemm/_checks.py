@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 from ..._errors import ArgumentError, Error
 from ..._types import PLAN_NAMES, any_dtype_name
+from ...lang._dtypes import BY_NAME
 from ...lang._schedule import count_in
 from ...ops._dense._matmul import BLOCK
-from ...runtime import bind
+from ...runtime import Argument, bind
 
 FP4 = "Hopper's tensor cores have no FP4"
 BLACKWELL = "DeepGEMM has it only on Blackwell"
@@ -181,10 +182,30 @@ def with_addend(product: Callable[[bool], Any], c: Any, d: Any) -> None:
             raise ArgumentError(f"`{name}` must be a tensor, but is {found.dtype}")
     if addend.device != result.device:
         raise ArgumentError("`c` and `d` must be on one device")
-    is_same = addend.address == result.address
-    if is_same and addend.strides != result.strides:
-        raise ArgumentError("`c` starts where `d` does, so it must have the same strides")
-    product(is_same)
-    if not is_same:
-        # Added last, so that a refused call leaves `d` as it was.
-        d += c
+    if (addend.address, addend.strides) == (result.address, result.strides):
+        product(True)
+        return
+    c = apart_from(d, c)
+    product(False)
+    # Added last, so that a refused call leaves `d` as it was.
+    d += c
+
+
+def apart_from(written: Any, value: Any) -> Any:
+    """`value`, or a copy if writing `written` might change it.
+
+    Each launch refuses an overlap among its own arguments, but cannot see what a later step reads.
+    """
+    (start, end), (other_start, other_end) = map(_byte_range, bind(written, value).arguments)
+    if end <= other_start or other_end <= start:
+        return value
+    return value.clone() if is_torch(value) else value.copy()
+
+
+def _byte_range(found: Argument) -> tuple[int, int]:
+    if found.kind != "tensor" or found.dtype not in BY_NAME or 0 in found.shape:
+        return 0, 0
+    size = BY_NAME[found.dtype].itemsize
+    steps = [(n - 1) * stride * size for n, stride in zip(found.shape, found.strides, strict=True)]
+    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    return found.address + low, found.address + high + size

@@ -9,7 +9,17 @@ from typing import Any
 
 from ... import ops
 from ..._errors import ArgumentError
-from ._checks import block_of, bounds_of, expect, formerly, operand, refuse, tensor, with_addend
+from ._checks import (
+    apart_from,
+    block_of,
+    bounds_of,
+    expect,
+    formerly,
+    operand,
+    refuse,
+    tensor,
+    with_addend,
+)
 from ._dense import bf16_any_depth
 from ._settings import settings
 
@@ -55,6 +65,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     x, y = _flat(x, "a[0]", total * m), _flat(y, "b[0]", total * n)
     expect(x_scale, "a[1]", (m, total // 128), "f32")
     expect(y_scale, "b[1]", (n, total // 128), "f32")
+    x, x_scale, y, y_scale = (apart_from(d, value) for value in (x, x_scale, y, y_scale))
 
     def product(accumulate: bool) -> None:
         for group, (start, stop) in enumerate(itertools.pairwise(bounds)):
@@ -91,6 +102,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
     m, n = _result_sizes(d, bounds)
     expect(a, "a", (bounds[-1], m), "bf16")
     expect(b, "b", (bounds[-1], n), "bf16")
+    a, b = apart_from(d, a), apart_from(d, b)
 
     def product(accumulate: bool) -> None:
         for group, (start, stop) in enumerate(itertools.pairwise(bounds)):
