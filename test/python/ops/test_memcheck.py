@@ -18,6 +18,7 @@ from gemmc.ops._dense.dense import dense
 from gemmc.runtime import bind
 
 CALLS = Path(__file__).resolve().parents[1] / "library_calls.py"
+MEMCHECK_SECONDS = 110
 # A tensor that claims more rows than were allocated.
 OVERRUN = """if True:
     import torch, gemmc
@@ -40,8 +41,10 @@ def memcheck(*arguments):
         pytest.skip("needs compute-sanitizer")
     # Padding keeps an overrun from landing in the next tensor.
     options = ["--error-exitcode=9", "--padding=65536", "--target-processes=application-only"]
+    # Unlike a limit in `run`, this also ends the program that the tool started.
+    limit = ["timeout", "--signal=KILL", str(MEMCHECK_SECONDS)]
     return subprocess.run(
-        [tool, "--tool=memcheck", *options, sys.executable, *arguments],
+        [*limit, tool, "--tool=memcheck", *options, sys.executable, *arguments],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -56,6 +59,15 @@ def test_every_kernel_keeps_to_its_tensors_and_its_sms_on_the_emulator():
 
 
 @pytest.mark.gpu
+def test_every_kernel_runs_on_a_gpu():
+    """This also compiles, beside the other tests, all that memcheck and the soak will need."""
+    run = subprocess.run([sys.executable, CALLS, "--every"], capture_output=True, text=True)
+    assert run.returncode == 0 and "launched all" in run.stdout, run.stderr
+
+
+# It waits for the GPU at every launch and allocation, each time behind every other process.
+@pytest.mark.alone
+@pytest.mark.gpu
 def test_every_kernel_passes_memcheck():
     run = memcheck(CALLS, "--every")
     print(run.stdout)
@@ -63,6 +75,7 @@ def test_every_kernel_passes_memcheck():
     assert "launched all" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout
 
 
+@pytest.mark.alone
 @pytest.mark.gpu
 def test_memcheck_sees_one_row_too_many():
     run = memcheck("-c", OVERRUN)

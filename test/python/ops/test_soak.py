@@ -153,6 +153,8 @@ def soak(place, calls_for, count, warm_up):
     return wrong, host, device
 
 
+# Where the driver does not tell processes apart, any other would seem to be a leak.
+@pytest.mark.alone
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*is loaded the slow way")
 def test_a_hundred_thousand_calls():
