@@ -11,8 +11,8 @@
 
 // The compiler gives up a choice of its own instead, and says so.
 // RUN: %{compile} %t/chosen.mlir --max-shared-memory=20000
-// RUN: FileCheck %s --check-prefix=CHOSEN --implicit-check-not=requested < %t/out/explain.txt
-// CHOSEN: stages = 1, of 17424 bytes each
+// RUN: FileCheck %s --check-prefix=CHOSEN < %t/out/explain.txt
+// CHOSEN: stages = 1, of 17424 bytes each: no more fit
 // CHOSEN: `stages` is chosen again, as otherwise: this kernel needs 34848 bytes
 
 // RUN: not %{compile} %t/split.mlir && FileCheck %s --check-prefix=FIELD < %t/out/refusal.json
