@@ -6,16 +6,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 
 from ._errors import ArgumentError
 from .integrations.torch._frozen import SCALE_DTYPES, Frozen, as_scale
-from .integrations.torch._linear import BLOCK, linear
+from .integrations.torch._linear import BLOCK, is_distributed, linear
 from .lang._sizes import cdiv
 from .ops import quantize
-from .ops._options import pair_among
+from .ops._options import pair_among, switch
 
 __all__ = ["Linear", "QuantizedLinear"]
 
@@ -32,17 +32,25 @@ class Linear(torch.nn.Linear):
 
     def quantized(self) -> QuantizedLinear:
         """A layer that gives the same results from a weight quantised once, now."""
+        if is_distributed(self.weight):
+            raise ArgumentError("a sharded layer cannot be quantised; gather its weight first")
         bias = None if self.bias is None else self.bias.detach().clone()
         values, scales = quantize(self.weight.detach(), block=BLOCK)
         return QuantizedLinear(values, scales, bias)
 
 
-class QuantizedLinear(Frozen):
+class QuantizedLinear(Frozen, torch.nn.Linear):
     """A linear layer with a frozen FP8 `weight[N, K]`, and a `scale` for each `block` of it.
 
     The tensors are used as they are. Gradients reach the input, and the bias if it asks for them.
-    `constant_weights` is the promise that `gemmc.ops.scaled_mm` takes.
+    `constant_weights` is the promise that `gemmc.ops.scaled_mm` takes. `power_of_two` rounds the
+    scales of the activations up to powers of two.
+
+    It is a `torch.nn.Linear` so that libraries that look for those, such as peft, find it.
     """
+
+    # For layers that were pickled without it.
+    power_of_two = False
 
     def __init__(
         self,
@@ -52,8 +60,10 @@ class QuantizedLinear(Frozen):
         *,
         block: Sequence[int] = BLOCK,
         constant_weights: bool = False,
+        power_of_two: bool = False,
     ) -> None:
-        super().__init__()
+        # torch.nn.Linear's own would allocate a weight.
+        torch.nn.Module.__init__(self)
         if weight.dim() != 2 or weight.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
             raise ArgumentError(f"`weight` must be an FP8 matrix, not {_describe(weight)}")
         self.out_features, self.in_features = weight.shape
@@ -67,6 +77,7 @@ class QuantizedLinear(Frozen):
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ArgumentError(f"`bias` must have shape [{len(weight)}], not {_describe(bias)}")
         self.constant_weights = constant_weights
+        self.power_of_two = switch(power_of_two, "power_of_two")
         self.register_buffer("weight", weight.detach())
         # The name in published checkpoints, though it multiplies the weight.
         self.register_buffer("weight_scale_inv", scale.detach())
@@ -76,15 +87,18 @@ class QuantizedLinear(Frozen):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         scale, constant = self.weight_scale_inv, self.constant_weights
-        return linear(input, self.weight, scale, self.bias, self.block, constant)
+        return linear(input, self.weight, scale, self.bias, self.block, constant, self.power_of_two)
+
+    def reset_parameters(self) -> None:
+        """Does nothing, as the weight is frozen."""
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, block={self.block}"
 
 
-def _checked_block(block: Any) -> Any:
-    return pair_among(block, (1, 32, 64, 128), (32, 64, 128), "block")
+def _checked_block(block: object) -> tuple[int, int]:
+    return cast(tuple[int, int], pair_among(block, (1, 32, 64, 128), (32, 64, 128), "block"))
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -10,6 +10,8 @@ from gemmc.checkpoint import Checkpoint, from_pretrained, swap_linears
 
 # ruff: noqa: F811 (`place` is a fixture.)
 
+pytestmark = pytest.mark.filterwarnings("error:.*left unused")
+
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -30,6 +32,16 @@ def experts(f=96):
     for i in range(2):
         for name, shape in zip(PROJECTIONS, [(f, 128), (f, 128), (128, f)], strict=True):
             tensors |= layer(f"experts.{i}.{name}", *shape)
+    return tensors
+
+
+def stacks(f=96, is_transposed=False):
+    tensors = {}
+    for name, shape in [("gate_up_proj", (2 * f, 128)), ("down_proj", (128, f))]:
+        pairs = [layer(name, *shape).values() for _ in range(2)]
+        for suffix, parts in zip(["", "_scale_inv"], zip(*pairs, strict=True), strict=True):
+            stack = torch.stack(parts)
+            tensors[f"experts.{name}{suffix}"] = stack.mT.contiguous() if is_transposed else stack
     return tensors
 
 
@@ -80,6 +92,68 @@ def test_experts_load_the_state_that_they_save(tmp_path):
     assert model.load_state_dict(other, strict=False) == ([name], ["experts.2.up_proj.weight"])
 
 
+def check_stacks(place, model, tensors, activate, size=1 / 8):
+    x, ids, weights = torch.randn(5, 128) * size, torch.rand(5, 2).argsort(), torch.rand(5, 2)
+    expected = torch.zeros(5, 128)
+    for i in range(2):
+        gate_up, down = (
+            dequantised(tensors[name][i], tensors[f"{name}_scale_inv"][i])
+            for name in ("experts.gate_up_proj", "experts.down_proj")
+        )
+        expected += (weights * (ids == i)).sum(1, keepdim=True) * (activate(x @ gate_up.T) @ down.T)
+    actual = model["experts"](*(each.to(place) for each in (x, ids, weights)))
+    assert (actual.cpu() - expected).norm() < 0.1 * expected.norm()
+
+
+def swiglu(gate_up, alpha=1, beta=0, limit=1e30):
+    gate, up = gate_up.chunk(2, dim=-1)
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("f", [64, 96, 128])
+def test_experts_that_come_stacked_keep_their_bits(place, tmp_path, f, is_transposed):
+    stored = stacks(f, is_transposed)
+    save(tmp_path, stored)
+    model = swapped(tmp_path, Fused(f), device=place)
+    tensors = {name: x.mT.contiguous() if is_transposed else x for name, x in stored.items()}
+    assert bytes_of(model.state_dict()) == bytes_of(tensors)
+    check_stacks(place, model, tensors, swiglu)
+
+
+def test_stacks_of_other_shapes_are_refused(tmp_path):
+    save(tmp_path, stacks(96))
+    with pytest.raises(g.ArgumentError, match=r"must have shapes \[\[2, 64, 128\], "):
+        swapped(tmp_path, Fused(32))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "options"),
+    [
+        ({"limit": 1}, {"limit": 1}),
+        ({"limit": 1}, {}),
+        ({"swiglu_limit": 1.0, "swiglu_alpha": 4.0}, {"limit": 1, "alpha": 4, "beta": 1}),
+    ],
+)
+def test_experts_clamp_as_their_module_does(place, tmp_path, attributes, options):
+    save(tmp_path, tensors := stacks(128))
+    module = Fused(128)
+    vars(module).update(attributes, _apply_gate=lambda gate_up: swiglu(gate_up, **options))
+    model = swapped(tmp_path, module, device=place)
+    assert swap_linears(model, tmp_path) == ["experts"]
+    check_stacks(place, model, tensors, module._apply_gate)
+
+
+def test_experts_honour_ue8m0(place, tmp_path):
+    save(tmp_path, tensors := stacks(128), {"quantization_config": QWEN | {"scale_fmt": "ue8m0"}})
+    inputs = torch.randn(5, 128), torch.rand(5, 2).argsort(), torch.rand(5, 2)
+    arguments = [each.to(place) for each in (*inputs, *tensors.values())]
+    actual = swapped(tmp_path, Fused(128), device=place)["experts"](*arguments[:3])
+    assert torch.equal(actual, g.ops.moe(*arguments, power_of_two=True))
+    assert not torch.equal(actual, g.ops.moe(*arguments))
+
+
 def clamped(gate_up):
     gate, up = gate_up.chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up.clamp(-100, 100)
@@ -98,7 +172,10 @@ def clamped(gate_up):
         ({}, dict.fromkeys(layer("experts.1.up_proj")), "has no `1.up_proj.weight`"),
         ({}, layer("experts.1.up_proj", 64, 128), r"must have shape \[96, 128\]"),
         ({}, {"experts.0.up_proj.weight": torch.ones(96, 128)}, "is F8_E4M3 but .* is F32"),
-        ({}, {"experts.down_proj": torch.ones(2, 128, 96).to(E4M3)}, "not the weight of a linear"),
+        ({}, {"experts.down_proj": torch.ones(2, 128, 96).to(E4M3)}, "must have one of scale_inv"),
+        ({}, stacks(), "no place for `experts.down_proj`"),
+        ({"forward": lambda *_: 0}, {}, "its `forward`, in Fused, overrides"),
+        ({"_apply_gate": clamped, "limit": 100}, {}, "not plain SwiGLU"),
     ],
 )
 def test_experts_that_moe_does_not_compute_are_refused(tmp_path, attributes, change, message):
@@ -139,6 +216,12 @@ MODELS = {
         "text_config": SIZES | {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}},
         "vision_config": VISION,
     },
+    "Qwen3VLMoe": {
+        "text_config": ROUTED
+        | {"head_dim": 64, "num_experts": 2, "moe_intermediate_size": 256}
+        | {"rope_scaling": {"rope_type": "default", "mrope_section": [8, 12, 12]}},
+        "vision_config": VISION | {"deepstack_visual_indexes": []},
+    },
     "Qwen3_5": {
         "text_config": SIZES | {"head_dim": 64, "layer_types": ["full_attention"]},
         "vision_config": VISION,
@@ -161,7 +244,12 @@ def publish(folder, kind, is_plain=lambda name: False, scale_name="weight_scale_
     plain, tensors = load_file(wide / "model.safetensors"), {}
     for name, value in plain.items():
         is_linear = value.dim() == 2 and ("proj" in name or ".experts." in name)
-        if is_linear and "visual" not in name and not is_plain(name):
+        if value.dim() == 3 and ".experts." in name and not is_plain(name):
+            scale = torch.rand(len(value), *(size // 128 for size in value.shape[1:])).exp2() * 4e-4
+            tensors[name] = (torch.randn(value.shape) * 100).clamp(-448, 448).to(E4M3)
+            tensors[f"{name}_scale_inv"] = scale
+            plain[name] = torch.stack([*map(dequantised, tensors[name], scale)])
+        elif is_linear and "visual" not in name and not is_plain(name):
             # Blocks of unlike sizes, so that a misplaced scale shows.
             scale = torch.rand([g.cdiv(size, 128) for size in value.shape]).mul(2).exp2() * 2e-4
             tensors[name] = (torch.randn(value.shape) * 100).clamp(-448, 448).to(E4M3)
@@ -223,7 +311,7 @@ def test_a_routers_bias_is_not_rounded(tmp_path):
     assert torch.equal(loaded, Checkpoint(tmp_path).tensor(name, "cpu"))
 
 
-@pytest.mark.parametrize("kind", ["Mixtral", "Qwen2_5_VL", "Qwen3_5"])
+@pytest.mark.parametrize("kind", ["Mixtral", "Qwen2_5_VL", "Qwen3VLMoe", "Qwen3_5"])
 def test_renamed_layers_are_found(tmp_path, kind):
     torch.manual_seed(0)
     model, tokens = publish(tmp_path, kind)(), torch.randint(96, (1, 12))

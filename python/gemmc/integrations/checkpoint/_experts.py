@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,14 @@ def parts(gate_up: torch.Tensor, down: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views of each expert's gate, up and down projections in turn, or of their scales."""
     for expert in range(len(down)):
         yield from (*gate_up[expert].chunk(2), down[expert])
+
+
+class Gating(NamedTuple):
+    """The arguments of `gemmc.ops.moe` that describe an expert's activation."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
 
 
 class _NoGradient(torch.autograd.Function):
@@ -36,21 +44,38 @@ class _NoGradient(torch.autograd.Function):
 class QuantizedExperts(Frozen):
     """SwiGLU experts, stacked as `gemmc.ops.moe` takes them.
 
-    Its state has a linear layer for each of `projections` of each expert, as checkpoints do.
+    Its state has the form of the checkpoint that it came from: a linear layer for each of
+    `projections` of each expert or, if there are no `projections`, the stacks themselves.
     """
+
+    # For layers that were pickled without them.
+    gating, power_of_two = Gating(), False
 
     def __init__(
         self,
         weights: Sequence[torch.Tensor],
         scales: Sequence[torch.Tensor],
         projections: Sequence[str],
+        gating: Gating,
+        power_of_two: bool,
     ) -> None:
         super().__init__()
         for name, weight, scale in zip(("gate_up_proj", "down_proj"), weights, scales, strict=True):
             self.register_buffer(name, weight)
             self.register_buffer(f"{name}_scale_inv", scale)
         self.num_experts, self.hidden_dim, self.intermediate_dim = self.down_proj.shape
-        self.projections = tuple(projections)
+        self.projections, self.gating, self.power_of_two = tuple(projections), gating, power_of_two
+        self._pass_for_parameters()
+
+    def _pass_for_parameters(self) -> None:
+        """To save stacks, transformers finds them with `get_parameter`, which checks the type."""
+        for name, stack in () if self.projections else self._buffers.items():
+            self._buffers[name] = torch.nn.Parameter(stack, requires_grad=False)
+
+    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        super()._apply(function, recurse)
+        self._pass_for_parameters()
+        return self
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -62,15 +87,30 @@ class QuantizedExperts(Frozen):
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         first = self.gate_up_proj, self.gate_up_proj_scale_inv
         second = self.down_proj, self.down_proj_scale_inv
-        # The up projection's scales start afresh, even where the gate ends inside a block.
-        offset = 0 if self.intermediate_dim % 128 else None
-        return moe(x, ids, weights, *first, *second, scale_offset=offset)
+        # As a layer of its own, the up projection starts its scales afresh, even where the gate
+        # ends inside a block.
+        offset = 0 if self.projections and self.intermediate_dim % 128 else None
+        alpha, beta, limit = self.gating
+        return moe(
+            x,
+            ids,
+            weights,
+            *first,
+            *second,
+            scale_offset=offset,
+            alpha=alpha,
+            beta=beta,
+            limit=limit,
+            power_of_two=self.power_of_two,
+        )
 
     def extra_repr(self) -> str:
         sizes = ("num_experts", "hidden_dim", "intermediate_dim")
         return ", ".join(f"{size}={getattr(self, size)}" for size in sizes)
 
     def _views(self, prefix: str) -> dict[str, torch.Tensor]:
+        if not self.projections:
+            return {prefix + name: stack.detach() for name, stack in self._buffers.items()}
         layers = [
             f"{prefix}{i}.{name}" for i in range(self.num_experts) for name in self.projections
         ]

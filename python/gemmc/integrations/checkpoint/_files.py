@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import json
+import bisect
 import math
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
 import torch
 
+from ... import compiler
 from ..._errors import ArgumentError
 from ...lang._sizes import cdiv
-from ...nn import QuantizedLinear, _checked_block
+from ...nn import QuantizedLinear
+from ._format import one_block, read_format, read_json
 
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
 # Files older than safetensors' E8M0 hold it as bytes.
 _SCALE_DTYPES = ("F32", "BF16", "F16", "F8_E8M0", "U8")
+_E8M0_DTYPES = ("F8_E8M0", "U8")
+# What a checkpoint calls the weights of all experts, where it keeps them in two 3-D tensors.
+STACKS = ("gate_up_proj", "down_proj")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -48,16 +52,6 @@ def checked_device(device: Any) -> torch.device:
     return place
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError) as cause:
-        raise ArgumentError(f"cannot read {path}: {cause}") from None
-    if not isinstance(document, dict):
-        raise ArgumentError(f"{path} must hold a JSON object")
-    return document
-
-
 def _shards(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
@@ -76,32 +70,16 @@ def _shards(path: Path) -> list[Path]:
     return [path / name for name in sorted(set(places.values()))]
 
 
-def _blocks_in(config: Any) -> Iterator[Any]:
-    """Each block size of weights, however deeply its writer nests it."""
-    for key, value in config.items() if isinstance(config, dict) else ():
-        if key in ("weight_block_size", "block_structure") and value is not None:
-            yield value
-        elif key not in ("input_activations", "output_activations", "kv_cache_scheme"):
-            yield from _blocks_in(value)
-
-
-def _block_of(folder: Path, given: Sequence[int] | None) -> Any:
-    """The one block size that the config and the caller give, or None."""
-    config = folder / "config.json"
-    found = list(_blocks_in(read_json(config))) if config.exists() else []
-    found += [] if given is None else [given]
-    # Some configs spell it "128x128".
-    found = [[*map(int, re.findall(r"\d+", x))] if isinstance(x, str) else x for x in found]
-    try:
-        blocks = sorted(set(map(_checked_block, found)))
-    except ArgumentError as cause:
-        raise ArgumentError(f"cannot use the block size of {folder}: {cause}") from None
-    if len(blocks) > 1:
-        raise ArgumentError(f"{folder} is given more than one block size: {blocks}")
-    return blocks[0] if blocks else None
+def warn_of_unused(path: Path, tensors: Sequence[str]) -> None:
+    """A tensor that nothing reads may stand for a step of the model that is then left out."""
+    if tensors:
+        some = ", ".join(f"`{name}`" for name in tensors[:3]) + ", ..." * (len(tensors) > 3)
+        compiler._warn(f"{len(tensors)} of the tensors in {path} are left unused: {some}")
 
 
 def _refuse_coarse(name: str, weight: _Entry, scale: _Entry) -> None:
+    if len(weight.shape) > 2:
+        return
     rows, count = weight.shape[0], math.prod(scale.shape)
     if count == 1 and (len(scale.shape) < 2 or max(weight.shape) > 128):
         unit = "tensor"
@@ -134,13 +112,19 @@ class Checkpoint:
                     raise ArgumentError(f"`{name}` is in both {shard.name} and an earlier file")
                 view = file.get_slice(name)
                 self._entries[name] = _Entry(file, view.get_dtype(), list(view.get_shape()))
+        self._sorted = sorted(self._entries)
         self.layers: tuple[str, ...] = tuple(
             name.removesuffix(".weight")
             for name, entry in sorted(self._entries.items())
             if name.endswith(".weight") and entry.is_fp8 and len(entry.shape) == 2
         )
         """The layers whose weight is an FP8 matrix."""
-        if not self.layers:
+        stacks = [
+            name
+            for name, entry in sorted(self._entries.items())
+            if name.rpartition(".")[2] in STACKS and entry.is_fp8 and len(entry.shape) == 3
+        ]
+        if not self.layers and not stacks:
             for name, entry in self._entries.items():
                 if entry.is_fp8:
                     raise ArgumentError(f"`{name}` is FP8, but is not the weight of a linear layer")
@@ -148,25 +132,47 @@ class Checkpoint:
                 f"{self._path} has no FP8 weights, and nothing is quantised unasked"
             )
         self._folder = self._path if self._path.is_dir() else self._path.parent
-        self.block: tuple[int, int] = _block_of(self._folder, block)
-        self._scales = {layer: self._scale_of(layer) for layer in self.layers}
-        self._check_scales()
+        config = self._folder / "config.json"
+        form = read_format(config)
+        self._scales = {
+            f"{layer}.weight": self._scale_of(layer, ".", _SCALE_NAMES) for layer in self.layers
+        } | {stack: self._scale_of(stack, "_", ("scale_inv", "scale")) for stack in stacks}
+        """The name of each FP8 weight's scale."""
+        size = one_block([*form.blocks, *([] if block is None else [block])], self._folder)
+        self._check_scales(size)
+        if form.obstacle:
+            raise ArgumentError(f"cannot load {config}: {form.obstacle}")
+        if size is None:
+            raise ArgumentError(
+                f"{config} gives no `weight_block_size` or `block_structure`; give the size "
+                "yourself, with `Checkpoint(path, block=(128, 128))` in place of the path"
+            )
+        self.block: tuple[int, int] = size
+        self._power_of_two = form.power_of_two or all(
+            self._entries[name].dtype in _E8M0_DTYPES for name in self._scales.values()
+        )
+        """Whether the model expects its activations' scales to be powers of two."""
 
-    def _scale_of(self, layer: str) -> str:
-        names = [name for kind in _SCALE_NAMES if (name := f"{layer}.{kind}") in self._entries]
+    def _scale_of(self, owner: str, joint: str, kinds: Sequence[str]) -> str:
+        names = [name for kind in kinds if (name := owner + joint + kind) in self._entries]
         if len(names) != 1:
             raise ArgumentError(
-                f"`{layer}` must have one of {', '.join(_SCALE_NAMES)}, but has {len(names)}"
+                f"`{owner}` must have one of {', '.join(kinds)}, but has {len(names)}"
             )
         return names[0]
 
-    def _check_scales(self) -> None:
-        for layer, name in self._scales.items():
-            weight, scale = self._entries[f"{layer}.weight"], self._entries[name]
-            if self.block is None:
+    def _check_scales(self, block: tuple[int, int] | None) -> None:
+        for tensor, name in self._scales.items():
+            weight, scale = self._entries[tensor], self._entries[name]
+            if (zero := f"{tensor}_zero_point") in self._entries and self._mapped(
+                zero
+            ).float().any():
+                raise ArgumentError(f"`{zero}` is not zero, and zero points are not applied")
+            if block is None:
                 _refuse_coarse(name, weight, scale)
                 continue
-            shape = [cdiv(size, step) for size, step in zip(weight.shape, self.block, strict=True)]
+            *experts, rows, columns = weight.shape
+            shape = [*experts, cdiv(rows, block[0]), cdiv(columns, block[1])]
             if scale.shape != shape or scale.dtype not in _SCALE_DTYPES:
                 if scale.shape != shape:
                     _refuse_coarse(name, weight, scale)
@@ -174,12 +180,6 @@ class Checkpoint:
                     f"`{name}` must be FP32, BF16 or E8M0 of shape {shape} for a weight of "
                     f"{weight.shape}, not {scale.dtype} of shape {scale.shape}"
                 )
-        if self.block is None:
-            raise ArgumentError(
-                f"{self._folder / 'config.json'} gives no `weight_block_size` or "
-                "`block_structure`; give the size yourself, with "
-                "`Checkpoint(path, block=(128, 128))` in place of the path"
-            )
 
     def _mapped(self, name: str) -> torch.Tensor:
         """A view of the file, which is not aligned for TMA and changes with the file."""
@@ -193,9 +193,18 @@ class Checkpoint:
 
     def linear(self, layer: str, device: Any = "cuda") -> QuantizedLinear:
         """One of `layers`, with its bias if it has one."""
-        if layer not in self._scales:
+        if f"{layer}.weight" not in self._scales:
             raise ArgumentError(f"{self._path} has no FP8 layer `{layer}`")
-        scale = self.tensor(self._scales[layer], device)
+        used = {f"{layer}.weight", f"{layer}.bias", self._scales[f"{layer}.weight"]}
+        # The names that begin with the layer's are neighbours, and "/" is the character after ".".
+        first, last = (bisect.bisect_left(self._sorted, layer + mark) for mark in "./")
+        warn_of_unused(self._path, [name for name in self._sorted[first:last] if name not in used])
+        return self._linear(layer, device)
+
+    def _linear(self, layer: str, device: Any) -> QuantizedLinear:
+        scale = self.tensor(self._scales[f"{layer}.weight"], device)
         bias = self.tensor(f"{layer}.bias", device) if f"{layer}.bias" in self._entries else None
         weight = self.tensor(f"{layer}.weight", device)
-        return QuantizedLinear(weight, scale, bias, block=self.block)
+        return QuantizedLinear(
+            weight, scale, bias, block=self.block, power_of_two=self._power_of_two
+        )

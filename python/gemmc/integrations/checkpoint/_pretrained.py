@@ -15,7 +15,8 @@ from ... import compiler
 from ..._errors import ArgumentError
 from ...ops._options import REAL, dtype_among
 from ...runtime._arrays import torch_dtype
-from ._files import Checkpoint, checked_device, read_json
+from ._files import Checkpoint, checked_device
+from ._format import read_json
 from ._fusing import Experts
 from ._names import Names
 from ._swap import Matches, match, swap
@@ -113,13 +114,17 @@ def from_pretrained(
     model = _skeleton(_config_in(folder), dtype)
     names = Names(model)
     empties, matches = model.state_dict(), match(names, checkpoint)
-    swapped = set(swap(names, checkpoint, matches, device))
+    swapped = set(swap(names, checkpoint, matches, device, is_whole=True))
     wanted, state = {name for name in empties if name.rpartition(".")[0] not in swapped}, {}
     for name, tensor in _plain_tensors(names, checkpoint, matches, wanted, device):
         if tensor.shape != empties[name].shape:
             raise ArgumentError(
                 f"`{name}` has shape {list(tensor.shape)}, but {folder / 'config.json'} makes it "
                 f"{list(empties[name].shape)}"
+            )
+        if empties[name].is_floating_point() and not tensor.is_floating_point():
+            raise ArgumentError(
+                f"`{name}` is {tensor.dtype}, and no quantised format but block FP8 is read"
             )
         state[name] = tensor.to(_dtype_for(model, name, empties[name].dtype))
     model.load_state_dict(state, strict=False, assign=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ import torch
 
 from ... import compiler
 from ..._errors import ArgumentError
-from ._files import Checkpoint, checked_device
+from ...nn import QuantizedLinear
+from ._files import Checkpoint, checked_device, warn_of_unused
 from ._fusing import Experts, is_fused_expert
 from ._names import Names, Place, is_pretrained
+from ._replacing import inherit, is_plain_linear
 
 
 class Matches(NamedTuple):
@@ -30,7 +33,7 @@ def match(names: Names, checkpoint: Checkpoint) -> Matches:
     matches, scales = Matches({}, {}), set(checkpoint._scales.values())
     for tensor in sorted(checkpoint._entries.keys() - scales):
         place = names.place_of(tensor)
-        if is_fused_expert(place, names.modules[place.module]):
+        if is_fused_expert(place, names.modules[place.module], checkpoint._entries[tensor].is_fp8):
             matches.fused.setdefault(place.module, {})[place.rest] = tensor
         else:
             matches.single[tensor] = place
@@ -53,7 +56,7 @@ def _is_left_out(place: Place, module: torch.nn.Module) -> bool:
 
 def _check_linear(checkpoint: Checkpoint, tensor: str, place: Place, old: Any) -> None:
     layer, shape = tensor.removesuffix(".weight"), checkpoint._entries[tensor].shape
-    if layer not in checkpoint._scales:
+    if not tensor.endswith(".weight") or tensor not in checkpoint._scales:
         raise ArgumentError(f"`{tensor}` is FP8, but is not the weight of a linear layer")
     if place.rest != ("weight",) or not place.module:
         raise ArgumentError(
@@ -66,11 +69,32 @@ def _check_linear(checkpoint: Checkpoint, tensor: str, place: Place, old: Any) -
         raise ArgumentError(f"`{layer}` has a weight of {shape}, but in the model is {old}")
     if (old.bias is not None) != (f"{layer}.bias" in checkpoint._entries):
         raise ArgumentError(f"`{layer}` has a bias in only one of the model and the checkpoint")
+    if not is_plain_linear(old):
+        raise ArgumentError(
+            f"`{place.module}`, a {type(old).__name__}, has a `forward` of its own that a "
+            "QuantizedLinear would drop; make it a torch.nn.Linear with forward hooks, which are "
+            "kept, or call `Checkpoint.linear` and place the layer yourself"
+        )
+
+
+def _is_unused(names: Names, tensor: str, place: Place, swapped: Collection[str]) -> bool:
+    """Whether the model has no place for a tensor that is not FP8, once the layers are swapped."""
+    ignored = getattr(names.root, "_keys_to_ignore_on_load_unexpected", None) or ()
+    # Old checkpoints hold this buffer, which models compute.
+    if place.is_converted or any(re.search(p, tensor) for p in [*ignored, r"\.inv_freq$"]):
+        return False
+    if place.module in swapped:
+        return place.rest != ("bias",) or "bias" not in names.modules[place.module]._parameters
+    return len(place.rest) > 1 or not hasattr(names.modules[place.module], place.rest[0])
 
 
 def _describe_format(names: Names, checkpoint: Checkpoint, swapped: Collection[str]) -> None:
     """Tells `save_pretrained` the form of the model's state, which is not always the source's."""
-    linears = {name for name, old in names.modules.items() if isinstance(old, torch.nn.Linear)}
+    linears = {
+        name
+        for name, module in names.modules.items()
+        if isinstance(module, torch.nn.Linear) and not isinstance(module, QuantizedLinear)
+    }
     form = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
@@ -78,13 +102,18 @@ def _describe_format(names: Names, checkpoint: Checkpoint, swapped: Collection[s
         # A model with no head shares its config with the one that has it.
         "modules_to_not_convert": sorted({*linears, "lm_head"} - {*swapped}),
     }
-    if all(checkpoint._entries[s].dtype in ("F8_E8M0", "U8") for s in checkpoint._scales.values()):
+    if checkpoint._power_of_two:
         form["scale_fmt"] = "ue8m0"
     names.root.config.quantization_config = form
 
 
-def swap(names: Names, checkpoint: Checkpoint, matches: Matches, device: Any) -> list[str]:
-    """Checks everything, and only then changes the model. `names` then has the new modules."""
+def swap(
+    names: Names, checkpoint: Checkpoint, matches: Matches, device: Any, is_whole: bool
+) -> list[str]:
+    """Checks everything, and only then changes the model. `names` then has the new modules.
+
+    `is_whole` says that the model should have a use for every part of the checkpoint.
+    """
     plans: dict[str, tuple[Callable[[Any], torch.nn.Module], torch.device]] = {}
 
     def plan(name: str, build: Callable[[Any], torch.nn.Module], weight: torch.Tensor) -> None:
@@ -92,7 +121,7 @@ def swap(names: Names, checkpoint: Checkpoint, matches: Matches, device: Any) ->
             raise ArgumentError(f"`{name}` is on the meta device, so pass `device`")
         plans[name] = build, weight.device if device is None else device
 
-    absent = []
+    absent, unused = [], []
     for tensor, place in matches.single.items():
         if checkpoint._entries[tensor].is_fp8:
             layer, old = tensor.removesuffix(".weight"), names.modules[place.module]
@@ -100,20 +129,30 @@ def swap(names: Names, checkpoint: Checkpoint, matches: Matches, device: Any) ->
                 absent.append(layer)
                 continue
             _check_linear(checkpoint, tensor, place, old)
-            plan(place.module, functools.partial(checkpoint.linear, layer), old.weight)
+            plan(place.module, functools.partial(checkpoint._linear, layer), old.weight)
     for name, tensors in matches.fused.items():
         if any(checkpoint._entries[tensor].is_fp8 for tensor in tensors.values()):
             old = names.modules[name]
-            plan(name, Experts(checkpoint, name, old, tensors).layer, old.down_proj)
+            experts = Experts(checkpoint, name, old, tensors)
+            plan(name, experts.layer, old.down_proj)
+            unused += experts.unused
     if absent:
         message = f"the model lacks {len(absent)} of the checkpoint's FP8 layers, as `{absent[0]}`"
         if not plans:
             raise ArgumentError(message)
         compiler._warn(message)
+    for tensor, place in matches.single.items():
+        # The warning above is enough for the parts that the model lacks.
+        is_excused = (absent or not is_whole) and _is_left_out(place, names.modules[place.module])
+        if not (is_excused or checkpoint._entries[tensor].is_fp8) and _is_unused(
+            names, tensor, place, plans
+        ):
+            unused.append(tensor)
+    warn_of_unused(checkpoint._path, unused)
     for name, (build, where) in plans.items():
         parent, _, child = name.rpartition(".")
         # This drops the old layer too, so the two sets of weights never both exist.
-        names.modules[name] = build(where).train(names.modules[name].training)
+        names.modules[name] = inherit(build(where), names.modules[name])
         setattr(names.modules[parent], child, names.modules[name])
     if is_pretrained(names.root):
         _describe_format(names, checkpoint, plans)
@@ -131,4 +170,4 @@ def swap_linears(
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)
     names, place = Names(model), None if device is None else checked_device(device)
-    return swap(names, checkpoint, match(names, checkpoint), place)
+    return swap(names, checkpoint, match(names, checkpoint), place, is_whole=False)

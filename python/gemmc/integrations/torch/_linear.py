@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -26,10 +27,11 @@ def _product(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
     constant: bool = False,
+    power_of_two: bool = False,
 ) -> torch.Tensor:
     """`x @ weight.T + bias`. A weight with no scale is quantised first."""
     operand = quantize(weight, block=block) if scale is None else (weight, scale)
-    rows = quantize(x, block=(1, block[1]))
+    rows = quantize(x, block=(1, block[1]), power_of_two=power_of_two)
     return scaled_mm(
         *rows, *operand, block=block, bias=bias, out_dtype=dtype, constant_weights=constant
     )
@@ -61,13 +63,14 @@ class _Product(torch.autograd.Function):
         bias: torch.Tensor | None,
         block: Any,
         dtype: torch.dtype,
+        power_of_two: bool,
     ) -> torch.Tensor:
         # Only the weight's gradient needs `x`, in FP8 and with the tokens innermost.
         saved = _along_tokens(x) if context.needs_input_grad[1] else (None, None)
         context.save_for_backward(weight, scale, *saved)
         context.dtypes = x.dtype, None if bias is None else bias.dtype
         context.block = block
-        return _product(x, weight, scale, block, bias, dtype)
+        return _product(x, weight, scale, block, bias, dtype, power_of_two=power_of_two)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -91,7 +94,12 @@ class _Product(torch.autograd.Function):
             of_weight = of_weight.to(weight.dtype)
         if context.needs_input_grad[3]:
             of_bias = gradient.sum(0, dtype=torch.float32).to(bias_dtype)
-        return of_x, of_weight, None, of_bias, None, None
+        return of_x, of_weight, None, of_bias, None, None, None
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor."""
+    return hasattr(tensor, "device_mesh")
 
 
 def linear(
@@ -101,10 +109,17 @@ def linear(
     bias: torch.Tensor | None,
     block: Any = BLOCK,
     constant: bool = False,
+    power_of_two: bool = False,
 ) -> torch.Tensor:
     n, k = weight.shape
     if x.dim() == 0 or x.shape[-1] != k:
         raise ArgumentError(f"the input must have shape [..., {k}], not {list(x.shape)}")
+    if is_distributed(x) or is_distributed(weight):
+        # torch.distributed.tensor is slow to import, and whoever has such a tensor has done that.
+        from ._sharding import on_shards
+
+        local = functools.partial(linear, block=block, constant=constant, power_of_two=power_of_two)
+        return on_shards(local, x, weight, scale, bias)
     kind = "cuda" if x.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     rows = x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
@@ -113,7 +128,7 @@ def linear(
         rows = rows.contiguous()
     trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if trains and torch.is_grad_enabled():
-        result = _Product.apply(rows, weight, scale, bias, block, dtype)
+        result = _Product.apply(rows, weight, scale, bias, block, dtype, power_of_two)
     else:
-        result = _product(rows, weight, scale, block, bias, dtype, constant)
+        result = _product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
     return result.view(*x.shape[:-1], n)
