@@ -270,7 +270,7 @@ def test_shares_are_equal_however_uneven_the_contexts(device, seed):
         ({"k_scale": None}, "`k_scale` must be a tensor"),
         ({"ends": np.zeros(3, np.int64)}, "`ends` must have dtype i32"),
         ({"mask": np.zeros((3, 69), np.float32)}, "`mask` must have shape"),
-        ({"out": np.zeros((3, 70), BF16)}, "`out` must have dtype f32"),
+        ({"out": np.zeros((3, 70), np.float16)}, "`out` must have dtype f32"),
         ({"fill": "no"}, "`fill` must be True or False"),
         ({"num_sms": 0}, "`num_sms`"),
         (vars(Contiguous.draw(3, 70, heads=129)), "1 to 128 heads, not 129"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,6 +56,7 @@ def indexer_logits(
     ends: Any,
     *,
     mask: Any = None,
+    max_keys: int | None = None,
     fill: bool = True,
     out: Any = None,
     num_sms: int | None = None,
@@ -70,19 +70,26 @@ def indexer_logits(
         weights: `[T, H]`.
         starts, ends: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
         mask: `[T, S]`, added to the logits of those keys.
+        max_keys: If given, the result has this many columns, and each row begins at its first key.
         fill: Whether the other keys get -inf. If not, `out` keeps what it held there.
-        out: `[T, S]`. It is allocated if left out.
+        out: `[T, S]` or `[T, max_keys]`, in FP32 or BF16. It is allocated if left out.
         num_sms: The most SMs to use.
     """
+    if max_keys is not None:
+        max_keys = count_in("max_keys", max_keys, 0, _MAX_KEYS)
+        if out is not None and (columns := _shape(out, "out", 2)[1]) != max_keys:
+            raise ArgumentError(f"`out` has {columns} columns, but `max_keys` is {max_keys}")
     if out is None:
-        out = _logits_results(q, k)
+        out = _logits_results(q, k, max_keys)
+    kernel = indexer.logits if max_keys is None else indexer.logits_from_start
     operands = (q, k, k_scale, weights, starts, ends, mask, out)
-    _run(LOGITS, operands, (starts, ends, None, _shape(k, "k", 2)[0]), None, fill, num_sms)
+    _run(LOGITS, kernel, operands, (starts, ends, None, _shape(k, "k", 2)[0]), None, fill, num_sms)
     return out
 
 
-def _logits_results(q: Any, k: Any) -> Any:
-    return empty(q, (_shape(q, "q", 3)[0], _shape(k, "k", 2)[0]), "f32")
+def _logits_results(q: Any, k: Any, max_keys: Any) -> Any:
+    columns = _shape(k, "k", 2)[0] if max_keys is None else max_keys
+    return empty(q, (_shape(q, "q", 3)[0], columns), "f32")
 
 
 def paged_indexer_logits(
@@ -109,7 +116,7 @@ def paged_indexer_logits(
         max_context_len: The columns of the result; by default `width * page`, or those of `out`.
         shares: From `paged_indexer_shares`. If left out, one more launch makes them.
         fill: Whether the other keys get -inf. If not, `out` keeps what it held there.
-        out: `[B * Q, max_context_len]`. It is allocated if left out.
+        out: `[B * Q, max_context_len]`, in FP32 or BF16. It is allocated if left out.
         num_sms: The most SMs to use.
     """
     k, k_scale = _split_pages(cache, _shape(q, "q", 4)[3])
@@ -125,7 +132,8 @@ def paged_indexer_logits(
         )
     keys = min(reach, columns)
     operands = (q, k, k_scale, weights, context_lens, block_table, keys, out)
-    _run(PAGED, operands, (None, None, context_lens, keys), shares, fill, num_sms)
+    ranges = None, None, context_lens, keys
+    _run(PAGED, indexer.paged_logits, operands, ranges, shares, fill, num_sms)
     return out
 
 
@@ -260,6 +268,7 @@ def _check_queries(name: str, queries: int) -> None:
 
 def _run(
     op: Op[_Launches],
+    kernel: Kernel,
     operands: Sequence[Any],
     ranges: Sequence[Any],
     shares: Any,
@@ -268,7 +277,7 @@ def _run(
 ) -> None:
     """`operands` and `ranges` are the arguments of the logits and of `balance`, less their last."""
     call = bind(*operands, shares)
-    launches = op.plan(call, (ranges, operands[-1]), (fill, num_sms))
+    launches = op.plan(call, (ranges, operands[-1]), (kernel, fill, num_sms))
     if launches.balance:
         shares = scratch(operands[0], (2, launches.shares), "i32")
         launches.balance.launch(bind(*ranges, shares), num_sms)
@@ -279,7 +288,7 @@ def _run(
         launches.fill.launch(bind(*ranges, operands[-1]), num_sms)
 
 
-def _plan(kernel: Kernel, call: Call, values: Sequence[Any], fills: Any, num_sms: Any) -> _Launches:
+def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms: Any) -> _Launches:
     """Builds all of a call's kernels before any of them runs. `values` are its ranges and `out`."""
     switch(fills, "fill")
     (ranges, out), num_sms = values, checked_sms(num_sms)
@@ -299,11 +308,14 @@ def _plan(kernel: Kernel, call: Call, values: Sequence[Any], fills: Any, num_sms
     if is_paged:
         _check_queries("q", tokens)
     rows, columns = arguments[-2].shape
+    if not is_paged and ranges[-1] > _MAX_KEYS:
+        raise ArgumentError(f"`k` has {ranges[-1]} keys; the most is 2^30")
     if columns > _MAX_KEYS:
         raise ArgumentError(f"the result would have {columns} columns; the most is 2^30")
 
-    fill = load(indexer.fill, bind(*ranges, out).arguments, device)
-    if rows == 0 or ranges[-1] == 0:
+    from_start = kernel is indexer.logits_from_start
+    fill = load(indexer.fill, bind(*ranges, out).arguments, device, FROM_START=from_start)
+    if 0 in (rows, columns, ranges[-1]):
         return _Launches(fill)
     choice, logits = choose(kernel, arguments, device)
     if has_shares:
@@ -312,6 +324,6 @@ def _plan(kernel: Kernel, call: Call, values: Sequence[Any], fills: Any, num_sms
     return _Launches(fill, logits, load_balance(ranges, choice, device), count)
 
 
-LOGITS = Op(indexer_logits, functools.partial(_plan, indexer.logits), _logits_results)
-PAGED = Op(paged_indexer_logits, functools.partial(_plan, indexer.paged_logits), _paged_results)
+LOGITS = Op(indexer_logits, _plan, _logits_results)
+PAGED = Op(paged_indexer_logits, _plan, _paged_results)
 SHARES = Op(paged_indexer_shares, _plan_balance, _shares_results)

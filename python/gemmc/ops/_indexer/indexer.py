@@ -18,7 +18,9 @@ T, S, B, ROWS, PAGES, WIDTH, CUTS = (
     g.Size(name, dynamic=True) for name in ("T", "S", "B", "ROWS", "pages", "width", "CUTS")
 )
 Q, H, D, PAGE = g.Size("Q"), g.Size("H"), g.Size("D"), g.Size("page")
+MAX_KEYS = g.Size("max_keys", dynamic=True)
 real = g.f32 | g.bf16 | g.f16
+result = g.f32 | g.bf16
 
 KEYS = 64
 """Keys in a tile: wgmma's rows."""
@@ -120,12 +122,16 @@ def fill(
     ends: g.i32[T] | None,
     context_lens: g.i32[B, Q] | None,
     limit: g.i32,
-    out: g.f32[ROWS, S],
+    out: result[ROWS, S],
+    *,
+    FROM_START: bool = False,
 ) -> None:
     """Writes -inf outside each token's keys."""
     ranges = _Ranges(starts, context_lens if ends is None else ends, limit, 1)
     for row, part in g.work(ROWS, g.blocks(S, 16384)):
         start, end = ranges.keys(ranges.token(row, 0))
+        if FROM_START:
+            start, end = 0, end - start
         stop = g.minimum(part.start + part.size, S)
         for keys in g.steps(g.minimum(start, stop), 128, start=part.start):
             out[row, keys] = -math.inf
@@ -179,6 +185,7 @@ def _compute_shares(
     out: Any,
     cuts: Any,
     tiling: Tiling,
+    from_start: bool = False,
 ) -> None:
     """`load_keys(group, tile)` gives a tile's keys, [KEYS, D], and their scales, [KEYS, 1]."""
     heads, shares = q.shape[-2], cuts.shape[1]
@@ -196,12 +203,13 @@ def _compute_shares(
                 twice = g.var(g.full((KEYS, tiling.group), 0.0))
                 for block in g.steps(heads, tiling.heads):
                     twice += _Queries(q, weights, ranges, group, block.start, tiling).weigh(k)
-            result, keys = twice * (scale * 0.5), g.span(tile * KEYS, KEYS)
+            values, keys = twice * (scale * 0.5), g.span(tile * KEYS, KEYS)
             if mask is not None:
-                result += mask[g.span(group * tiling.group, tiling.group), keys].T
+                values += mask[g.span(group * tiling.group, tiling.group), keys].T
             key = keys.indices[:, None]
             is_wanted = key < end if ranges.starts is None else (start <= key) & (key < end)
-            out[ranges.row(tokens), g.where(is_wanted, key, -1)] = result
+            column = key - start if from_start else key
+            out[ranges.row(tokens), g.where(is_wanted, column, -1)] = values
 
     def cut(share: Any) -> tuple[Any, Any]:
         """The shares go from the first group to past the last, so any cuts cover every tile."""
@@ -220,26 +228,33 @@ def _compute_shares(
                 compute(group, origin + low, origin + high)
 
 
-@g.kernel
-def logits(
-    q: g.e4m3[T, H, D],
-    k: g.e4m3[S, D],
-    k_scale: g.f32[S],
-    weights: real[T, H],
-    starts: g.i32[T],
-    ends: g.i32[T],
-    mask: real[T, S] | None,
-    out: g.f32[T, S],
-    cuts: g.i32[2, CUTS],
-    *,
-    TILING: Tiling,
-) -> None:
-    def load_keys(group: Any, tile: Any) -> tuple[Any, Any]:
-        keys = g.span(tile * KEYS, KEYS)
-        return k[keys, :], k_scale[keys][:, None]
+def _contiguous(from_start: bool) -> g.Kernel:
+    @g.kernel
+    def logits(
+        q: g.e4m3[T, H, D],
+        k: g.e4m3[S, D],
+        k_scale: g.f32[S],
+        weights: real[T, H],
+        starts: g.i32[T],
+        ends: g.i32[T],
+        mask: real[T, S] | None,
+        out: result[T, MAX_KEYS if from_start else S],
+        cuts: g.i32[2, CUTS],
+        *,
+        TILING: Tiling,
+    ) -> None:
+        def load_keys(group: Any, tile: Any) -> tuple[Any, Any]:
+            keys = g.span(tile * KEYS, KEYS)
+            return k[keys, :], k_scale[keys][:, None]
 
-    ranges = _Ranges(starts, ends, k.shape[0], TILING.group)
-    _compute_shares(q, weights, ranges, load_keys, mask, out, cuts, TILING)
+        ranges = _Ranges(starts, ends, k.shape[0], TILING.group)
+        _compute_shares(q, weights, ranges, load_keys, mask, out, cuts, TILING, from_start)
+
+    return logits
+
+
+logits, logits_from_start = _contiguous(False), _contiguous(True)
+"""The second begins each row of `out` at its token's first key."""
 
 
 @g.kernel
@@ -251,7 +266,7 @@ def paged_logits(
     context_lens: g.i32[B, Q],
     block_table: g.i32[B, WIDTH],
     limit: g.i32,
-    out: g.f32[B * Q, S],
+    out: result[B * Q, S],
     cuts: g.i32[2, CUTS],
     *,
     TILING: Tiling,
