@@ -162,6 +162,14 @@ def test_the_array_api_allocates_results_on_the_cpu():
         runtime.empty(like, (4,), "f32")
 
 
+def test_jax_arrays_give_jax_arrays_on_the_emulator():
+    jax = pytest.importorskip("jax")
+    call, cpu = CALLS["scaled_mm"], jax.devices("cpu")[0]
+    out = on_emulator(ops.scaled_mm, *(jax.device_put(x, cpu) for x in call.arguments))
+    assert isinstance(out, jax.Array)
+    assert_exact(np.asarray(out), on_emulator(ops.scaled_mm, *call.arguments))
+
+
 def test_cupy_allocates_results_on_its_own_stream(monkeypatch):
     events = []
 
