@@ -228,6 +228,11 @@ def drop_in(draw, every):
     q, k, scales, *rest = dict(indexers(draw, False))["indexer_logits"].arguments
     logits = Call(dg.fp8_fp4_mqa_logits, (q, None), (k, scales), *rest, logits_dtype=g.bf16)
     yield "bf16 logits", logits
+    sums = zeros(2, 21, 24, dtype=F32), zeros(2, 21, dtype=F32)
+    yield (
+        "prenorm",
+        Call(dg.tf32_hc_prenorm_gemm, draw(21, 200), draw(24, 200, dtype=F32), *sums, 2),
+    )
 
 
 def calls(seed=0, every=False):
@@ -286,7 +291,7 @@ def main():
     if options.num_sms:
         dg.set_num_sms(options.num_sms)
         for call in todo.values():
-            if not call.function.__module__.startswith("gemmc.integrations.deep_gemm"):
+            if "deep_gemm" not in call.function.__module__:
                 call.keywords["num_sms"] = options.num_sms
     # Threads, so that the kernels compile side by side.
     with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:

@@ -1,4 +1,4 @@
-"""DeepGEMM 2.6's Hopper interface on gemmc's kernels.
+"""DeepGEMM's Hopper interface, in the forms of 2.6 and of 2.8, on gemmc's kernels.
 
 To make `import deep_gemm` give this package, start the program with
 `PYTHONPATH="$(python -m gemmc.deep_gemm)"`.
@@ -38,6 +38,9 @@ from ..integrations.deep_gemm._m_grouped import (
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
+from ..integrations.deep_gemm._prenorm import tf32_hc_prenorm_gemm
+from ..integrations.deep_gemm._real import attribute as _real_attribute
+from ..integrations.deep_gemm._real import or_real as _or_real
 from ..integrations.deep_gemm._settings import (
     get_compile_mode,
     get_num_sms,
@@ -55,7 +58,24 @@ from .utils.layout import *  # noqa: F403
 from .utils.math import *  # noqa: F403
 
 # Of the interface, which engines compare. gemmc's own is `gemmc.__version__`.
-__version__ = "2.6.1"
+__version__ = "2.8.0"
+
+# A real DeepGEMM, if there is one, gets the forms of these that gemmc refuses.
+globals().update(
+    {
+        call.__name__: _or_real(call)
+        for call in (
+            *(fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt),
+            *(bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt),
+            *(m_grouped_fp8_fp4_gemm_nt_contiguous, m_grouped_fp8_fp4_gemm_nn_contiguous),
+            *(m_grouped_bf16_gemm_nt_contiguous, m_grouped_bf16_gemm_nn_contiguous),
+            *(m_grouped_fp8_fp4_gemm_nt_masked, m_grouped_bf16_gemm_nt_masked),
+            *(k_grouped_fp8_gemm_nt_contiguous, k_grouped_bf16_gemm_tn_contiguous),
+            *(einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid, get_paged_mqa_logits_metadata),
+            *(fp8_fp4_mqa_logits, fp8_fp4_paged_mqa_logits, fp8_paged_mqa_logits),
+        )
+    }
+)
 
 fp8_gemm_nt, fp8_gemm_nn = fp8_fp4_gemm_nt, fp8_fp4_gemm_nn
 fp8_gemm_tn, fp8_gemm_tt = fp8_fp4_gemm_tn, fp8_fp4_gemm_tt
@@ -76,11 +96,14 @@ _NOT_OFFERED = {
     "gemmc does not call cuBLAS; use torch.matmul": tuple(
         f"cublaslt_gemm_{layout}" for layout in ("nt", "nn", "tn", "tt")
     ),
-    "gemmc has no TF32 products": ("tf32_hc_prenorm_gemm",),
     "gemmc runs on one GPU at a time": ("init_dist", "uneven_all_gather"),
 }
 globals().update(
-    {name: _not_offered(name, why) for why, names in _NOT_OFFERED.items() for name in names}
+    {
+        name: _or_real(_not_offered(name, why))
+        for why, names in _NOT_OFFERED.items()
+        for name in names
+    }
 )
 
 __all__ = [
@@ -127,9 +150,13 @@ __all__ = [
     "set_num_sms",
     "set_pdl",
     "set_tc_util",
+    "tf32_hc_prenorm_gemm",
     "transform_sf_into_required_layout",
     "utils",
 ]
 __all__ += utils.layout.__all__
 __all__ += utils.math.__all__
 __all__ += [name for names in _NOT_OFFERED.values() for name in names]
+
+# Last, or importing a submodule above would look for it in a real DeepGEMM.
+__getattr__ = _real_attribute

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from ... import ops, runtime
-from ..._errors import ArgumentError
 from ...lang._dtypes import BY_NAME, f32
 from ...lang._schedule import count_in
 from ...lang._sizes import cdiv
 from ...ops._options import dtype_among
-from . import _kernels
 from ._checks import BLACKWELL, FP4, expect, is_torch, pair, refuse, tensor
 from ._libraries import library_of
 from ._settings import settings
@@ -18,6 +18,8 @@ from ._settings import settings
 # Engines' top-k kernels may count on rows that are as aligned as DeepGEMM's.
 _ROW_BYTES = 1024
 _MAX_KEYS = 2**30
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _empty_logits(like: Any, rows: int, columns: int, dtype: str) -> Any:
@@ -44,13 +46,33 @@ def _lens_by_token(context_lens: Any, batch: int, tokens: int) -> Any:
     return context_lens[:, None] + library.arange(1 - tokens, 1, dtype=library.int32, **place)
 
 
-def _repacked(logits: Any, starts: Any, ends: Any, columns: int, dtype: str) -> Any:
-    out = _empty_logits(logits, logits.shape[0], columns, dtype)
-    if 0 not in (*out.shape, *logits.shape):
-        _kernels.repack_logits(logits, starts, ends, out, num_sms=settings.num_sms)
-    return out
+def _or_without_clean_logits(position: int, *later: str) -> Callable[[_Function], _Function]:
+    """DeepGEMM 2.8 dropped the flag at `position`, so anything else there begins `later`."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def either(*arguments: Any, **keywords: Any) -> Any:
+            rest = arguments[position:]
+            if not rest or len(rest) > len(later) or _is_flag(rest, later):
+                return function(*arguments, **keywords)
+            named = dict(zip(later, rest, strict=False))
+            return function(*arguments[:position], clean_logits=False, **named, **keywords)
+
+        return cast(_Function, either)
+
+    return decorate
 
 
+def _is_flag(rest: tuple[Any, ...], later: tuple[str, ...]) -> bool:
+    """Whether `rest` begins with `clean_logits`. A number is one unless a size may stand there."""
+    if isinstance(rest[0], bool):
+        return True
+    # In 2.8 a dtype follows the size.
+    number = rest[1:2] if later[0] == "max_seqlen_k" else rest[:1]
+    return any(isinstance(value, int) for value in number)
+
+
+@_or_without_clean_logits(5, "max_seqlen_k", "logits_dtype", "schedule_meta")
 def fp8_fp4_mqa_logits(
     q: Any,
     kv: Any,
@@ -60,28 +82,24 @@ def fp8_fp4_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
     logits_dtype: Any = f32,
+    schedule_meta: Any = None,
 ) -> Any:
     """`gemmc.ops.indexer_logits`, for `q` as `(values, None)` and `kv` as `(keys, scales)`.
 
     With `max_seqlen_k`, the result has that many columns, and each row begins at its first key.
+    `schedule_meta` has no effect, as each call shares out its own work.
     """
     values, (k, k_scale) = _queries(q), pair(kv, "kv")
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     dtype = dtype_among(logits_dtype, ("f32", "bf16"), "logits_dtype").name
     width = count_in("max_seqlen_k", max_seqlen_k, 0, _MAX_KEYS)
-    if width and clean_logits:
-        raise ArgumentError("`max_seqlen_k` needs `clean_logits=False`")
     keys = tensor(k, "kv[0]", 2).shape[0]
     if getattr(k_scale, "shape", None) == (keys, 1):
         k_scale = k_scale[:, 0]
-    logits = _empty_logits(values, tensor(values, "q", 3).shape[0], keys, "f32")
+    logits = _empty_logits(values, tensor(values, "q", 3).shape[0], width or keys, dtype)
     options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
-    ops.indexer_logits(values, k, k_scale, weights, starts, ends, **options)
-    if width:
-        return _repacked(logits, starts, ends, width, dtype)
-    if dtype == "f32":
-        return logits
-    return _repacked(logits, None, None if clean_logits else ends, keys, dtype)
+    ops.indexer_logits(values, k, k_scale, weights, starts, ends, max_keys=width or None, **options)
+    return logits
 
 
 def get_paged_mqa_logits_metadata(
@@ -101,6 +119,7 @@ def get_paged_mqa_logits_metadata(
     return metadata
 
 
+@_or_without_clean_logits(7, "logits_dtype", "indices")
 def fp8_fp4_paged_mqa_logits(
     q: Any,
     kv_cache: Any,
@@ -124,13 +143,10 @@ def fp8_fp4_paged_mqa_logits(
     columns = count_in("max_context_len", max_context_len, 0, _MAX_KEYS)
     batch, tokens = tensor(values, "q", 4).shape[:2]
     context_lens = _lens_by_token(context_lens, batch, tokens)
-    logits = _empty_logits(values, batch * tokens, columns, "f32")
+    logits = _empty_logits(values, batch * tokens, columns, dtype)
     options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
     ops.paged_indexer_logits(values, kv_cache, weights, context_lens, block_table, **options)
-    if dtype == "f32":
-        return logits
-    ends = None if clean_logits else context_lens.reshape(-1)
-    return _repacked(logits, None, ends, columns, dtype)
+    return logits
 
 
 def fp8_mqa_logits(

@@ -9,15 +9,16 @@ from ..._errors import ArgumentError
 from ...lang._schedule import count_in
 from ._checks import FP4, not_offered, tensor
 from ._libraries import converted, library_of, padded, require
+from ._real import or_real
 
 _E4M3_MAX = 448.0
 _LEAST_MAGNITUDE = 1e-4
 _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1
 
-cast_back_from_fp4 = not_offered("cast_back_from_fp4", FP4)
-per_token_cast_to_fp4 = not_offered("per_token_cast_to_fp4", FP4)
-transpose_packed_fp4 = not_offered("transpose_packed_fp4", FP4)
+cast_back_from_fp4 = or_real(not_offered("cast_back_from_fp4", FP4))
+per_token_cast_to_fp4 = or_real(not_offered("per_token_cast_to_fp4", FP4))
+transpose_packed_fp4 = or_real(not_offered("transpose_packed_fp4", FP4))
 
 
 def ceil_div(x: Any, y: Any) -> Any:

@@ -10,9 +10,7 @@ import gemmc as g
 
 from ...ops._grouped.tiling import Table, integer, read_tile
 
-M, B, P, W, KEYS, TOKENS = (
-    g.Size(name, dynamic=True) for name in ("M", "B", "P", "W", "KEYS", "TOKENS")
-)
+M, B, P, TOKENS = (g.Size(name, dynamic=True) for name in ("M", "B", "P", "TOKENS"))
 G, N, K, COLUMNS = g.Size("G"), g.Size("N"), g.Size("K"), g.Size("COLUMNS")
 fp8 = g.e4m3 | g.e5m2
 result = g.bf16 | g.f32
@@ -131,16 +129,3 @@ def zero_padding(ids: integer[M], d: (result | g.f16)[M, N]) -> None:
                 with g.when(ids[row] < 0):
                     for n in g.steps(N, 1024):
                         d[row, n] = 0.0
-
-
-@g.kernel(schedule=_LIGHT)
-def repack_logits(
-    logits: g.f32[M, KEYS], starts: g.i32[M] | None, ends: g.i32[M] | None, out: result[M, W]
-) -> None:
-    """Moves each row's start to column 0. Columns past its end may be left out."""
-    for row, part in g.work(M, g.blocks(W, 16384)):
-        start = 0 if starts is None else g.clamp(starts[row], 0, KEYS)
-        end = KEYS if ends is None else g.clamp(ends[row], 0, KEYS)
-        stop = g.minimum(part.start + part.size, end - start)
-        for columns in g.steps(stop, 1024, start=part.start):
-            out[row, columns] = logits[row, columns + start]
