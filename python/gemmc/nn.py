@@ -86,8 +86,15 @@ class QuantizedLinear(Frozen, torch.nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        scale, constant = self.weight_scale_inv, self.constant_weights
-        return linear(input, self.weight, scale, self.bias, self.block, constant, self.power_of_two)
+        return linear(
+            input,
+            self.weight,
+            self.weight_scale_inv,
+            self.bias,
+            self.block,
+            self.constant_weights,
+            self.power_of_two,
+        )
 
     def reset_parameters(self) -> None:
         """Does nothing, as the weight is frozen."""

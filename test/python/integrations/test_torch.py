@@ -441,6 +441,8 @@ def test_a_quantized_layer_gives_the_same_results_and_keeps_its_dtypes(place):
     assert (expected[0] - exact_y).norm() < 0.05 * exact_y.norm()
     with torch.no_grad():
         assert torch.equal(compiled(frozen, place)(x), expected[0])
+        assert torch.equal(frozen(x), expected[0])
+        assert torch.equal(frozen(x.view(2, 24, 160)), expected[0].view(2, 24, 144))
         assert frozen(x[:0]).shape == (0, 144)
         with torch.autocast(place, torch.bfloat16):
             assert frozen(x[0]).dtype == torch.bfloat16
