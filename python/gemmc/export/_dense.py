@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .. import runtime
 from .._errors import ArgumentError
-from ..compiler import Bundle
 from ..jit import _target, _timeline
-from ..jit._export import write
+from ..jit._export import write_set
 from ..jit._header import checked_name
 from ..lang._dtypes import bf16, e4m3, f32
 from ..lang._layouts import MAX_ALIGNMENT
@@ -82,22 +79,5 @@ def scaled_mm(
         code = dict(zip(examples, map(runtime.bundle_of, built), strict=True))
     bundles = list(dict.fromkeys(code.values()))
     runs = itertools.groupby(_ROWS, lambda m: bundles.index(code[variants[m]]))
-    ranges = [(max(rows), index) for index, rows in runs]
-    return write(folder, name, _with_common_guards(bundles), ranges)
-
-
-def _with_common_guards(bundles: Sequence[Bundle]) -> list[Bundle]:
-    """Makes each kernel refuse the layouts that any does.
-
-    The kernels for few rows assume less, so a program tried only on those would fail at a larger M.
-    """
-    plans = [json.loads(bundle.plan) for bundle in bundles]
-    # A guard that names no argument is a limit of its own kernel's tiles.
-    guards = [
-        {(g["argument"], g["message"]): g for g in plan["guards"] if "argument" in g}
-        for plan in plans
-    ]
-    common = {key: guard for own in guards for key, guard in own.items()}
-    for plan, own in zip(plans, guards, strict=True):
-        plan["guards"] += [guard for key, guard in common.items() if key not in own]
-    return [b._replace(plan=json.dumps(plan)) for b, plan in zip(bundles, plans, strict=True)]
+    ends, table = zip(*((max(rows), index) for index, rows in runs), strict=True)
+    return write_set(folder, name, bundles, {"a.0": ends[:-1]}, table, {"a.0": 1})

@@ -2,25 +2,89 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import json
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._errors import ArgumentError, CompileError
 from ..compiler import Bundle
-from ._header import VERSION, checked_name, header, name_for
+from ._header import VERSION, Size, checked_name, header, name_for
 from ._kernel import Compiled
+
+
+def write_set(
+    folder: str | os.PathLike[str],
+    name: str | None,
+    bundles: Sequence[Bundle],
+    limits: Mapping[str, Sequence[int]],
+    table: Sequence[int],
+    point: Mapping[str, int],
+) -> Path:
+    """Writes a bundle for each entry of a short list, whose `limits` and `table` these are.
+
+    `point` has the sizes of a typical call.
+    """
+    places = {each["name"]: i for i, each in enumerate(json.loads(bundles[0].plan)["arguments"])}
+    sizes = []
+    for spelling, ends in limits.items():
+        argument, _, dimension = spelling.partition(".")
+        sizes.append(Size(places[argument], int(dimension) if dimension else None, ends))
+    # Two entries that did not fit may have fallen back on one kernel.
+    codes = [bundles[entry]._replace(explain="") for entry in table]
+    distinct = list(dict.fromkeys(codes))
+    cells = [distinct.index(code) for code in codes]
+    typical = [point[spelling] for spelling in limits]
+    return write(folder, name, _with_common_guards(distinct), sizes, cells, typical)
+
+
+def _with_common_guards(bundles: Sequence[Bundle]) -> list[Bundle]:
+    """Makes each kernel refuse the layouts that any does.
+
+    The kernels for small sizes assume less, so a program tried only on those would fail later.
+    """
+    plans = [json.loads(bundle.plan) for bundle in bundles]
+    # A guard that names no argument is a limit of its own kernel's tiles.
+    guards = [
+        {(g["argument"], g["message"]): g for g in plan["guards"] if "argument" in g}
+        for plan in plans
+    ]
+    common = {key: guard for own in guards for key, guard in own.items()}
+    for plan, own in zip(plans, guards, strict=True):
+        plan["guards"] += [guard for key, guard in common.items() if key not in own]
+    return [b._replace(plan=json.dumps(plan)) for b, plan in zip(bundles, plans, strict=True)]
+
+
+def _choices_by_rows(
+    sizes: Sequence[Size], table: Sequence[int], typical: Sequence[int]
+) -> list[dict[str, int | None]]:
+    """The table along the first argument's rows, with any other size at its typical value."""
+    choices: list[dict[str, int | None]] = []
+    ends = next((size.limits for size in sizes if size[:2] == (0, 0)), ())
+    for rows in [*ends, None]:
+        cell = 0
+        for size, value in zip(sizes, typical, strict=True):
+            if size[:2] == (0, 0):
+                value = sys.maxsize if rows is None else rows
+            cell = cell * (len(size.limits) + 1) + bisect.bisect_left(size.limits, value)
+        if choices and choices[-1]["kernel"] == table[cell]:
+            choices.pop()
+        choices.append({"max_rows": rows, "kernel": table[cell]})
+    return choices
 
 
 def write(
     folder: str | os.PathLike[str],
     name: str | None,
     bundles: Sequence[Bundle],
-    ranges: Sequence[tuple[int, int]] = ((0, 0),),
+    sizes: Sequence[Size] = (),
+    table: Sequence[int] = (0,),
+    typical: Sequence[int] = (),
 ) -> Path:
-    """Returns the header's path. `ranges` is as `header` takes it."""
+    """Returns the header's path. `sizes` and `table` are as `header` takes them."""
     name = name_for(json.loads(bundles[0].plan)["name"]) if name is None else checked_name(name)
     files: dict[str, bytes] = {}
     kernels = []
@@ -33,11 +97,12 @@ def write(
         names = {kind: f"{name}.{index}.{kind}" + ".json" * (kind == "plan") for kind in parts}
         files |= {names[kind]: content for kind, content in parts.items()}
         kernels.append(names)
-    choices: list[dict[str, int | None]] = [{"max_rows": m, "kernel": i} for m, i in ranges]
-    choices[-1]["max_rows"] = None
-    index_file = {"format": "gemmc-export", "version": VERSION, "kernels": kernels}
-    files[f"{name}.json"] = json.dumps(index_file | {"choices": choices}, indent=1).encode() + b"\n"
-    files[f"{name}.h"] = header(name, bundles, ranges).encode()
+    listing = {"format": "gemmc-export", "version": VERSION, "kernels": kernels}
+    listing["choices"] = _choices_by_rows(sizes, table, typical)
+    if sizes:
+        listing |= {"sizes": [size._asdict() for size in sizes], "table": table}
+    files[f"{name}.json"] = json.dumps(listing, indent=1).encode() + b"\n"
+    files[f"{name}.h"] = header(name, bundles, sizes, table).encode()
 
     # A full disk must not leave half of an older export replaced.
     partial = {Path(folder, f".{os.urandom(8).hex()}.partial"): file for file in files}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from string import Template
+from typing import NamedTuple
 
 from .._errors import ArgumentError
 from ..compiler import Bundle
@@ -24,13 +25,34 @@ _ESCAPES = [
 # `gemm-opt --emit=export` fills in the same file.
 _HEADER = Template(Path(__file__).with_name("header.h.in").read_text(encoding="ascii"))
 
-# The runtime says what is wrong with a first argument that has no rows to count.
+# The runtime says what is wrong with an argument that has no such size.
+_DIMENSION = Template("""\
+    size = arguments[$place].kind == GEMMC_TENSOR && arguments[$place].rank > $dimension &&
+           arguments[$place].sizes ? arguments[$place].sizes[$dimension] : 0;
+""")
+_SCALAR = Template("""\
+    size = arguments[$place].kind == GEMMC_INTEGER ? arguments[$place].integer : 0;
+""")
 _CHOICE = Template("""\
-  if (arguments && arguments->kind == GEMMC_TENSOR && arguments->rank > 0 && arguments->sizes) {
-    int64_t rows = arguments->sizes[0];
-    chosen = $cases;
+  if (arguments) {
+    /* Each size falls into one of its ranges, and each combination of ranges has its kernel. */
+    static const int table[] = {$table};
+    int cell = 0;
+    int64_t size;
+$steps    chosen = table[cell];
   }
 """)
+
+
+class Size(NamedTuple):
+    """A dynamic size on which the choice of kernel depends."""
+
+    argument: int
+    """Its place in a launch."""
+    dimension: int | None
+    """None for an integer argument."""
+    limits: Sequence[int]
+    """The largest value of each of its ranges but the last."""
 
 
 def _is_reserved(name: str) -> bool:
@@ -62,11 +84,20 @@ def _literal(content: bytes) -> str:
     return "\n".join(f'  "{"".join(map(_ESCAPES.__getitem__, line))}"' for line in lines)
 
 
-def header(name: str, bundles: Sequence[Bundle], ranges: Sequence[tuple[int, int]]) -> str:
-    """Each of `ranges`, in order, is the most rows of the first argument and a bundle's index.
+def _choice(sizes: Sequence[Size], table: Sequence[int]) -> str:
+    steps = ""
+    for place, dimension, limits in sizes:
+        read = _SCALAR if dimension is None else _DIMENSION
+        steps += read.substitute(place=place, dimension=dimension)
+        passed = "".join(f" + (size > {limit})" for limit in limits)
+        steps += f"    cell = cell * {len(limits) + 1}{passed};\n"
+    return _CHOICE.substitute(table=", ".join(map(str, table)), steps=steps) if sizes else ""
 
-    The last also takes any more rows.
-    """
+
+def header(
+    name: str, bundles: Sequence[Bundle], sizes: Sequence[Size], table: Sequence[int]
+) -> str:
+    """`table` has a bundle's index for each combination of ranges, the last size's fastest."""
     places = ""
     for position, argument in enumerate(json.loads(bundles[0].plan)["arguments"]):
         text = argument["name"]
@@ -78,10 +109,7 @@ def header(name: str, bundles: Sequence[Bundle], ranges: Sequence[tuple[int, int
         cubin = bundle.cubin or b""
         texts = map(_literal, (bundle.plan.encode(), bundle.ptx.encode(), cubin))
         code += " {\n" + "".join(f"{text},\n" for text in texts) + f"  {len(cubin)}}},\n"
-    choice = ""
-    if len(ranges) > 1:
-        cases = "".join(f"rows <= {most} ? {index}\n           : " for most, index in ranges[:-1])
-        choice = _CHOICE.substitute(cases=f"{cases}{ranges[-1][1]}")
+    choice = _choice(sizes, table)
     return _HEADER.substitute(
         name=name, version=VERSION, count=len(bundles), places=places, code=code, choice=choice
     )
