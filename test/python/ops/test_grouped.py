@@ -150,7 +150,7 @@ def test_offsets_that_do_not_ascend_stay_inside_the_tensors(device):
     offsets = np.resize([0, 1609], 41).astype(np.int32)
     out = embedded(np.zeros((1609, 64), BF16), after=8)
     # The groups share rows, which the emulator reports.
-    races = pytest.raises(g.EmulationError, match="^race: .* of `out`")
+    races = pytest.raises(g.EmulationError, match=r"^race: .* of `out`")
     with assert_only_writes(out), races if device is on_emulator else contextlib.nullcontext():
         device(grouped_scaled_mm, *problem.operands, offsets, out=out, expected_rows=300)
 
