@@ -12,7 +12,7 @@ import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from . import _padding, _shapes, _trace
+from . import _limits, _padding, _shapes, _trace
 from ._dtypes import DType, boolean, e8m0, f32, i8, i32, i64
 from ._sizes import resolve
 from ._tile import Shape, Tile, emit, type_text
@@ -190,7 +190,7 @@ def _elementwise(head: str, tiles: Sequence[Tile], dtype: DType, tail: str = "")
     first = tiles[0]
     names = ", ".join(tile._ssa for tile in tiles)
     axes = _shapes.common_shape(tiles)[1]
-    edges = _padding.computed(edge for tile in tiles for edge in tile._edges)
+    edges = _limits.condensed(_padding.computed(edge for tile in tiles for edge in tile._edges))
     result = emit(f"{head} {names}{tail or ' : ' + first._type}", dtype, first.shape, axes, edges)
     result._loops = loops_of(*tiles)
     if all(tile._formula is not None for tile in tiles):

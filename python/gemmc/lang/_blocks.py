@@ -22,7 +22,7 @@ from ._open import Auto, OpenSize, auto, divisor, in_groups
 from ._padding import Edge, Edges, unit_steps
 from ._shapes import iota, positive, relabelled
 from ._sizes import Size, cdiv
-from ._tile import Tile
+from ._tile import NotATile, Tile
 
 _LEAST, _GREATEST = -(2**31), 2**31 - 1
 
@@ -61,7 +61,7 @@ def _shifted_stop(stop: Any, distance: Any) -> Any:
     return held
 
 
-class Block:
+class Block(NotATile):
     """`size` coordinates from `start`, less any from `stop` on. It indexes as a slice does.
 
     `index` is its number among the blocks of its loop, which an open size would leave undefined.

@@ -12,7 +12,7 @@ from .._errors import ArgumentError, CompileError
 from . import _arithmetic, _trace
 from ._blocks import Range, make_range
 from ._dtypes import i32
-from ._limits import Carried, Passage, settle
+from ._limits import Carried, settle
 from ._open import Auto
 from ._rebinding import Snapshot, jump_out_of_with
 from ._tile import Tile
@@ -21,20 +21,11 @@ from ._tile import Tile
 class _Region:
     """An open body, and the variables from outside that it may change."""
 
-    def __init__(self, kind: str, *, repeats: bool) -> None:
+    def __init__(self, kind: str) -> None:
         self.trace = trace = _trace.current()
         self.snapshot = Snapshot()
-        self.variables = [variable for scope in trace.scopes for variable in scope.variables]
-        self.outside = [variable._value for variable in self.variables]
-        self.is_outermost_loop = repeats and all(scope.kind != "loop" for scope in trace.scopes)
         self.scope = _trace.Scope(kind, _trace.here(), trace.scope.depth + 1)
         trace.scopes.append(self.scope)
-        self.passages = [Passage(variable, repeats=repeats) for variable in self.variables]
-        if repeats:
-            for variable, passage in zip(self.variables, self.passages, strict=True):
-                variable._value = variable._rebound(trace.fresh_name(), passage.edges_inside())
-        self.inside = [variable._value for variable in self.variables]
-        self.changed: list[int] = []
         self.carried: list[Carried] = []
         """The changed variables' values, and then their limits."""
 
@@ -54,18 +45,14 @@ class _Region:
         if trace.scope is not self.scope:
             raise unfinished(trace.scope)
         self.snapshot.check(self.scope, items)
-        settle(self.passages, is_final=self.is_outermost_loop)
+        passages = self.scope.passages
+        passages.sort(key=lambda passage: passage._variable._number)
+        loops = [scope for scope in trace.scopes if scope.kind == "loop"]
+        settle(passages, is_final=loops == [self.scope])
         trace.scopes.pop().closed = True
-        # What turns out not to change needs no argument of the loop.
         names: dict[str, str] = {}
-        for i, variable in enumerate(self.variables):
-            if variable._value is self.inside[i]:
-                names[self.inside[i]._name] = self.outside[i]._name
-            else:
-                self.changed.append(i)
-                self.carried.append(Carried(self.outside[i], self.inside[i], variable._value))
-        for passage in self.passages:
-            self.carried += passage.leave(names)
+        self.carried = [value for passage in passages for value in passage.carried_value(names)]
+        self.carried += [value for passage in passages for value in passage.carried_limits(names)]
         body = self.scope.text() + self.yielding([value.final for value in self.carried])
         return self.braced(re.sub(r"%\d+", lambda name: names.get(name[0], name[0]), body))
 
@@ -78,16 +65,10 @@ class _Region:
 
     def write(self, operation: str, has_run: Callable[[], bool | Tile] = lambda: True) -> None:
         """Writes the operation, whose results are the new values of what is carried."""
-        names = {i: self.trace.fresh_name() for i in self.changed}
-        limits = [name for passage in self.passages for name in passage.result_names()]
-        results = ", ".join([*names.values(), *limits])
+        results = ", ".join(value.result for value in self.carried)
         self.trace.write(f"{results} = {operation}" if results else operation, self.scope.location)
-        for i, variable in enumerate(self.variables):
-            if i in names:
-                edges = self.passages[i].edges_after(has_run)
-                variable._value = variable._rebound(names[i], edges)
-            else:
-                variable._value = self.outside[i]
+        for passage in self.scope.passages:
+            passage.leave(has_run)
 
     def visit(self, item: Any) -> Iterator[Any]:
         try:
@@ -140,7 +121,7 @@ def work(*axes: Any) -> _Loop:
             raise _trace.error("`work` needs an axis, and must be the outermost traced loop")
         trace.work = _trace.here()
         counts = ", ".join(_name(axis.count()) for axis in ranges)
-        region = _Region("work loop", repeats=False)
+        region = _Region("work loop")
         indices = [region.index() for _ in ranges]
         items = [axis.item(index) for axis, index in zip(ranges, indices, strict=True)]
         yield from region.visit(tuple(items) if len(items) > 1 else items[0])
@@ -162,7 +143,7 @@ def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
     def run() -> Iterator[Any]:
         count = axis.count()
         bounds = f"{_name(0)} to {_name(count)} step {_name(1)}"
-        region = _Region("loop", repeats=True)
+        region = _Region("loop")
         index = region.index()
         item = axis.item(index)
         yield from region.visit(item)
@@ -195,7 +176,7 @@ class when:
                 at=(jump, *_trace.here()[1:]),
             )
         self._name = self._condition._ssa
-        self._region = _Region("conditional", repeats=False)
+        self._region = _Region("conditional")
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         region = self._region

@@ -31,18 +31,19 @@ if TYPE_CHECKING:
     from ._variables import Variable
 
 UNLIMITED = 2**31 - 1
+_MANY_EDGES = 16
 
 
 class Limit:
     _is_never_empty = False
 
-    def __init__(self, scalar: Tile, variable: Variable, sources: Sequence[Edge]) -> None:
+    def __init__(self, scalar: Tile, holder: Tile, sources: Sequence[Edge]) -> None:
         self._scalar = scalar
         self._scope = scalar._scope
-        self._made = variable._made
+        self._made = holder._made
         # The depth of the scope that its padding belongs to, as for a block.
         self._depth: int = min(
-            max((edge.cut._depth for edge in sources), default=0), variable._scope.depth
+            max((edge.cut._depth for edge in sources), default=0), holder._scope.depth
         )
         self.is_used = False
         self.is_active = False
@@ -108,21 +109,41 @@ def _least_count(edges: Sequence[Edge]) -> Tile:
     return _arithmetic.operand(functools.reduce(_arithmetic.lesser, counts))
 
 
+def condensed(edges: Edges) -> Edges:
+    """The same padding in fewer edges, as a long chain of operations would gather ever more."""
+    if len(edges) < _MANY_EDGES:
+        return edges
+    result = [edge for edge in edges if edge.lost]
+    groups: dict[tuple[Steps, int], list[Edge]] = {}
+    for edge in edges:
+        if not edge.lost:
+            groups.setdefault((edge.steps, edge.cut._depth), []).append(edge)
+    for (steps, _), alike in groups.items():
+        if len(alike) > 2:
+            least = _least_count(alike)
+            alike[:] = [Edge(Limit(least, least, alike), steps)]
+        result += alike
+    return tuple(result)
+
+
 class Carried(NamedTuple):
-    """A value that a region changes: before it, at the start of its body, and at the end."""
+    """A value that a region changes: before it, at its body's start and end, and after it."""
 
     outside: Tile
     inside: Tile
     final: Tile
+    result: str
 
 
 class Passage:
-    """Takes the padding of one variable into a region and out again."""
+    """Takes one variable, and its padding, into the current region and out again."""
 
-    def __init__(self, variable: Variable, *, repeats: bool) -> None:
-        """To be made just inside the region."""
+    def __init__(self, variable: Variable) -> None:
         self._variable = variable
         self._scope = _trace.current().scope
+        self._outside = variable._value
+        repeats = self._scope.kind == "loop"
+        self._result = ""
         self._lost: list[Edge] = []
         self._before = self._by_steps(variable._value._edges)
         self._final: dict[Steps, list[Edge]] = {}
@@ -135,6 +156,14 @@ class Passage:
             for steps in dict.fromkeys([*usual, *self._before]):
                 scalar = Tile(_trace.current().fresh_name(), i32, ())
                 self._at_start[steps] = Limit(scalar, variable, self._before.get(steps, ()))
+        if repeats:
+            edges = self._with_fixed(Edge(limit, s) for s, limit in self._at_start.items())
+            variable._value = variable._rebound(_trace.current().fresh_name(), edges)
+        self._inside = variable._value
+
+    @property
+    def _changes(self) -> bool:
+        return self._variable._value is not self._inside
 
     def _by_steps(self, edges: Edges) -> dict[Steps, list[Edge]]:
         """The edges that can change. One that is lost is only ever refused, so it just stays."""
@@ -148,10 +177,6 @@ class Passage:
 
     def _with_fixed(self, edges: Iterable[Edge]) -> Edges:
         return _padding.merged([*self._variable._own_edges, *self._lost, *edges])
-
-    def edges_inside(self) -> Edges:
-        """The variable's edges at the start of a loop's body."""
-        return self._with_fixed(Edge(limit, steps) for steps, limit in self._at_start.items())
 
     def reach_end(self) -> None:
         """Notes what the body leaves."""
@@ -210,28 +235,38 @@ class Passage:
             at=self._variable._made,
         )
 
-    def leave(self, renames: dict[str, str]) -> list[Carried]:
-        """To be called between the body and the region's operation, which passes what this gives.
+    def carried_value(self, renames: dict[str, str]) -> list[Carried]:
+        """What turns out not to change is not carried, and gets its old name in `renames`."""
+        if not self._changes:
+            renames[self._inside._name] = self._outside._name
+            return []
+        self._result = _trace.current().fresh_name()
+        return [Carried(self._outside, self._inside, self._variable._value, self._result)]
 
-        A limit that stays as it was gets its old name in `renames`.
-        """
-        carried = []
+    def carried_limits(self, renames: dict[str, str]) -> list[Carried]:
+        """As `carried_value`. It writes the limits' first values, ahead of the region."""
+        carried, fresh = [], _trace.current().fresh_name
         for steps in self._all_steps():
             limit, before = self._at_start.get(steps), self._before.get(steps, [])
             if steps in self._carried:
-                fresh = _trace.current().fresh_name
                 inside = limit._scalar if limit else Tile(fresh(), i32, ())
-                carried.append(Carried(_least_count(before), inside, self._carried[steps]))
-                self._results[steps] = Tile(fresh(), i32, ())
+                result = self._results[steps] = Tile(fresh(), i32, ())
+                final = self._carried[steps]
+                carried.append(Carried(_least_count(before), inside, final, result._name))
             elif limit and limit.is_used:
                 renames[limit._scalar._name] = _least_count(before)._ssa
         return carried
 
-    def result_names(self) -> list[str]:
-        return [result._name for result in self._results.values()]
+    def leave(self, has_run: Callable[[], bool | Tile]) -> None:
+        """Gives the variable its value after the region. `has_run` says if the body ran at all."""
+        variable = self._variable
+        variable._reach = self._scope.depth - 1
+        if self._changes:
+            variable._value = variable._rebound(self._result, self._edges_after(has_run))
+        else:
+            variable._value = self._outside
 
-    def edges_after(self, has_run: Callable[[], bool | Tile]) -> Edges:
-        """The variable's edges after the region. `has_run` says whether its body ran at all."""
+    def _edges_after(self, has_run: Callable[[], bool | Tile]) -> Edges:
         edges: list[Edge] = []
         for steps in self._all_steps():
             before, after = self._before.get(steps, []), self._after_a_pass(steps)

@@ -9,7 +9,9 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import linecache
+import operator
 from collections import deque
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, ModuleType
@@ -19,6 +21,7 @@ from . import _trace
 from ._tile import Tile
 
 _PLAIN = (int, float, bool, str, bytes, range, slice)
+_LEAVES = frozenset([*_PLAIN, Tile, type(None)])
 _DEPTH = 4
 
 
@@ -39,15 +42,19 @@ def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
         yield value
         return
     yield len(parts)
+    # Every region walks every list in reach, so a long flat one must not cost a call an item.
+    if _LEAVES.issuperset(map(type, parts)):
+        yield from parts
+        return
     for part in parts:
         yield from _leaves(part, depth - 1)
 
 
 def _same(old: Sequence[Any], new: Sequence[Any]) -> bool:
-    return len(old) == len(new) and all(
-        x is y or (type(x) is type(y) and type(x) in _PLAIN and repr(x) == repr(y))
-        for x, y in zip(old, new, strict=True)
-    )
+    if len(old) != len(new):
+        return False
+    pairs = itertools.compress(zip(old, new, strict=True), map(operator.is_not, old, new))
+    return all(type(x) is type(y) and type(x) in _PLAIN and repr(x) == repr(y) for x, y in pairs)
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,10 +91,7 @@ class Snapshot:
     """The author's names as a region opens."""
 
     def __init__(self) -> None:
-        self._frames = [
-            (frame, {name: old for name, old in _state(frame).items() if not _is_stale(old)})
-            for frame in _trace.author_frames()
-        ]
+        self._frames = [(frame, _state(frame)) for frame in _trace.author_frames()]
 
     def check(self, scope: _trace.Scope, items: Sequence[Any]) -> None:
         """Refuses any change, but for names that now hold the loop's own `items`."""
@@ -95,15 +99,19 @@ class Snapshot:
             after = _state(frame)
             for name, old in before.items():
                 new = after.get(name, old)
-                if _same(old, new) or any(_same(new, [item]) for item in items):
+                if _same(old, new) or _is_stale(old) or any(_same(new, [item]) for item in items):
                     continue
                 made = [x._made for x in new if isinstance(x, Tile) and x._scope is scope]
+                at = made[0] if made else scope.location
+                if len(old) == 1 and hasattr(old[0], "_memref"):
+                    advice = f"to store to it, assign to an index, as in `{name}[m, n] = ...`"
+                    raise _trace.error(f"`{name}` is a tensor, and is rebound; {advice}", at=at)
                 raise _trace.error(
                     f"`{name}` is from outside this {scope.kind} and is changed inside it, but "
                     f"Python runs the body only once; use another name, or make `{name}` a `var` "
                     "and change it with `set` or `+=`",
                     *[(scope.location, f"the {scope.kind} starts here")] * bool(made),
-                    at=made[0] if made else scope.location,
+                    at=at,
                 )
 
 

@@ -122,7 +122,8 @@ def broadcast(value: float | Tile, dtype: DType, shape: Shape, axes: Axes) -> Ti
             kept = tuple(None if d in grown else axis for d, axis in enumerate(tile._axes))
             edges = _padding.merged(edge.without(grown) for edge in tile._edges)
             return _rearrange("broadcast", tile, "", shape, kept, edges)
-    raise _trace.error(f"cannot broadcast {value!r} to the shape {list(shape)}")
+    advice = "" if shape else "; a tile never becomes a scalar, so start from `full(1, value)`"
+    raise _trace.error(f"cannot broadcast {value!r} to the shape {list(shape)}{advice}")
 
 
 def reshape(tile: Tile, sizes: Sequence[Any]) -> Tile:
@@ -280,7 +281,7 @@ def fill_padding(tile: Tile, edges: Sequence[Edge], value: Any) -> Tile:
     edges = [edge for edge in edges if not edge.lost]
     if certain := [edge for edge in edges if not _limits.is_dormant(edge.cut)]:
         tile = _filled(tile, certain, value)
-    if dormant := [edge for edge in edges if edge not in certain]:
+    if dormant := [edge for edge in edges if _limits.is_dormant(edge.cut)]:
         switches = [e.cut.switch() for e in dormant if isinstance(e.cut, _limits.Limit)]
         switch, filled = functools.reduce(operator.or_, switches), _filled(tile, dormant, value)
         text = f"arith.select {switch._ssa}, {filled._ssa}, {tile._ssa} : {tile._type}"

@@ -92,7 +92,12 @@ class Size:
     # These have no meaning in an annotation.
     __truediv__ = _arithmetic("", operator.truediv)
     __rtruediv__ = _arithmetic("", operator.truediv, True)
-    __pow__ = _arithmetic("", operator.pow)
+    __pow__, __rpow__ = _arithmetic("", operator.pow), _arithmetic("", operator.pow, True)
+    __and__, __rand__ = _arithmetic("", operator.and_), _arithmetic("", operator.and_, True)
+    __lshift__ = _arithmetic("", operator.lshift)
+    __rlshift__ = _arithmetic("", operator.lshift, True)
+    __rshift__ = _arithmetic("", operator.rshift)
+    __rrshift__ = _arithmetic("", operator.rshift, True)
     __eq__ = _arithmetic("", operator.eq)
     __ne__ = _arithmetic("", operator.ne)
     __lt__ = _arithmetic("", operator.lt)

@@ -34,6 +34,38 @@ def _comparison(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: _arithmetic.compare(name, self, other)
 
 
+class NotAMask:
+    """What `==` gives for a block or a tensor. Python may test it, but no kernel can use it."""
+
+    def __init__(self, truth: bool, advice: str) -> None:
+        self._truth, self._as_operand = truth, advice
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+    def __repr__(self) -> str:
+        return "a comparison of Python objects"
+
+
+class NotATile:
+    """A block or a tensor, which is easily taken for a tile. Its operators say what to write."""
+
+    _as_operand: str
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return NotAMask(self is other, self._as_operand)
+
+    def __ne__(self, other: object) -> Any:
+        return NotAMask(self is not other, self._as_operand)
+
+    def _refuse(self, *_: object) -> Any:
+        raise _trace.error(f"expected a tile or a number, not {self!r}; {self._as_operand}")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __matmul__ = __truediv__ = _refuse
+    __mul__ = __rmul__ = __rsub__ = __mod__ = _refuse
+
+
 class Tile:
     """A value inside a kernel: an array of static shape, or a scalar if its shape is `()`."""
 
@@ -99,6 +131,9 @@ class Tile:
 
     __float__ = __int__ = __index__
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise _trace.error("NumPy cannot work on a tile; use gemmc's functions, such as `where`")
+
     def __hash__(self) -> NoReturn:
         raise _trace.error("a value known only when the kernel runs cannot be a key")
 
@@ -129,6 +164,9 @@ class Tile:
     def __neg__(self) -> Tile:
         return _arithmetic.negate(self)
 
+    def __pos__(self) -> Tile:
+        return _arithmetic.operand(self)
+
     def __invert__(self) -> Tile:
         return _arithmetic.binary("^", self, True if self.dtype._bits == 1 else -1)
 
@@ -140,6 +178,9 @@ class Tile:
             raise _trace.error("an exponent must be an integer from 1 to 16; see `exp2` and `sqrt`")
         value = _arithmetic.operand(self)
         return value if exponent == 1 else _arithmetic.binary("*", value ** (exponent - 1), value)
+
+    def __rpow__(self, base: object) -> NoReturn:
+        raise _trace.error("an exponent must be known at compile time; see `exp` and `exp2`")
 
     def __matmul__(self, other: Any) -> Tile:
         from ._dot import dot

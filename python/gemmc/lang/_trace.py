@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -17,8 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._errors import CompileError
 
 if TYPE_CHECKING:
+    from ._limits import Passage
     from ._open import OpenSizes
-    from ._variables import Variable
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
 
@@ -48,7 +47,8 @@ class Scope:
     location: Location
     depth: int
     lines: list[Line] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+    """One for each variable from outside that the body uses."""
     closed: bool = False
 
     def text(self) -> str:
@@ -62,16 +62,24 @@ def quote(text: str) -> str:
     return f'"{body}"'
 
 
-@functools.lru_cache(maxsize=256)
-def _columns(code: CodeType) -> list[int | None]:
-    # Python 3.10 records no columns.
-    return [position[2] for position in getattr(code, "co_positions", tuple)()]
+def _position(frame: FrameType) -> tuple[int | None, int | None]:
+    """The frame's line and column, from a table that is made once for each function of a trace.
+
+    Both `f_lineno` and hashing the code take time in proportion to the function's length.
+    """
+    trace, code = _current.get(), frame.f_code
+    tables = trace.positions if trace else {}
+    if id(code) not in tables:
+        # Python 3.10 records no columns.
+        found: Iterable[tuple[int | None, ...]] = getattr(code, "co_positions", tuple)()
+        tables[id(code)] = code, [(line, column) for line, _, column, _ in found]
+    table = tables[id(code)][1]
+    return table[frame.f_lasti // 2] if table else (frame.f_lineno, None)
 
 
 def place_of(frame: FrameType) -> Place:
-    file, line = frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno
-    columns = _columns(frame.f_code)
-    column = columns[frame.f_lasti // 2] if columns else None
+    line, column = _position(frame)
+    file, line = frame.f_code.co_filename, line or frame.f_code.co_firstlineno
     if column is None:
         source = linecache.getline(file, line)
         column = len(source) - len(source.lstrip())
@@ -140,6 +148,7 @@ class Trace:
         self.failure: CompileError | None = None
         """An error found where Python cannot raise one."""
         self.warned: set[Location] = set()
+        self.positions: dict[int, tuple[CodeType, list[tuple[int | None, int | None]]]] = {}
         self._names = 0
         self._locations: dict[Location, str] = {}
         self._constants: dict[str, str] = {}
@@ -176,10 +185,13 @@ class Trace:
                 self.write(f"{self._constants[text]} = arith.constant {text}")
         return self._constants[text]
 
+    def at_root(self) -> AbstractContextManager[None]:
+        return self.within(self.root)
+
     @contextmanager
-    def at_root(self) -> Iterator[None]:
-        """Writes ahead of the open loops, whose text joins the function when they close."""
-        scopes, self.scopes = self.scopes, [self.root]
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Writes ahead of the regions open inside `scope`, whose text joins it when they close."""
+        scopes, self.scopes = self.scopes, self.scopes[: scope.depth]
         try:
             yield
         finally:

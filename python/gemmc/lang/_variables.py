@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
 
 from . import _arithmetic, _padding, _shapes, _trace
 from ._dtypes import f32
+from ._limits import Passage
 from ._padding import Edge, Edges
 from ._tile import Tile
+
+_serial_numbers = itertools.count()
 
 
 def _update(symbol: str) -> Callable[[Any, Any], Any]:
@@ -40,10 +44,18 @@ class Variable(Tile):
         self._value = value
         # A variable keeps its shape, and so the padding that it is made with.
         self._own_edges = _padding.computed(value._edges)
-        self._scope.variables.append(self)
+        self._number = next(_serial_numbers)
+        # The depth of the innermost open scope that has used it.
+        self._reach = self._scope.depth
 
     def _read(self) -> Tile:
         _trace.check_visible(self._scope, "this variable", self._made)
+        # A variable enters a region at its first use there, so unused ones cost the region nothing.
+        trace = _trace.current()
+        for scope in trace.scopes[self._reach :]:
+            with trace.within(scope):
+                scope.passages.append(Passage(self))
+            self._reach = scope.depth
         return self._value
 
     def _rebound(self, name: str, edges: Edges) -> Tile:
@@ -99,6 +111,10 @@ class Variable(Tile):
             self.set(product._add_to(_arithmetic.operand(self)))
         else:
             self.set(self + other)
+        return self
+
+    def __ipow__(self, exponent: int) -> Variable:
+        self.set(self**exponent)
         return self
 
     __isub__, __imul__, __itruediv__ = _update("-"), _update("*"), _update("/")

@@ -13,10 +13,10 @@ from ._control import require
 from ._dtypes import DType, as_dtype, f32, i32
 from ._padding import Edges
 from ._sizes import cdiv
-from ._tile import Shape, Tile, emit, type_text
+from ._tile import NotATile, Shape, Tile, emit, type_text
 
 
-class View:
+class View(NotATile):
     """A tensor argument. Indexing it loads a tile, and assigning to an index stores one."""
 
     __module__ = "gemmc"

@@ -37,6 +37,37 @@ def python_mathematics(x, m, n):
     math.exp(x[0, 0])  # here
 
 
+@refused("a block's coordinates are its `.indices`")
+def blocks_compared(x, m, n):
+    g.where(m == n, 1.0, 0.0)  # here
+
+
+@refused("a block's coordinates are its `.indices`")
+def block_compared_with_a_number(x, m, n):
+    g.where(m < 5, 1.0, 0.0)  # here
+
+
+@refused("index a tensor to load a tile of it")
+def tensor_compared(x, m, n):
+    g.where(x != 0, 1.0, 0.0)  # here
+
+
+@refused("NumPy cannot work on a tile")
+def numpy_function(x, m, n):
+    np.where(x[m, n] > 0, 1, 0)  # here
+
+
+@refused("a tile never becomes a scalar")
+def sum_into_a_scalar(x, m, n):
+    g.var(0.0).set(x[m, n].sum())  # here
+
+
+@refused("`x` is a tensor, and is rebound")
+def tensor_rebound(x, m, n):
+    for k in g.steps(N, 8):
+        x = x[m, k]  # here
+
+
 @refused("this value is used outside the loop that made it")
 def escaping_value(x, m, n):
     for k in g.steps(N, 8):
@@ -377,3 +408,20 @@ def test_bad_definitions_are_refused():
 def test_the_language_works_only_inside_a_kernel():
     with pytest.raises(g.CompileError, match="only inside a function decorated"):
         g.iota(4)
+
+
+def test_facts_about_scalars_stay_small():
+    """Both the known factor and the formula of `h` would otherwise double at each step."""
+
+    @g.kernel
+    def kernel(x: f32[M], seed: i32):
+        first, second = seed * 6, seed * 6
+        for _ in range(200):
+            first, second = first * first, second * second
+        for m in g.work(g.blocks(first, 8)):
+            x[m] = x[g.span(0, 8, stop=second)]
+        assert first._multiple == 2**31
+        assert first._formula == second._formula
+        assert len(first._formula) == 16
+
+    kernel.mlir(f32[9], 3)
