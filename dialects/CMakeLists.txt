@@ -24,3 +24,4 @@ endfunction()
 
 add_subdirectory(Tile)
 add_subdirectory(Pipe)
+add_subdirectory(Thread)

@@ -1,6 +1,7 @@
 #ifndef GEMMC_PIPE_BASE
 #define GEMMC_PIPE_BASE
 
+include "dialects/Pipe/Interfaces.td"
 include "dialects/Tile/Base.td"
 
 def Pipe_Dialect : Dialect {
@@ -15,8 +16,16 @@ def Pipe_Dialect : Dialect {
     direct stores, on tensors that carry a `#pipe.layout`. It is first one sequential program, and is then
     split into `pipe.role` regions that run at once and meet only at rings.
 
-    Counts (ring depths, arrivals, bytes, wait counts) are optional attributes. The compiler
-    derives those that are absent and checks those that are present.
+    Counts (ring depths, arrivals, bytes, wait counts) and places in shared memory are optional
+    attributes. The compiler derives those that are absent and checks those that are present.
+
+    **Rationale.** Hopper's fast paths are all asynchronous, and what goes wrong with them is a matter of
+    order: a stage refilled too early, a barrier with the wrong count, an accumulator read in flight.
+    `pipe` names the protocol rather than its instructions. Shared memory is reached only through a slot,
+    and a running MMA has a type of its own, so each rule becomes a question about SSA values that a
+    verifier can answer for every iteration count. Planning works on one sequential program for as long
+    as it can, since moving code within one program is ordinary compiler work, and splits it into roles
+    last. Tiles stay whole values, so that a pass costs the same whatever their size.
   }];
   let dependentDialects = ["::gemmc::tile::TileDialect", "::mlir::math::MathDialect",
                            "::mlir::scf::SCFDialect"];
@@ -30,6 +39,7 @@ class Pipe_Type<string name, string typeMnemonic> : TypeDef<Pipe_Dialect, name> 
 }
 
 def Pipe_InKernel : HasParent<"::mlir::func::FuncOp">;
+def Pipe_Timed : DeclareOpInterfaceMethods<Pipe_TimedOpInterface>;
 class Pipe_Within<int low, int high> : ConfinedAttr<I64Attr, [IntMinValue<low>, IntMaxValue<high>]>;
 class Pipe_Derived<int low = 0> : OptionalAttr<Pipe_Within<low, 1048575>>;
 
@@ -49,6 +59,23 @@ def Pipe_LayoutAttr : AttrDef<Pipe_Dialect, "Layout"> {
   let parameters = (ins "Layout":$layout);
   let hasCustomAssemblyFormat = 1;
 }
+
+def Pipe_PlaceAttr : AttrDef<Pipe_Dialect, "Place"> {
+  let mnemonic = "place";
+  let summary = "Where an operation's shared memory lies";
+  let description = [{
+    Both are offsets in bytes. Buffers may overlap where their lives do not; mbarriers never do.
+
+    ```mlir
+    #pipe.place<buffers = 0, barriers = 65536>
+    ```
+  }];
+  let parameters = (ins AttrParameter<"int64_t", "The offset of its buffers">:$buffers,
+                        AttrParameter<"int64_t", "The offset of its mbarriers">:$barriers);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def Pipe_Place : OptionalAttr<Pipe_PlaceAttr>;
 
 def Pipe_BufferType : Pipe_Type<"Buffer", "buffer"> {
   let summary = "a tile in shared memory";
@@ -85,5 +112,19 @@ def Pipe_RingType : Pipe_Type<"Ring", "ring"> { let summary = "a ring of slots";
 def Pipe_SlotType : Pipe_Type<"Slot", "slot"> { let summary = "one turn at a slot of a ring"; }
 def Pipe_TensorMapType : Pipe_Type<"TensorMap", "tensor_map"> { let summary = "a TMA descriptor"; }
 def Pipe_StagingType : Pipe_Type<"Staging", "staging"> { let summary = "memory that stores pass through"; }
+
+def Pipe_ReadBuffer : Arg<Pipe_BufferType, "", [MemRead<Pipe_SharedMemory>]>;
+def Pipe_WrittenBuffer : Arg<Pipe_BufferType, "", [MemWrite<Pipe_SharedMemory>]>;
+/// Every step moves a ring's mbarriers on.
+def Pipe_SteppedRing : Arg<Pipe_RingType, "", [MemWrite<Pipe_SharedMemory>]>;
+
+class Pipe_MemoryOwnerOp<string mnemonic, list<Trait> traits = []>
+    : Pipe_Op<mnemonic, traits # [Pipe_SharedMemoryOpInterface]> {
+  code memoryMethods = "Footprint getFootprint(); std::string describeMemory();";
+  let extraClassDeclaration = memoryMethods;
+}
+
+/// A declaration is neither merged with its like nor dropped.
+def Pipe_Declares : TraitList<[Pipe_InKernel, Tile_Declaration, MemoryEffects<[MemWrite<Tile_Launch>]>]>;
 
 #endif

@@ -3,9 +3,12 @@
 
 include "dialects/Pipe/Base.td"
 
-def Pipe_MmaOperand : AnyTypeOf<[Pipe_BufferType, Tile_Matrix]>;
+def Pipe_MmaOperand : Arg<AnyTypeOf<[Pipe_BufferType, Tile_Matrix]>, "", [MemRead<Pipe_SharedMemory>]>;
 
-def Pipe_MmaStartOp : Pipe_Op<"mma.start"> {
+class Pipe_MmaOp<string mnemonic, list<Trait> traits = []>
+    : Pipe_Op<mnemonic, traits # [Pipe_InConsumer, Pipe_Timed, Tile_UsesTensorCores]>;
+
+def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
   let summary = "Issues one group of wgmmas: a fence, the MMAs and a commit";
   let description = [{
     Multiplies `depth` columns of the two operands, from the given offsets, for as many rows as the result
@@ -13,22 +16,32 @@ def Pipe_MmaStartOp : Pipe_Op<"mma.start"> {
     `swap` the second operand is on wgmma's 64-row side. The operands are tiles until rings are formed.
     The MMA borrows its buffers until it is awaited or retired.
 
+    MMAs that start from zero and have the same `register_set` run in the same registers, one after another.
+    ptxas adds a wait (C7517) if a register that some MMA will use as its accumulator is read while another
+    MMA runs. An `isolated` start takes its `acc` through a copy that ptxas cannot remove, and an `isolated`
+    await copies its result out, so that nothing else uses those registers.
+
     ```mlir
     %f = pipe.mma.start %x[0, 0], %w[128, 0] depth 128 : !x, !w -> !tile.in_flight<tensor<128x128xf32>>
     ```
   }];
   let arguments = (ins Pipe_MmaOperand:$lhs, DenseI64ArrayAttr:$lhs_offsets, Pipe_MmaOperand:$rhs,
                        DenseI64ArrayAttr:$rhs_offsets, I64Attr:$depth,
-                       Optional<AnyTypeOf<[Tile_F32Matrix, Tile_InFlightType]>>:$acc, UnitAttr:$swap);
+                       Optional<AnyTypeOf<[Tile_F32Matrix, Tile_InFlightType]>>:$acc, UnitAttr:$swap,
+                       OptionalAttr<Pipe_Within<0, 255>>:$register_set, UnitAttr:$isolated);
   let results = (outs Tile_InFlightType:$result);
   let assemblyFormat = [{
     $lhs `` $lhs_offsets `,` $rhs `` $rhs_offsets (`,` $acc^)? `depth` $depth (`swap` $swap^)? attr-dict `:`
     type($lhs) `,` type($rhs) (`,` type($acc)^)? `->` qualified(type($result))
   }];
+  let extraClassDeclaration = [{
+    /// How the warpgroups of its role cover it; nothing if they cannot.
+    std::optional<MmaTiling> getTiling();
+  }];
   let hasVerifier = 1;
 }
 
-def Pipe_MmaAwaitOp : Pipe_Op<"mma.await", [TypesMatchWith<"the operand holds the result", "result",
+def Pipe_MmaAwaitOp : Pipe_MmaOp<"mma.await", [TypesMatchWith<"the operand holds the result", "result",
     "mma", "::gemmc::tile::InFlightType::get(::llvm::cast<::mlir::RankedTensorType>($_self))">]> {
   let summary = "Waits for an MMA and gives its result";
   let description = [{
@@ -38,18 +51,37 @@ def Pipe_MmaAwaitOp : Pipe_Op<"mma.await", [TypesMatchWith<"the operand holds th
     %part = pipe.mma.await %f : tensor<128x128xf32>
     ```
   }];
-  let arguments = (ins Tile_InFlightType:$mma, OptionalAttr<Pipe_Within<0, 7>>:$pending);
+  let arguments = (ins Tile_InFlightType:$mma, OptionalAttr<Pipe_Within<0, 7>>:$pending, UnitAttr:$isolated);
   let results = (outs Tile_F32Matrix:$result);
+  let builders = [OpBuilder<(ins "::mlir::Value":$mma), [{
+    $_state.addOperands(mma);
+    $_state.addTypes(::llvm::cast<::gemmc::tile::InFlightType>(mma.getType()).getTile());
+  }]>];
   let assemblyFormat = "$mma (`pending` $pending^)? attr-dict `:` type($result)";
 }
 
-def Pipe_MmaRetireOp : Pipe_Op<"mma.retire"> {
+def Pipe_MmaRetireOp : Pipe_MmaOp<"mma.retire"> {
   let summary = "Waits for every group but the newest";
   let description = [{
     Ends the older groups' loans of their buffers and gives no result, so a chain of MMAs can run round a
-    loop while it hands back the previous trip's slot.
+    loop while it hands back the previous iteration's slot.
   }];
   let assemblyFormat = "attr-dict";
+}
+
+def Pipe_PinOp : Pipe_Op<"pin", [Pipe_Orders, AllTypesMatch<["value", "result"]>]> {
+  let summary = "Has a tile computed before any later MMA or barrier";
+  let description = [{
+    LLVM would otherwise sink a promotion below later MMAs, and the partial sum that it reads would then
+    stay live and spill. It costs no instruction.
+
+    ```mlir
+    %pinned = pipe.pin %sum : tensor<128x128xf32>
+    ```
+  }];
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$value);
+  let results = (outs StaticShapeTensorOf<[F32]>:$result);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
 }
 
 def Pipe_WarpReduceOp : Pipe_Op<"warp_reduce", [Pure, SameOperandsAndResultElementType]> {
@@ -63,24 +95,28 @@ def Pipe_WarpReduceOp : Pipe_Op<"warp_reduce", [Pure, SameOperandsAndResultEleme
   let hasVerifier = 1;
 }
 
-def Pipe_ClusterSumOp : Pipe_Op<"cluster_sum", [AllTypesMatch<["part", "sum"]>]> {
+def Pipe_ClusterSumOp : Pipe_MemoryOwnerOp<"cluster_sum", [Pipe_Timed, Pipe_Orders,
+                                                           AllTypesMatch<["part", "sum"]>]> {
   let summary = "Sums a tile over the CTAs along `split_k`, in a fixed order";
   let description = [{
-    Each warp's share goes through distributed shared memory to one CTA, and the sum is defined only where
-    `pipe.owns_sum` is true. `again` says whether the operation will run once more.
+    Each warp's part goes through distributed shared memory to the CTA whose rank is the warp's number
+    modulo `owners`. The sum is defined only there, where `pipe.owns_sum` is true. `again` says whether the
+    operation will run once more.
   }];
-  let arguments = (ins Tile_F32Matrix:$part, I1:$again);
+  let arguments = (ins Tile_F32Matrix:$part, I1:$again, Pipe_Within<1, 8>:$owners, Pipe_Place:$place);
   let results = (outs Tile_F32Matrix:$sum);
-  let assemblyFormat = "$part `again` $again attr-dict `:` type($part)";
+  let assemblyFormat = "$part `again` $again `owners` $owners attr-dict `:` type($part)";
 }
 
-def Pipe_OwnsSumOp : Pipe_Op<"owns_sum", [Pure]> {
+def Pipe_OwnsSumOp : Pipe_Op<"owns_sum", [Pure, Pipe_InConsumer]> {
   let summary = "Whether this warp receives the results of `pipe.cluster_sum`";
   let description = [{
-    The CTAs own the warps in turn, unless warps exchange data, in which case the first CTA owns them all.
+    `owners` is that of every `pipe.cluster_sum` in the kernel. It is 1 if the consumer's warps wait for each
+    other, as all of them must then be in the same CTA.
   }];
+  let arguments = (ins Pipe_Within<1, 8>:$owners);
   let results = (outs I1:$result);
-  let assemblyFormat = "attr-dict";
+  let assemblyFormat = "`owners` $owners attr-dict";
 }
 
 #endif

@@ -12,6 +12,7 @@ using tile::parseIndices; // NOLINT(misc-unused-using-decls): the generated pars
 using tile::printIndices; // NOLINT(misc-unused-using-decls)
 
 #include "dialects/Pipe/Dialect.cpp.inc"
+#include "dialects/Pipe/Interfaces.cpp.inc"
 #define GET_ATTRDEF_CLASSES
 #include "dialects/Pipe/Attributes.cpp.inc"
 #define GET_TYPEDEF_CLASSES
@@ -40,13 +41,37 @@ struct Aliases : OpAsmDialectInterface {
 } // namespace
 
 void PipeDialect::initialize() {
-  addAttributes<LayoutAttr>();
+  addAttributes<LayoutAttr, PlaceAttr>();
   addTypes<BufferType, RingType, SlotType, StagingType, TensorMapType>();
   addOperations<
 #define GET_OP_LIST
 #include "dialects/Pipe/Ops.cpp.inc"
       >();
   addInterfaces<Aliases>();
+}
+
+RoleOp pipe::getRole(Operation *op) {
+  auto role = dyn_cast<RoleOp>(op);
+  return role ? role : op->getParentOfType<RoleOp>();
+}
+
+int64_t pipe::getConsumerWarps(Operation *op) {
+  if (RoleOp role = getRole(op); role && role.isConsumer())
+    return role.getWarps();
+  // Roles come last in a kernel, so a search from its end is short.
+  for (Operation &top : llvm::reverse(tile::getKernel(op).front().without_terminator())) {
+    auto role = dyn_cast<RoleOp>(top);
+    if (!role)
+      break;
+    if (role.isConsumer())
+      return role.getWarps();
+  }
+  return tile::Schedule::of(op).getConsumerWarps();
+}
+
+int64_t pipe::getRegisterCount(Type type) {
+  LayoutAttr layout = getLayoutAttr(type);
+  return layout ? layout.getLayout().getRegisterCount() : 0;
 }
 
 LayoutAttr pipe::getLayoutAttr(Type type) {

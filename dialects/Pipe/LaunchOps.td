@@ -2,8 +2,10 @@
 #define GEMMC_PIPE_LAUNCH_OPS
 
 include "dialects/Pipe/Base.td"
+include "mlir/Interfaces/ControlFlowInterfaces.td"
+include "mlir/Interfaces/LoopLikeInterface.td"
 
-def Pipe_GridOp : Pipe_Op<"grid", [Pipe_InKernel]> {
+def Pipe_GridOp : Pipe_Op<"grid", [Pipe_Declares]> {
   let summary = "How many clusters to launch";
   let description = [{
     Launches as many clusters as are resident at once, but no more than `limit`, which the host computes.
@@ -30,46 +32,121 @@ def Pipe_ClusterRankOp : Pipe_PositionOp<"cluster_rank", "This CTA's coordinate 
   let hasVerifier = 1;
 }
 
-def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments, Pipe_InKernel]> {
-  let summary = "Code that some of a CTA's threads run";
+def Pipe_WorkOp : Pipe_Op<"work", [
+    RecursiveMemoryEffects, SingleBlockImplicitTerminator<"YieldOp">, Tile_HasSchedule,
+    ParentOneOf<["::mlir::func::FuncOp", "RoleOp"]>,
+    DeclareOpInterfaceMethods<RegionBranchOpInterface, ["getEntrySuccessorOperands"]>,
+    DeclareOpInterfaceMethods<LoopLikeOpInterface, [
+        "getInitsMutable", "getLoopInductionVars", "getLoopResults", "getRegionIterArgs",
+        "getYieldedValuesMutable", "replaceWithAdditionalYields"]>]> {
+  let summary = "The persistent loop, in which the clusters share out items of work";
   let description = [{
-    A kernel has one consumer role of whole warpgroups, and any number of producer roles, each with its
-    own warps. A producer that issues TMA copies has one thread. `registers` is set with `setmaxnreg`.
-    A producer with `dsm` copies `forwards`: one more warp follows its steps, and passes each of those
-    copies on to the other CTAs.
+    Items are numbered from 0 up to `count`. A cluster starts at its `pipe.cluster_id` and steps by
+    `pipe.cluster_count`, so all its CTAs and all their roles make the same iterations. Values may be
+    carried from one item to the next.
+
+    The loop has a `tile.schedule` and a `tile.chosen` of its own, with the fields that concern it alone:
+    `band`, `in_flight`, `unroll`, `overlap_epilogue` and `prefetch`. It is `pipelined` once its MMA loops
+    have been unrolled and overlapped.
+
+    ```mlir
+    pipe.work %item in %items attributes {tile.schedule = #tile.schedule<unroll = 2>} { ... }
+    %last = pipe.work %item in %items iter_args(%previous = %zero) -> (i32) {
+      pipe.yield %item : i32
+    }
+    ```
+  }];
+  let arguments = (ins I32:$count, Variadic<AnyType>:$init_args, UnitAttr:$pipelined);
+  let results = (outs Variadic<AnyType>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let builders = [OpBuilder<(ins "::mlir::Value":$count, "::mlir::ValueRange":$inits)>];
+  let skipDefaultBuilders = 1;
+  let extraClassDeclaration = "::mlir::Value getItem() { return getBody()->getArgument(0); }";
+  let hasCustomAssemblyFormat = 1;
+  let hasRegionVerifier = 1;
+}
+
+def Pipe_YieldOp : Pipe_Op<"yield", [Pure, ReturnLike, Terminator, HasParent<"WorkOp">]> {
+  let summary = "Ends an item of a `pipe.work`, with the values that it carries on";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let builders = [OpBuilder<(ins), [{}]>];
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments, Pipe_InKernel]> {
+  let summary = "Code that some of a CTA's threads run, on warps of their own";
+  let description = [{
+    A role is a producer, a forwarder or, if it is neither, a consumer. Rings name their roles by these
+    numbers. The role owns `threads` threads from `first_warp` on, and `registers` is the count that each
+    of them takes with `setmaxnreg`.
+
+    - The consumer has whole warpgroups, and does all the arithmetic on tiles. A kernel has one, number 0.
+    - A producer fills rings. One that issues TMA copies has one thread.
+    - A forwarder has one thread. It follows the steps of the producer with its number, and passes that
+      producer's `dsm` copies on to the other CTAs.
 
     ```mlir
     pipe.role producer 0 threads 1 { ... }
     pipe.role threads 256 { ... }
     ```
   }];
-  let arguments = (ins OptionalAttr<Pipe_Within<0, 7>>:$producer, Pipe_Within<1, 512>:$threads,
-                       OptionalAttr<Pipe_Within<0, 31>>:$first_warp,
-                       OptionalAttr<Pipe_Within<24, 256>>:$registers, UnitAttr:$forwards);
+  let arguments = (ins OptionalAttr<Pipe_Within<0, 7>>:$producer, OptionalAttr<Pipe_Within<0, 7>>:$forwarder,
+                       DefaultValuedOptionalAttr<Pipe_Within<0, 3>, "0">:$consumer,
+                       Pipe_Within<1, 512>:$threads, OptionalAttr<Pipe_Within<0, 31>>:$first_warp,
+                       OptionalAttr<Pipe_Within<24, 256>>:$registers);
   let regions = (region SizedRegion<1>:$region);
+  let builders = [OpBuilder<(ins "int64_t":$threads), [{
+    $_state.getOrAddProperties<Properties>().threads = $_builder.getI64IntegerAttr(threads);
+    $_state.addRegion()->emplaceBlock();
+  }]>];
   let assemblyFormat = [{
-    (`producer` $producer^)? `threads` $threads (`forwards` $forwards^)? attr-dict-with-keyword $region
+    oilist(`producer` $producer | `forwarder` $forwarder | `consumer` $consumer) `threads` $threads
+    attr-dict-with-keyword $region
   }];
   let extraClassDeclaration = [{
-    bool isConsumer() { return !getProducer(); }
-    int64_t getWarps() { return (getThreads() + 31) / 32 + getForwards(); }
+    bool isConsumer() { return !getProducer() && !getForwarder(); }
+    int64_t getWarps() { return (getThreads() + 31) / 32; }
+    /// "producer 0", "the forwarder of producer 0" or "the consumer".
+    std::string describe();
   }];
+  let hasVerifier = 1;
 }
 
-def Pipe_BarrierOp : Pipe_Op<"barrier"> {
+def Pipe_BarrierOp : Pipe_Op<"barrier", [Pipe_InConsumer, Pipe_SyncsConsumer, Pipe_Orders]> {
   let summary = "Waits until all the consumer's threads are here";
   let description = [{
-    Their earlier loads and direct stores are then ordered before their later ones.
+    Their earlier loads and direct stores are then ordered before their later ones. TMA's stores are
+    ordered too only with `after_tma_stores`, for which each thread first waits until those that it
+    issued are complete.
   }];
-  let assemblyFormat = "attr-dict";
+  let arguments = (ins UnitAttr:$after_tma_stores);
+  let assemblyFormat = "(`after_tma_stores` $after_tma_stores^)? attr-dict";
 }
 
-def Pipe_GridWaitOp : Pipe_Op<"grid_wait"> {
+def Pipe_GridWaitOp : Pipe_Op<"grid_wait", [MemoryEffects<[MemWrite<Tile_Launch>]>]> {
   let summary = "Waits for the previous kernel on the stream";
   let description = [{
-    Under dependent launch, a role may touch only `tile.constant` views before this.
+    Under dependent launch, a role may touch only `tile.constant` views before this. With `once`, a wait
+    in a loop is skipped after its first iteration. With `then_launch`, the next kernel may start
+    afterwards, and sees all that the previous one wrote.
   }];
-  let assemblyFormat = "attr-dict";
+  let arguments = (ins UnitAttr:$once, UnitAttr:$then_launch);
+  let assemblyFormat = "(`once` $once^)? (`then_launch` $then_launch^)? attr-dict";
+}
+
+def Pipe_RecordOp : Pipe_Op<"record"> {
+  let summary = "Writes the time to this role's lane of the timeline";
+  let description = [{
+    It marks the start or the `end` of an `event`, or with no event, of the whole role.
+
+    ```mlir
+    pipe.record %log "store" end : memref<?x?x?xi64>
+    ```
+  }];
+  let arguments = (ins Arg<MemRefRankOf<[I64], [3]>, "", [MemWrite<Tile_GlobalMemory>]>:$log,
+                       OptionalAttr<StrAttr>:$event, UnitAttr:$end);
+  let assemblyFormat = "$log ($event^)? (`end` $end^)? attr-dict `:` type($log)";
+  let hasVerifier = 1;
 }
 
 #endif

@@ -5,8 +5,36 @@
 // (thread / S) % N. So a coordinate is always a part fixed at compile time plus a part that depends
 // on the thread alone, and code for any layout is the same loop over registers.
 //
-// A thread's registers are numbered in row-major order of their coordinates. Sizes are arbitrary,
-// which lets wgmma widths such as 112 be written, unlike in layouts made of bit matrices.
+// Take the 64 x 16 accumulator of one wgmma, which the 4 warps of a warpgroup hold:
+//
+//     #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:2, lane:4, reg:2]>
+//
+// Factors are written outermost first, as a number's digits are. One step of a factor moves the
+// coordinate by the product of the sizes to its right:
+//
+//     row    = 16 * warp + 8 * a + lane / 4         a, b and c are each 0 or 1, and together
+//     column =  8 * b + 2 * (lane % 4) + c          pick one of the thread's 8 registers
+//
+// Registers are numbered in row-major order of their coordinates, here 4a + 2b + c. Thread 38 is
+// lane 6 of warp 1, so its own part is row 17 and column 4. Adding each register's part gives:
+//
+//     register           0       1       2       3       4       5       6       7
+//     register's part   0, 0    0, 1    0, 8    0, 9    8, 0    8, 1    8, 8    8, 9
+//     element          17, 4   17, 5   17,12   17,13   25, 4   25, 5   25,12   25,13
+//
+// The questions that passes ask have simple answers in these terms:
+//
+//   - A thread holds runs of 2 neighbouring columns (getRun), so it can store 2 elements at once.
+//   - The columns repeat their pattern of threads every 8 (getPeriod). A slice that starts and ends
+//     on multiples of 8 only picks registers; any other moves elements between threads.
+//   - A 64 x 1 vector of scales for the rows has the same row factors and none for its columns
+//     (projected). No factor then uses lane % 4, so those 4 lanes hold copies, and each thread has
+//     just the 2 scales that its own elements need.
+//   - A sum along each row adds up b and c in registers, then shuffles over lane % 4. It needs no
+//     shared memory, as no warp factor lies along the columns (warpReduced).
+//
+// Sizes are arbitrary, which lets wgmma widths such as 112 be written, unlike in layouts made of
+// bit matrices.
 #pragma once
 
 #include "mlir/Support/LLVM.h"

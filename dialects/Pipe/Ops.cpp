@@ -1,4 +1,4 @@
-// What each pipe operation can check by itself. lib/Analysis checks how they fit together.
+// What each pipe operation can check by itself. lib/Verify checks how they fit together.
 
 #include "dialects/Pipe/Pipe.h"
 
@@ -10,6 +10,47 @@ using namespace gemmc::pipe;
 LogicalResult ClusterRankOp::verify() {
   if (getAxis() >= tile::Schedule::of(*this).getClusterShape().size())
     return emitOpError("names an axis that the schedule's cluster does not have");
+  return success();
+}
+
+LogicalResult RoleOp::verify() {
+  if (bool(getProducer()) + bool(getForwarder()) + bool(getConsumerAttr()) > 1)
+    return emitOpError("is one of a producer, a forwarder and a consumer");
+  if (getForwarder() && getThreads() != 1)
+    return emitOpError("needs 1 thread to be a forwarder");
+  return success();
+}
+
+std::string RoleOp::describe() {
+  if (isConsumer())
+    return "the consumer";
+  return getProducer() ? "producer " + std::to_string(*getProducer())
+                       : "the forwarder of producer " + std::to_string(*getForwarder());
+}
+
+LogicalResult RecordOp::verify() {
+  if (!isa<BlockArgument>(getLog()) || !getLog().getType().isStrided())
+    return emitOpError("needs a log that is a strided argument of the kernel");
+  return success();
+}
+
+StringRef AcquireOp::getEventName() { return "wait for an empty slot"; }
+StringRef WaitOp::getEventName() { return "wait for a full slot"; }
+StringRef MmaStartOp::getEventName() { return "start MMAs"; }
+StringRef MmaAwaitOp::getEventName() { return "wait for MMAs"; }
+StringRef MmaRetireOp::getEventName() { return "wait for MMAs"; }
+StringRef ShareOp::getEventName() { return "exchange"; }
+StringRef ClusterSumOp::getEventName() { return "cluster sum"; }
+
+RingOp RingStepOpInterface::getRingOp() { return getRing().getDefiningOp<RingOp>(); }
+
+LogicalResult RingOp::verify() {
+  if (!getReuses())
+    return success();
+  auto owner = getReuses().getDefiningOp<RingOp>();
+  if (!owner || owner.getReuses() || getDepth() || owner.getMulticast() != getMulticast())
+    return emitOpError("can reuse only a ring that has its own slots, whose `depth` and "
+                       "`multicast` it takes");
   return success();
 }
 
@@ -72,12 +113,19 @@ tile::Access CopyOp::getAccess() {
                            getBuffer().getType().getShape());
 }
 
+FieldOp CopyOp::getField() { return getBuffer().getDefiningOp<FieldOp>(); }
+
+FieldOp ForwardOp::getField() { return getBuffer().getDefiningOp<FieldOp>(); }
+
+LogicalResult ForwardOp::verify() {
+  return getField() ? success() : emitOpError("must forward a pipe.field");
+}
+
 LogicalResult CopyOp::verify() {
   BufferType buffer = getBuffer().getType();
   if (failed(getAccess().verify(*this)))
     return failure();
-  if (buffer.getElementType() != getView().getType().getElementType() ||
-      !getBuffer().getDefiningOp<FieldOp>())
+  if (buffer.getElementType() != getView().getType().getElementType() || !getField())
     return emitOpError("must fill a pipe.field that holds the view's elements");
   if (getTransfer() == tile::Transfer::Direct)
     return emitOpError("cannot be direct; use tile.load");
@@ -104,6 +152,13 @@ tile::Access StagedStoreOp::getAccess() {
   access.until = getUntil();
   access.untilDim = getUntilDim();
   return access;
+}
+
+void StagedStoreOp::getEffects(SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  effects.emplace_back(MemoryEffects::Write::get(), &getStagingMutable(), SharedMemory::get());
+  effects.emplace_back(MemoryEffects::Write::get(), &getViewMutable(), tile::GlobalMemory::get());
+  if (getAdds())
+    effects.emplace_back(MemoryEffects::Read::get(), &getViewMutable(), tile::GlobalMemory::get());
 }
 
 LogicalResult StagedStoreOp::verify() {
@@ -169,6 +224,11 @@ static LogicalResult verifyMmaOperand(MmaStartOp op, Type type, ArrayRef<int64_t
   if (offsets[0] % rowStep != 0 || offsets[1] * elementBytes % 32 != 0)
     return op.emitOpError("starts inside a swizzle pattern");
   return success();
+}
+
+std::optional<MmaTiling> MmaStartOp::getTiling() {
+  return MmaTiling::get(tile::getShape(getType()), getSwap(),
+                        std::max<int64_t>(getConsumerWarps(*this) / 4, 1));
 }
 
 LogicalResult MmaStartOp::verify() {

@@ -77,7 +77,7 @@ def Tile_TargetAttr : AttrDef<Tile_Dialect, "Target"> {
 def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does differently", [
     I32BitEnumCaseNone<"None", "none">, I32BitEnumCaseBit<"PreferredTransfers", 0, "preferred_transfers">,
     I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
-    I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">]> {
+    I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">]> {
   let cppNamespace = "::gemmc::tile";
 }
 
@@ -89,6 +89,7 @@ def Tile_FallbackAttr : EnumAttr<Tile_Dialect, Tile_Fallback, "fallback"> {
     - `preferred_transfers`: no estimate of time displaces a load's preferred transfer.
     - `other_register_split`: producers get 24 registers rather than 40, or 56 if their threads copy.
     - `fresh_sums`: each partial sum gets registers of its own.
+    - `isolated_sums`: every MMA is `isolated`; see `pipe.mma.start`.
   }];
   let assemblyFormat = "`<` $value `>`";
 }

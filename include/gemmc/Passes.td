@@ -1,3 +1,5 @@
+// The passes, in the order in which they run. Each one's source file opens with IR before and after.
+
 include "mlir/Pass/PassBase.td"
 
 class KernelPass<string flag, string what> : Pass<flag, "::mlir::func::FuncOp"> {
@@ -5,31 +7,222 @@ class KernelPass<string flag, string what> : Pass<flag, "::mlir::func::FuncOp"> 
   let dependentDialects = ["::gemmc::pipe::PipeDialect"];
 }
 
-def CheckKernel : KernelPass<"tile-check-kernel", "Refuse what the compiler cannot take">;
-def SimplifyTiles : KernelPass<"tile-simplify", "Fold constants, transposes and repeated work">;
-def ResolveSchedule : KernelPass<"tile-resolve-schedule", "Fill in the schedule">;
-def DistributeWork : KernelPass<"tile-distribute-work", "Turn the work loop into a persistent loop over clusters">;
-def SplitK : KernelPass<"tile-split-k", "Share reduction loops among the CTAs of a cluster">;
-def ExpandDots : KernelPass<"tile-expand-dots", "Turn dots into asynchronous MMAs and promotions">;
-def PlanTransfers : KernelPass<"pipe-plan-transfers", "Choose how each load reaches its consumer">;
-def FormRings : KernelPass<"pipe-form-rings", "Carry loads through rings of shared memory">;
-def PlanTma : KernelPass<"pipe-plan-tma", "Give each TMA copy its tensor map">;
-def AssignLayouts : KernelPass<"pipe-assign-layouts", "Give each tile a layout">;
-def PlanStores : KernelPass<"pipe-plan-stores", "Choose how each store leaves, and cut it to fit its staging">;
-def PlanDependentLaunch : KernelPass<"pipe-plan-dependent-launch", "Wait for the previous kernel, and prefetch until then">;
-def OverlapEpilogue : KernelPass<"pipe-overlap-epilogue", "Store each tile under the next tile's first MMAs">;
-def PipelineMmas : KernelPass<"pipe-pipeline-mmas", "Unroll MMA loops and start MMAs ahead">;
-def SplitRoles : KernelPass<"pipe-split-roles", "Split the kernel into producers and a consumer">;
-def AllocateSharedMemory : KernelPass<"pipe-allocate-shared-memory", "Choose each ring's depth">;
-def AllocateRegisters : KernelPass<"pipe-allocate-registers", "Give each role its warps and registers">;
-def DeriveCounts : KernelPass<"pipe-derive-counts", "Derive arrival, byte and wait counts, fences and drains">;
+class ModulePass<string flag, string what> : Pass<flag, "::mlir::ModuleOp"> { let summary = what; }
 
-def VerifyAccumulators : KernelPass<"pipe-verify-accumulators", "Reject MMA patterns that race or serialize">;
-def VerifyRings : KernelPass<"pipe-verify-rings", "Prove rings free of deadlocks and races">;
-def VerifyBudget : KernelPass<"pipe-verify-budget", "Hold shared memory, registers and threads to the target's limits">;
-def VerifyLowerable : KernelPass<"pipe-verify-lowerable", "Check roles, layouts and transfers against what lowering needs">;
+def MergeDuplicates : KernelPass<"tile-merge-duplicates", "Make equal values one value"> {
+  let description = [{
+    Common subexpression elimination, so that the checks can compare indices as values. It leaves alone
+    a kernel whose planning has begun.
+  }];
+}
 
-def LowerToNvvm : Pass<"pipe-lower-to-nvvm", "::mlir::ModuleOp"> {
-  let summary = "Write each kernel as per-thread code, and its launch plan";
-  let dependentDialects = ["::mlir::LLVM::LLVMDialect", "::gemmc::pipe::PipeDialect"];
+def CheckKernel : KernelPass<"tile-check-kernel", "Refuse what the compiler cannot take"> {
+  let description = [{
+    Refuses, at the author's line, operations and types outside the language, and accesses that could
+    race.
+  }];
+}
+
+def SimplifyTiles : KernelPass<"tile-simplify", "Fold constants, transposes and repeated work"> {
+  let description = [{
+    Runs folders, and folds each transpose of a load into that load.
+  }];
+}
+
+def ResolveSchedule : KernelPass<"tile-resolve-schedule", "Fill in the schedule"> {
+  let description = [{
+    Chooses warpgroups, `swap`, `piece` and `in_flight` to fit the registers, and records them in
+    `tile.chosen`.
+  }];
+}
+
+def DistributeWork : KernelPass<"tile-distribute-work", "Turn the work loop into a persistent loop over clusters"> {
+  let description = [{
+    Makes `tile.work` a `pipe.work`, which walks its items in bands so that those in flight share
+    operands in L2.
+  }];
+}
+
+def SplitK : KernelPass<"tile-split-k", "Share reduction loops among the CTAs of a cluster"> {
+  let description = [{
+    Gives each CTA along `split_k` a part of the iterations, and sums the parts through distributed
+    shared memory.
+  }];
+}
+
+def ExpandDots : KernelPass<"tile-expand-dots", "Turn dots into asynchronous MMAs and promotions"> {
+  let description = [{
+    A scaled dot gets one MMA and one promotion for each piece of its result and each block of K.
+  }];
+  let statistics = [Statistic<"expanded", "dots", "Dots expanded">];
+}
+
+def PlanTransfers : KernelPass<"pipe-plan-transfers", "Choose how each load reaches its consumer"> {
+  let description = [{
+    Picks the legal transfer that the target's measurements make fastest.
+  }];
+}
+
+def FormRings : KernelPass<"pipe-form-rings", "Carry loads through rings of shared memory"> {
+  let description = [{
+    Puts the loads of each block in one ring, still in one sequential program.
+  }];
+  let statistics = [Statistic<"formed", "rings", "Rings formed">];
+}
+
+def ReuseRings : KernelPass<"pipe-reuse-rings", "Let loops that run in turn use the same stages"> {
+  let description = [{
+    Merges rings that are alike, and lets others that have the same roles reuse one set of slots.
+  }];
+  let statistics = [Statistic<"reused", "reused", "Rings that use another's slots">];
+}
+
+def PlanTma : KernelPass<"pipe-plan-tma", "Give each TMA copy its tensor map"> {
+  let description = [{
+    Chooses the largest boxes that tile each buffer, and their swizzle.
+  }];
+}
+
+def AssignLayouts : KernelPass<"pipe-assign-layouts", "Give each tile a layout"> {
+  let description = [{
+    Spreads layouts from the MMAs, or from the largest access. Where two meet, a tile is made again or
+    exchanged.
+  }];
+  let statistics = [Statistic<"exchanges", "exchanges", "Tiles that pass through shared memory">];
+}
+
+def PlanStores : KernelPass<"pipe-plan-stores", "Choose how each store leaves, and cut it to fit its staging"> {
+  let description = [{
+    Cuts each store, and the epilogue that feeds it, into chunks that fit the staging memory. TMA does
+    an `f32` accumulation itself.
+  }];
+}
+
+def PlanDependentLaunch : KernelPass<"pipe-plan-dependent-launch", "Wait for the previous kernel, and prefetch until then"> {
+  let description = [{
+    Places a `pipe.grid_wait` before the first access, and before it prefetches of the first item's
+    tiles.
+  }];
+}
+
+def OverlapEpilogue : KernelPass<"pipe-overlap-epilogue", "Store each tile under the next tile's first MMAs"> {
+  let description = [{
+    Carries the sums round the work loop, and peels the first iteration of the next item's loop to store
+    them in.
+  }];
+}
+
+def PipelineMmas : KernelPass<"pipe-pipeline-mmas", "Unroll MMA loops and start MMAs ahead"> {
+  let description = [{
+    Starts each MMA before the previous one is awaited or, with one in flight, reads its scales ahead.
+    Nothing crosses a back edge.
+  }];
+  let statistics = [Statistic<"unrolled", "unrolled", "Loops unrolled">];
+}
+
+def SplitRoles : KernelPass<"pipe-split-roles", "Split the kernel into producers and a consumer"> {
+  let description = [{
+    Each role is the slice of the sequential program that its own effects need.
+  }];
+  let statistics = [Statistic<"roles", "roles", "Roles made">];
+}
+
+def AddForwarders : KernelPass<"pipe-add-forwarders", "Give each producer with dsm copies a forwarder"> {
+  let description = [{
+    The forwarder follows its producer's steps, and copies each part that lands to the other CTAs.
+  }];
+}
+
+def HoldIndices : KernelPass<"pipe-hold-indices", "Keep a gather's indices in registers"> {
+  let description = [{
+    Computes index tiles that a loop does not change before that loop, spread over each warp's lanes.
+  }];
+  let statistics = [Statistic<"held", "held", "Index tiles held">];
+}
+
+def PlaceSums : KernelPass<"pipe-place-sums", "Choose the registers of partial sums"> {
+  let description = [{
+    Lets MMAs that start from zero take turns in one set of registers, and pins each promotion before
+    the next MMA.
+  }];
+  let statistics = [Statistic<"registerSets", "register-sets", "Sets of registers for partial sums">];
+}
+
+def OrderUpdates : KernelPass<"pipe-order-updates", "Let threads load what an update in place will overwrite"> {
+  let description = [{
+    Puts a barrier before a store whose elements other threads load, and settles which CTAs own split
+    sums.
+  }];
+  let statistics = [Statistic<"barriers", "barriers", "Barriers added">];
+}
+
+def AllocateSharedMemory : KernelPass<"pipe-allocate-shared-memory", "Choose each ring's depth, and every place in shared memory"> {
+  let description = [{
+    Deepens the rings while they fit. Exchanges whose lives do not overlap get the same place.
+  }];
+  let statistics = [Statistic<"allocated", "bytes", "Bytes of shared memory">];
+}
+
+def AllocateRegisters : KernelPass<"pipe-allocate-registers", "Give each role its warps and registers"> {
+  let description = [{
+    Reallocates registers from the producers to the consumer where its live tiles need them.
+  }];
+  let statistics = [Statistic<"live", "live", "Registers that tiles take at the peak">];
+}
+
+def DeriveCounts : KernelPass<"pipe-derive-counts", "Derive arrival, byte and wait counts, fences and drains"> {
+  let description = [{
+    Fills in whatever the protocols of rings, MMAs and asynchronous copies need and the IR leaves out.
+  }];
+}
+
+def RecordTimeline : KernelPass<"pipe-record-timeline", "Record when each role waits, multiplies and stores"> {
+  let description = [{
+    Does nothing unless the schedule has `timeline`.
+  }];
+}
+
+def VerifyBudget : KernelPass<"pipe-verify-budget", "Hold shared memory, registers and threads to the target's limits"> {
+  let description = [{
+    Each error lists what takes the room, and carries a refusal.
+  }];
+}
+
+def VerifyLowerable : KernelPass<"pipe-verify-lowerable", "Check roles, layouts and transfers against what lowering needs"> {
+  let description = [{
+    Keeps hand-written IR from crashing lowering, or from being lowered wrongly.
+  }];
+}
+
+def VerifyAccumulators : KernelPass<"pipe-verify-accumulators", "Reject MMA patterns that race or serialize"> {
+  let description = [{
+    Follows each MMA from its start to its await. It also runs straight after `tile-expand-dots`, so
+    that errors name the author's own order.
+  }];
+}
+
+def VerifyRings : KernelPass<"pipe-verify-rings", "Prove shared memory free of deadlocks and races"> {
+  let description = [{
+    Covers every iteration count, by induction over the loops that the roles have in common.
+  }];
+}
+
+def CheckRequests : KernelPass<"pipe-check-requests", "Warn of schedule fields that had no effect"> {
+  let description = [{
+    Looks in the finished plan for the result of each of the author's requests.
+  }];
+}
+
+def PipeToThread : ModulePass<"pipe-to-thread", "Write each kernel as the code of one thread, with its launch plan"> {
+  let description = [{
+    Converts each tile to its registers, each ring to mbarriers, and the roles to branches on the warp.
+  }];
+  let dependentDialects = ["::gemmc::pipe::PipeDialect"];
+}
+
+def ThreadToNvvm : ModulePass<"thread-to-nvvm", "Spell each instruction for LLVM"> {
+  let description = [{
+    Converts each `thread` operation to an NVVM operation or, where none fits, to inline PTX.
+  }];
+  let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
 }

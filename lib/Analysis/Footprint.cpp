@@ -1,9 +1,7 @@
 #include "gemmc/Analysis/Footprint.h"
 
-#include "gemmc/Analysis/Transfers.h"
+#include "gemmc/Analysis/Liveness.h"
 
-#include "llvm/ADT/SetVector.h"
-#include "llvm/ADT/SmallSet.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <map>
@@ -31,112 +29,90 @@ int64_t gemmc::getSharedMemoryLimit(func::FuncOp kernel) {
   return std::min(limit, tile::getTargetAttr(kernel).getMaxSharedMemory().value_or(limit));
 }
 
-static int64_t getBufferBytes(RingOp ring) {
+SharedMemoryMap::SharedMemoryMap(func::FuncOp kernel) {
+  // An owner that first makes all the consumer's threads meet can take over memory that they have
+  // finished with. Any other is in use at times that the consumer's program does not show.
+  auto canTakeOver = [](Operation *owner) { return owner->hasTrait<SyncsConsumer>(); };
+  std::optional<Liveness> liveness;
+  kernel.walk([&](SharedMemoryOpInterface owner) {
+    auto isFree = [&](const Allocation &allocation) {
+      if (!canTakeOver(owner) || !canTakeOver(allocation.owners.front()))
+        return false;
+      if (!liveness)
+        liveness.emplace(kernel);
+      return llvm::none_of(allocation.owners,
+                           [&](Operation *other) { return liveness->overlap(owner, other); });
+    };
+    Allocation *found = llvm::find_if(allocations, isFree);
+    (found == allocations.end() ? allocations.emplace_back() : *found).owners.push_back(owner);
+  });
+}
+
+int64_t SharedMemoryMap::layOut() {
+  for (Allocation &allocation : allocations) {
+    Footprint &largest = allocation.footprint = allocation.owners.front().getFootprint();
+    for (SharedMemoryOpInterface owner : llvm::drop_begin(allocation.owners)) {
+      Footprint own = owner.getFootprint();
+      assert(own.barriers == 0 && "mbarriers keep their phase, so they cannot be shared");
+      largest = {std::max(largest.bytes, own.bytes), std::max(largest.alignment, own.alignment)};
+    }
+  }
+  // Rings end in their smallest fields, so they go after buffers of the same alignment.
+  auto rank = [&](size_t index) {
+    const Footprint &footprint = allocations[index].footprint;
+    return std::pair(-footprint.alignment, footprint.bytes % footprint.alignment != 0);
+  };
+  order = llvm::to_vector(llvm::seq(allocations.size()));
+  llvm::stable_sort(order, [&](size_t a, size_t b) { return rank(a) < rank(b); });
   int64_t bytes = 0;
-  for (size_t field = 0; field < ring.getFields().size(); ++field)
-    bytes += ring.getField(field).getAlignedBytes();
+  for (size_t index : order) {
+    Allocation &allocation = allocations[index];
+    if (allocation.footprint.bytes == 0)
+      continue;
+    allocation.offset = llvm::alignTo(bytes, allocation.footprint.alignment);
+    bytes = allocation.offset + allocation.footprint.bytes;
+  }
+  for (size_t index : order) {
+    Allocation &allocation = allocations[index];
+    allocation.barrierOffset = llvm::alignTo(bytes, kBarrierBytes);
+    bytes = allocation.barrierOffset + allocation.footprint.barriers * kBarrierBytes;
+  }
   return bytes;
 }
 
-SmallVector<CopyOp> gemmc::getForwardedCopies(RingOp ring) {
-  SmallVector<CopyOp> copies(ring.getFields().size());
-  for (Operation *user : ring->getUsers())
-    if (auto field = dyn_cast<FieldOp>(user))
-      for (Operation *access : field->getUsers())
-        if (auto copy = dyn_cast<CopyOp>(access); copy && copy.getTransfer() == tile::Transfer::Dsm)
-          copies[field.getIndex()] = copy;
-  llvm::erase(copies, CopyOp());
-  return copies;
+SmallVector<SharedMemoryMap::Allocation> SharedMemoryMap::getAllocations() {
+  layOut();
+  return llvm::map_to_vector(order, [&](size_t index) { return allocations[index]; });
 }
 
-static int64_t countSlotBarriers(RingOp ring) { return 2 + getForwardedCopies(ring).size(); }
-
-int64_t gemmc::getSlotBytes(RingOp ring) {
-  return getBufferBytes(ring) + countSlotBarriers(ring) * kBarrierBytes;
+void SharedMemoryMap::record() {
+  for (const Allocation &allocation : getAllocations())
+    for (SharedMemoryOpInterface owner : allocation.owners)
+      owner.setPlaceAttr(
+          PlaceAttr::get(owner.getContext(), allocation.offset, allocation.barrierOffset));
 }
 
-int64_t gemmc::getFieldOffset(RingOp ring, int64_t field) {
-  // The most strictly aligned fields come first, so none needs padding.
-  auto place = [&](int64_t index) {
-    return std::pair(-ring.getField(index).getAlignment(), index);
-  };
-  int64_t offset = 0;
-  for (int64_t other = 0; other < int64_t(ring.getFields().size()); ++other)
-    if (place(other) < place(field))
-      offset += ring.getField(other).getAlignedBytes() * ring.getDepth().value_or(1);
-  return offset;
+std::optional<int64_t> gemmc::getPlacedBytes(func::FuncOp kernel) {
+  int64_t bytes = 0;
+  bool isPlaced = true;
+  kernel.walk([&](SharedMemoryOpInterface owner) {
+    PlaceAttr place = owner.getPlaceAttr();
+    isPlaced &= bool(place);
+    Footprint footprint = owner.getFootprint();
+    if (place)
+      bytes = std::max({bytes, place.getBuffers() + footprint.bytes,
+                        place.getBarriers() + footprint.barriers * kBarrierBytes});
+  });
+  return isPlaced ? std::optional(bytes) : std::nullopt;
 }
 
-int64_t gemmc::getSumOwners(func::FuncOp kernel) {
-  int64_t threads = tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
-  auto meets = [&](Operation *op) {
+bool gemmc::syncsConsumerWarps(func::FuncOp kernel) {
+  auto stopAtSync = [](Operation *op) {
     auto staging = dyn_cast<StagingOp>(op);
-    bool crossesWarps = isa<ShareOp, BarrierOp>(op) || (staging && staging.getWarps() > 1);
-    if (isa<tile::StoreOp, StagedStoreOp>(op) && getLayoutAttr(op->getOperand(0).getType()))
-      crossesWarps = isReadByOtherThreads(op->getOperand(1), getLayout(op->getOperand(0)), threads);
-    return crossesWarps ? WalkResult::interrupt() : WalkResult::advance();
+    bool syncs = op->hasTrait<SyncsConsumer>() || (staging && staging.getWarps() > 1);
+    return syncs ? WalkResult::interrupt() : WalkResult::advance();
   };
-  return kernel.walk(meets).wasInterrupted() ? 1 : tile::Schedule::of(kernel).splitK.value_or(1);
-}
-
-static Allocation measure(RingOp ring) {
-  int64_t depth = ring.getDepth().value_or(1), alignment = 128;
-  for (size_t field = 0; field < ring.getFields().size(); ++field)
-    alignment = std::max(alignment, ring.getField(field).getAlignment());
-  SetVector<std::string, SmallVector<std::string>, llvm::SmallSet<std::string, 4>> names;
-  tile::getKernel(ring).walk([&](CopyOp copy) {
-    if (copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring)
-      names.insert(tile::Argument(copy.getView()).getName());
-  });
-  return {ring, depth * getBufferBytes(ring), alignment, countSlotBarriers(ring) * depth,
-          llvm::formatv("{0} slot{1} of {2} bytes for {3}", depth, depth == 1 ? "" : "s",
-                        getBufferBytes(ring), llvm::join(names, ", "))};
-}
-
-static Allocation measure(StagingOp staging, const tile::Schedule &schedule) {
-  int64_t buffers = schedule.getConsumerWarps() / staging.getWarps() * staging.getBuffers();
-  int64_t bytes = staging.getBytes();
-  return {staging, buffers * bytes, std::min<int64_t>(bytes & -bytes, 1024), 0,
-          llvm::formatv("{0} buffers of {1} bytes for staging stores", buffers, bytes)};
-}
-
-static Allocation measure(ClusterSumOp sum, const tile::Schedule &schedule) {
-  int64_t warps = schedule.getConsumerWarps(), senders = schedule.splitK.value_or(1) - 1;
-  int64_t owned = llvm::divideCeil(warps, getSumOwners(tile::getKernel(sum)));
-  int64_t warpBytes = getRegisterCount(sum.getType()) * kWarpThreads * 4;
-  return {sum, senders * owned * warpBytes, 128, warps, "the other CTAs' parts of a split sum"};
-}
-
-SharedMemoryMap::SharedMemoryMap(func::FuncOp kernel) {
-  tile::Schedule schedule = tile::Schedule::of(kernel);
-  kernel.walk([&](Operation *op) {
-    if (auto ring = dyn_cast<RingOp>(op))
-      allocations.push_back(measure(ring));
-    else if (auto staging = dyn_cast<StagingOp>(op))
-      allocations.push_back(measure(staging, schedule));
-    else if (auto sum = dyn_cast<ClusterSumOp>(op))
-      allocations.push_back(measure(sum, schedule));
-    else if (auto share = dyn_cast<ShareOp>(op))
-      allocations.push_back({share, share.getType().getAlignedBytes(),
-                             share.getType().getAlignment(), 0, "a tile that threads exchange"});
-  });
-  // Rings end in their smallest fields, so they go after buffers of the same alignment.
-  llvm::stable_sort(allocations, [](const Allocation &a, const Allocation &b) {
-    return std::pair(-a.alignment, a.bytes % a.alignment != 0) <
-           std::pair(-b.alignment, b.bytes % b.alignment != 0);
-  });
-  for (Allocation &allocation : allocations) {
-    allocation.offset = llvm::alignTo(bytes, allocation.alignment);
-    bytes = allocation.offset + allocation.bytes;
-  }
-  for (Allocation &allocation : allocations) {
-    allocation.barrierOffset = llvm::alignTo(bytes, kBarrierBytes);
-    bytes = allocation.barrierOffset + allocation.barriers * kBarrierBytes;
-  }
-}
-
-const Allocation &SharedMemoryMap::at(Operation *owner) const {
-  return *llvm::find_if(allocations, [&](const Allocation &a) { return a.owner == owner; });
+  return kernel.walk(stopAtSync).wasInterrupted();
 }
 
 RegisterPlan RegisterPlan::get(const Target &target, const tile::Schedule &schedule,
@@ -153,27 +129,49 @@ RegisterPlan RegisterPlan::get(const Target &target, const tile::Schedule &sched
   return consumer > even ? RegisterPlan{warps, consumer, producer, true} : plain;
 }
 
-int64_t gemmc::getAccumulatorRegisters(func::FuncOp kernel) {
-  int64_t peak = 0;
-  kernel.walk([&](Block *block) {
-    int64_t held = 0;
-    for (Value carried : block->getArguments())
-      held += getRegisterCount(carried.getType());
-    for (Operation &op : *block) {
-      if (auto start = dyn_cast<MmaStartOp>(op)) {
-        held += start.getAcc() ? 0 : getRegisterCount(start.getType());
-        peak = std::max({peak, held, getRegisterCount(start.getType())});
-      } else if (auto await = dyn_cast<MmaAwaitOp>(op)) {
-        auto start = await.getMma().getDefiningOp<MmaStartOp>();
-        bool counted = start ? !start.getAcc() : isa<BlockArgument>(await.getMma());
-        held -= counted ? getRegisterCount(await.getType()) : 0;
-      }
-    }
-  });
-  return peak;
+int64_t gemmc::countWarps(func::FuncOp kernel) {
+  int64_t packed = 0, warps = 1;
+  for (RoleOp role : kernel.getOps<RoleOp>()) {
+    packed += role.getWarps();
+    int64_t end = std::max<int64_t>(packed, role.getFirstWarp().value_or(0) + role.getWarps());
+    // setmaxnreg acts on whole warpgroups.
+    warps = std::max<int64_t>(warps, llvm::alignTo(end, role.getRegisters() ? 4 : 1));
+  }
+  return warps;
 }
 
-int64_t gemmc::getRegisterCount(Type type) {
-  LayoutAttr layout = getLayoutAttr(type);
-  return layout ? layout.getLayout().getRegisterCount() : 0;
+int64_t gemmc::getRegisterLimit(RoleOp role) {
+  Target target = getTarget(role);
+  int64_t warps =
+      countWarps(tile::getKernel(role)) * tile::Schedule::of(role).ctasPerSm.value_or(1);
+  return std::min<int64_t>(role.getRegisters().value_or(target.getRegisterLimit(warps)),
+                           target.getRegisterLimit(1));
+}
+
+tile::Schedule gemmc::getWholeSchedule(func::FuncOp kernel, bool onlyRequests) {
+  Operation *innermost = kernel;
+  kernel.walk([&](WorkOp work) { innermost = work; });
+  return onlyRequests ? tile::Schedule::requested(innermost) : tile::Schedule::of(innermost);
+}
+
+std::string gemmc::adviseOnRegisters(RoleOp consumer) {
+  func::FuncOp kernel = tile::getKernel(consumer);
+  tile::Schedule schedule = getWholeSchedule(kernel);
+  // The compiler has already given up its own choices, so only requests are worth naming.
+  tile::Schedule requested = getWholeSchedule(kernel, /*onlyRequests=*/true);
+  SmallVector<StringRef> ways{"use smaller tiles, or keep fewer of them live at once"};
+  if (requested.overlapEpilogue == true)
+    ways.push_back("leave out `overlap_epilogue`");
+  if (requested.inFlight == 2)
+    ways.push_back("leave out `in_flight`");
+  if (requested.unroll.value_or(1) > 1)
+    ways.push_back("leave out `unroll`");
+  if (requested.ctasPerSm.value_or(1) > 1)
+    ways.push_back("lower `ctas_per_sm`");
+  if (schedule.piece.value_or(0) > 32)
+    ways.push_back("lower `piece`");
+  // Two warpgroups already have nearly all of an SM's registers between them.
+  if (consumer.getWarps() == 4)
+    ways.push_back("set `warpgroups` to 2, which halves each thread's part");
+  return llvm::join(ways, "; or ");
 }

@@ -2,18 +2,17 @@
 
 #include "gemmc/Analysis/Scalars.h"
 
-#include "llvm/ADT/SetVector.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Iterators.h"
 
 using namespace gemmc;
-
-static bool isTile(Value value) { return isa<TensorType>(value.getType()); }
+using pipe::isTile;
 
 bool gemmc::isPointwise(Operation *op) {
   if (auto load = dyn_cast<tile::LoadOp>(op))
     return !isWritten(load.getView());
-  return op->hasTrait<OpTrait::Elementwise>() ||
-         isa<arith::ConstantOp, tile::SplatOp, tile::IotaOp, tile::BroadcastOp, tile::ReshapeOp,
-             tile::TransposeOp, tile::SliceOp>(op);
+  return op->hasTrait<OpTrait::Elementwise>() || op->hasTrait<tile::Pointwise>() ||
+         isa<arith::ConstantOp>(op);
 }
 
 bool gemmc::canComputePointwise(Value tile) {
@@ -29,22 +28,34 @@ bool gemmc::canComputePointwise(Value tile) {
   return true;
 }
 
-bool gemmc::isAddressTile(Value tile) {
-  SetVector<Value> reached;
-  reached.insert(tile);
-  for (size_t next = 0; next < reached.size(); ++next) {
-    Value value = reached[next];
-    if (!isTile(value) || value.use_empty())
-      return false;
-    for (Operation *user : value.getUsers()) {
-      auto load = dyn_cast<tile::LoadOp>(user);
-      if (isa<pipe::CopyOp>(user) ||
-          (load && load.getTransfer().value_or(tile::Transfer::Direct) != tile::Transfer::Direct))
-        continue;
-      if (!isPointwise(user))
-        return false;
-      reached.insert(user->getResult(0));
-    }
-  }
-  return true;
+static bool fillsRing(Operation *op) {
+  auto load = dyn_cast<tile::LoadOp>(op);
+  return isa<pipe::CopyOp>(op) ||
+         (load && load.getTransfer().value_or(tile::Transfer::Direct) != tile::Transfer::Direct);
+}
+
+DenseSet<Operation *> gemmc::findAddressOps(Operation *root) {
+  DenseSet<Operation *> found;
+  // Backwards, so that each operation comes after its users.
+  root->walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+    auto onlyAddresses = [&](Operation *user) {
+      return fillsRing(user) || (found.contains(user) && isPointwise(user));
+    };
+    if (op->getNumResults() == 1 && isa<TensorType>(op->getResult(0).getType()) &&
+        !op->use_empty() && llvm::all_of(op->getUsers(), onlyAddresses))
+      found.insert(op);
+  });
+  return found;
+}
+
+std::optional<int64_t> gemmc::getLongDim(Value tile) {
+  ArrayRef<int64_t> shape = tile::getShape(tile.getType());
+  const int64_t *found = llvm::find(shape, computeProduct(shape));
+  return found == shape.end() ? std::nullopt : std::optional(found - shape.begin());
+}
+
+bool gemmc::canFetchFromLanes(Value index, pipe::BufferType buffer) {
+  std::optional<int64_t> dim = getLongDim(index);
+  return dim && (*dim == buffer.getMinor() ? buffer.getRows() == 1
+                                           : buffer.getRows() == buffer.getShape()[*dim]);
 }

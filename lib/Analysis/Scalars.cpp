@@ -61,12 +61,11 @@ static bool isNonNegative(Value value, DenseSet<Value> &proved) {
     return holds(loop.getLowerBound());
   auto argument = dyn_cast<BlockArgument>(value);
   Operation *op = argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
+  if (auto work = dyn_cast<pipe::WorkOp>(op); work && value == work.getItem())
+    return true;
   // By induction: `proved` already holds the carried value.
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    unsigned index =
-        argument ? argument.getArgNumber() - 1 : cast<OpResult>(value).getResultNumber();
-    return holds(loop.getInitArgs()[index]) && holds(loop.getYieldedValues()[index]);
-  }
+  if (isa<LoopLikeOpInterface>(op))
+    return llvm::all_of(getIncomingValues(value), holds);
   if (isa<tile::DimOp, pipe::ClusterIdOp, pipe::ClusterCountOp, pipe::ClusterRankOp>(op))
     return true;
   if (isa<arith::DivUIOp, arith::RemUIOp, arith::RemSIOp, arith::MinUIOp>(op))
@@ -97,11 +96,22 @@ bool gemmc::isKnownToHost(Value value) {
   });
 }
 
-/// The values that decide whether, and how often, the regions of `op` run.
-static SmallVector<Value> getControls(Operation *op) {
-  if (auto loop = dyn_cast<scf::ForOp>(op))
-    return {loop.getLowerBound(), loop.getUpperBound(), loop.getStep()};
-  return op->getOperands();
+ValueRange gemmc::getControls(Operation *op) {
+  return op->getOperands().drop_back(isa<LoopLikeOpInterface>(op) ? op->getNumResults() : 0);
+}
+
+SmallVector<Value, 2> gemmc::getIncomingValues(Value value) {
+  auto argument = dyn_cast<BlockArgument>(value);
+  Operation *op = argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
+  if (!isa<RegionBranchOpInterface>(op) || (argument && argument.getArgNumber() == 0))
+    return {};
+  unsigned index = argument ? argument.getArgNumber() - 1 : cast<OpResult>(value).getResultNumber();
+  SmallVector<Value, 2> incoming;
+  if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
+    incoming.push_back(loop.getInits()[index]);
+  for (Region &region : op->getRegions())
+    incoming.push_back(region.front().getTerminator()->getOperand(index));
+  return incoming;
 }
 
 bool gemmc::dependsOn(Value value, function_ref<bool(Operation *)> matches) {
@@ -113,17 +123,7 @@ bool gemmc::dependsOn(Value value, function_ref<bool(Operation *)> matches) {
     if (matches(op))
       return true;
     seen.insert_range(getControls(op));
-    if (auto loop = dyn_cast<scf::ForOp>(op)) {
-      int64_t index = argument ? int64_t(argument.getArgNumber()) - 1
-                               : cast<OpResult>(seen[next]).getResultNumber();
-      if (index >= 0)
-        seen.insert_range(
-            ArrayRef<Value>{loop.getInitArgs()[index], loop.getYieldedValues()[index]});
-    } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
-      unsigned index = cast<OpResult>(seen[next]).getResultNumber();
-      seen.insert(branch.thenYield().getOperand(index));
-      seen.insert(branch.elseYield().getOperand(index));
-    }
+    seen.insert_range(getIncomingValues(seen[next]));
   }
   return false;
 }
@@ -171,19 +171,7 @@ static bool isPositive(Value value) {
 }
 
 bool gemmc::makesATrip(scf::ForOp loop) {
-  if (std::optional<int64_t> trips = getTripCount(loop))
-    return *trips > 0;
+  if (std::optional<int64_t> iterations = getTripCount(loop))
+    return *iterations > 0;
   return isZeroInteger(loop.getLowerBound()) && isPositive(loop.getUpperBound());
-}
-
-bool gemmc::needsPreviousKernel(Operation *op) {
-  if (!isa<tile::LoadOp, tile::StoreOp, pipe::CopyOp, pipe::StagedStoreOp>(op))
-    return false;
-  return llvm::any_of(op->getOperands(), [](Value operand) {
-    return isa<MemRefType>(operand.getType()) && !tile::Argument(operand).isConstant();
-  });
-}
-
-bool gemmc::isWritten(Value view) {
-  return llvm::any_of(view.getUsers(), llvm::IsaPred<tile::StoreOp, pipe::StagedStoreOp>);
 }

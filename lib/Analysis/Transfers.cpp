@@ -142,7 +142,8 @@ int64_t gemmc::getPrefetchWidth(const tile::Access &access, BufferType buffer) {
 
 bool gemmc::isReadByOtherThreads(Value view, const Layout &stored, int64_t threads) {
   return llvm::any_of(view.getUsers(), [&](Operation *user) {
-    if (!isa<tile::LoadOp>(user))
+    // Only what reaches registers matters.
+    if (user->getNumResults() == 0 || !hasEffect<MemoryEffects::Read>(user, view))
       return false;
     LayoutAttr attr = getLayoutAttr(user->getResult(0).getType());
     if (!attr || attr.getLayout().getRank() != stored.getRank())

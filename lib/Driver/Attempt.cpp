@@ -2,19 +2,33 @@
 
 #include "Pipeline.h"
 
+#include "dialects/Thread/Thread.h"
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Liveness.h"
 #include "gemmc/Lowering/Backend.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Remarks.h"
 #include "mlir/IR/Verifier.h"
 
 using namespace gemmc;
 
-static func::FuncOp getKernel(ModuleOp module) { return *module.getOps<func::FuncOp>().begin(); }
+/// Null once the kernel is lowered.
+static func::FuncOp getKernel(ModuleOp module) {
+  auto kernels = module.getOps<func::FuncOp>();
+  return kernels.empty() ? nullptr : *kernels.begin();
+}
+
+static pipe::RoleOp getConsumer(func::FuncOp kernel) {
+  return *llvm::find_if(kernel.getOps<pipe::RoleOp>(),
+                        [](pipe::RoleOp role) { return role.isConsumer(); });
+}
 
 Attempt::Attempt(ModuleOp input, const CompileOptions &options, Settings settings)
     : settings(std::move(settings)), options(&options), module(input.clone()) {
   func::FuncOp kernel = getKernel(*module);
+  if (!kernel)
+    return;
   this->settings.chosen.attachTo(kernel);
   if (this->settings.fallback != tile::Fallback::None)
     kernel->setAttr(tile::kFallbackAttr,
@@ -54,7 +68,7 @@ void Attempt::plan() {
     });
   });
   func::FuncOp kernel = getKernel(*module);
-  planned.schedule = tile::Schedule::of(kernel);
+  planned.schedule = getWholeSchedule(kernel);
   kernel.walk([&](Operation *op) {
     if (auto load = dyn_cast<tile::LoadOp>(op); load && load.getTransfer())
       planned.transfers.push_back(*load.getTransfer());
@@ -63,16 +77,24 @@ void Attempt::plan() {
     if (auto role = dyn_cast<pipe::RoleOp>(op))
       planned.reallocatesRegisters |= role.getRegisters().has_value();
   });
+  if (hasFailed())
+    return;
+  planned.liveRegisters = Liveness(kernel).getPeak().registers;
+  planned.registerLimit = getRegisterLimit(getConsumer(kernel));
 }
 
-static int64_t getConsumerRegisters(func::FuncOp kernel) {
-  int64_t warps = *(*kernel.getOps<pipe::GridOp>().begin()).getThreads() / pipe::kWarpThreads;
-  int64_t even =
-      getTarget(kernel).getRegisterLimit(warps * tile::Schedule::of(kernel).ctasPerSm.value_or(1));
-  for (pipe::RoleOp role : kernel.getOps<pipe::RoleOp>())
-    if (role.isConsumer())
-      return role.getRegisters().value_or(even);
-  llvm_unreachable("a verified kernel has a consumer");
+LogicalResult Attempt::refuseSpill(const Assembled &assembled, func::FuncOp kernel) {
+  pipe::RoleOp consumer = getConsumer(kernel);
+  RegisterPeak peak = Liveness(kernel).getPeak();
+  int64_t limit = getRegisterLimit(consumer);
+  int64_t needed = limit + std::max<int64_t>(assembled.spilledBytes / 4, 1);
+  InFlightDiagnostic error = refuse(peak.op ? peak.op : kernel, {Refusal::Registers, needed, limit})
+                             << assembled.fault;
+  error.attachNote() << "tiles take the most registers here: " << peak.registers
+                     << " of each consumer thread's " << limit;
+  noteLiveTiles(error, peak);
+  error.attachNote() << adviseOnRegisters(consumer);
+  return error;
 }
 
 LogicalResult Attempt::translate() {
@@ -81,12 +103,14 @@ LogicalResult Attempt::translate() {
     module->print(stream);
     return success();
   }
-  Location loc = getKernel(*module).getLoc();
-  int64_t registers = getConsumerRegisters(getKernel(*module));
+  // Kept to say which tiles are live, should ptxas spill.
+  func::FuncOp kernel = getKernel(*module);
+  OwningOpRef<func::FuncOp> plannedKernel =
+      kernel && options->stage == Stage::Cubin ? kernel.clone() : nullptr;
   if (failed(runPasses(addLowering)))
     return failure();
   LLVM::LLVMFuncOp entry = *module->getOps<LLVM::LLVMFuncOp>().begin();
-  result.plan = cast<StringAttr>(entry->removeAttr(kLaunchPlanAttr)).str();
+  result.plan = cast<thread::PlanAttr>(entry->removeAttr(thread::kPlanAttr)).getText().str();
   FailureOr<std::string> text =
       translateToAssembly(*module, options->stage == Stage::Llvm ? Assembly::Llvm : Assembly::Ptx);
   if (failed(text))
@@ -99,11 +123,9 @@ LogicalResult Attempt::translate() {
   result.cubin = std::move(assembled.cubin);
   if (assembled.fault.empty())
     return success();
-  if (!assembled.lacksRegisters)
-    return emitError(loc, assembled.fault);
-  int64_t missing = std::max<int64_t>(assembled.spilledBytes / 4, 1);
-  return refuse(emitError(loc, assembled.fault),
-                {Refusal::Registers, registers + missing, registers});
+  if (assembled.lacksRegisters && plannedKernel)
+    return refuseSpill(assembled, *plannedKernel);
+  return entry.emitError(assembled.fault);
 }
 
 void Attempt::finish() {

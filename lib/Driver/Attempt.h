@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemmc/Driver/Driver.h"
+#include "gemmc/Lowering/Backend.h"
 
 namespace gemmc {
 
@@ -23,6 +24,8 @@ struct Planned {
   SmallVector<tile::Transfer> transfers;
   /// Whether the roles reallocate registers with setmaxnreg.
   bool reallocatesRegisters = false;
+  /// What the consumer's tiles take at their peak, and what each of its threads has.
+  int64_t liveRegisters = 0, registerLimit = 0;
 };
 
 class Attempt {
@@ -49,6 +52,7 @@ private:
   void collect(function_ref<LogicalResult()> step);
   LogicalResult runPasses(function_ref<void(OpPassManager &)> add);
   LogicalResult translate();
+  static LogicalResult refuseSpill(const Assembled &assembled, func::FuncOp kernel);
 
   const CompileOptions *options;
   OwningOpRef<ModuleOp> module;

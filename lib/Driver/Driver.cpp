@@ -7,6 +7,10 @@
 #include "Attempt.h"
 #include "Pipeline.h"
 
+#include "dialects/Thread/Thread.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
 using namespace gemmc;
 using tile::Fallback;
 
@@ -126,7 +130,24 @@ private:
 };
 } // namespace
 
+/// Whether `module` is a dump from after pipe-to-thread. Its one kernel then carries its plan.
+static bool isLowered(ModuleOp module) {
+  auto isKernel = [](Operation &op) { return op.getNumRegions() > 0 && !op.getRegion(0).empty(); };
+  auto kernels = llvm::make_filter_range(module.getOps(), isKernel);
+  return llvm::hasSingleElement(kernels) && kernels.begin()->hasAttr(thread::kPlanAttr) &&
+         isa<thread::KernelOp, LLVM::LLVMFuncOp>(*kernels.begin()) &&
+         llvm::hasSingleElement(llvm::make_filter_range(
+             module.getOps(), [](Operation &op) { return !isa<LLVM::GlobalOp>(op); }));
+}
+
 FailureOr<Compiled> gemmc::compile(ModuleOp module, const CompileOptions &options) {
+  if (isLowered(module)) {
+    if (options.stage == Stage::Pipe)
+      return module.emitError("this kernel is already lowered past the pipe dialect");
+    Attempt only(module, options, {});
+    only.finish();
+    return only.report();
+  }
   if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())
     return module.emitError("the input must hold one kernel, a func.func, and nothing else");
   module.getContext()->loadDialect<pipe::PipeDialect>();

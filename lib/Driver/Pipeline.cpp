@@ -16,7 +16,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
       passes.addPass(std::move(verifier));
   };
   // Equal indices must be one value before loads are checked against stores.
-  passes.addPass(createCSEPass());
+  passes.addPass(createMergeDuplicates());
   passes.addPass(createCheckKernel());
   passes.addPass(createSimplifyTiles());
   passes.addPass(createResolveSchedule());
@@ -26,6 +26,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
   addVerifier(createVerifyAccumulators());
   passes.addPass(createPlanTransfers());
   passes.addPass(createFormRings());
+  passes.addPass(createReuseRings());
   passes.addPass(createPlanTma());
   passes.addPass(createAssignLayouts());
   passes.addPass(createPlanStores());
@@ -33,17 +34,24 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
   passes.addPass(createOverlapEpilogue());
   passes.addPass(createPipelineMmas());
   passes.addPass(createSplitRoles());
+  passes.addPass(createAddForwarders());
+  passes.addPass(createHoldIndices());
+  passes.addPass(createPlaceSums());
+  passes.addPass(createOrderUpdates());
   passes.addPass(createAllocateSharedMemory());
   passes.addPass(createAllocateRegisters());
   passes.addPass(createDeriveCounts());
+  passes.addPass(createRecordTimeline());
   addVerifier(createVerifyBudget());
   passes.addPass(createVerifyLowerable());
   addVerifier(createVerifyAccumulators());
   addVerifier(createVerifyRings());
+  passes.addPass(createCheckRequests());
 }
 
 void gemmc::addLowering(OpPassManager &module) {
-  module.addPass(createLowerToNvvm());
+  module.addPass(createPipeToThread());
+  module.addPass(createThreadToNvvm());
   addLlvmConversion(module);
 }
 

@@ -29,32 +29,33 @@ Value Arithmetic::constant(Attribute value) {
   if (auto splat = dyn_cast<SplatElementsAttr>(value))
     value = splat.getSplatValue<Attribute>();
   if (auto real = dyn_cast<FloatAttr>(value); real && isFp8(real.getType()))
-    value = gpu.getIntegerAttr(gpu.getI8Type(), real.getValue().bitcastToAPInt());
-  return arith::ConstantOp::create(gpu, cast<TypedAttr>(value));
+    value = site.getIntegerAttr(site.getI8Type(), real.getValue().bitcastToAPInt());
+  return arith::ConstantOp::create(site, cast<TypedAttr>(value));
 }
 
 Value Arithmetic::widen(Value value, Type from) {
-  Type f32 = gpu.getF32Type();
+  Type f32 = site.getF32Type();
   if (isa<Float8E8M0FNUType>(from)) {
     // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN.
-    Int exponent = gpu.integer(arith::ExtUIOp::create(gpu, gpu.getI32Type(), value));
+    Int exponent = site.integer(arith::ExtUIOp::create(site, site.getI32Type(), value));
     Int isSpecial = exponent.equals(0) | exponent.equals(255);
-    Int bits = exponent * (1 << 23) | isSpecial.select(gpu.integer(1 << 22), gpu.integer(0));
-    return arith::BitcastOp::create(gpu, f32, bits);
+    Int bits = exponent * (1 << 23) | isSpecial.select(site.integer(1 << 22), site.integer(0));
+    return arith::BitcastOp::create(site, f32, bits);
   }
   if (isFp8(from)) {
-    Value pair = gpu.compute(("cvt.rn.f16x2." + spellPair(from)).str(), gpu.getI32Type(),
-                             {arith::ExtUIOp::create(gpu, gpu.getI16Type(), value)});
-    value = arith::BitcastOp::create(gpu, gpu.getF16Type(),
-                                     arith::TruncIOp::create(gpu, gpu.getI16Type(), pair));
+    Value pair = site.compute("cvt.rn.f16x2." + spellPair(from), site.getI32Type(),
+                              {arith::ExtUIOp::create(site, site.getI16Type(), value)});
+    value = arith::BitcastOp::create(site, site.getF16Type(),
+                                     arith::TruncIOp::create(site, site.getI16Type(), pair));
   }
-  return value.getType().isF32() ? value : arith::ExtFOp::create(gpu, f32, value);
+  return value.getType().isF32() ? value : arith::ExtFOp::create(site, f32, value);
 }
 
-static Value convertPair(Gpu &gpu, Value low, Value high, Type to) {
+static Value convertPair(Emitter &site, Value low, Value high, Type to) {
   std::string instruction =
       (Twine("cvt.rn.") + (isFp8(to) ? "satfinite." : "") + spellPair(to) + ".f32").str();
-  return gpu.compute(instruction, gpu.getIntegerType(2 * to.getIntOrFloatBitWidth()), {high, low});
+  return site.compute(instruction, site.getIntegerType(2 * to.getIntOrFloatBitWidth()),
+                      {high, low});
 }
 
 Value Arithmetic::narrow(Value value, Type to) {
@@ -62,146 +63,165 @@ Value Arithmetic::narrow(Value value, Type to) {
     return value;
   Value narrowed;
   if (isFp8(to))
-    narrowed = arith::TruncIOp::create(gpu, gpu.getI8Type(), convertPair(gpu, value, value, to));
+    narrowed = arith::TruncIOp::create(site, site.getI8Type(), convertPair(site, value, value, to));
   else
-    narrowed = arith::TruncFOp::create(gpu, to, value);
-  narrowedFrom[narrowed] = {value, to};
+    narrowed = arith::TruncFOp::create(site, to, value);
+  origins.narrowedFrom[narrowed] = {value, to};
   return narrowed;
 }
 
 Value Arithmetic::approximate(StringRef instruction, ValueRange operands) {
-  return gpu.compute((instruction + ".approx.ftz.f32").str(), gpu.getF32Type(), operands);
+  return site.compute(instruction + ".approx.ftz.f32", site.getF32Type(), operands);
 }
 
 /// Highest power first.
 Value Arithmetic::polynomial(Value x, ArrayRef<float> coefficients) {
-  Value sum = gpu.real(coefficients.front());
+  Value sum = site.real(coefficients.front());
   for (float coefficient : coefficients.drop_front())
-    sum = LLVM::FMAOp::create(gpu, sum, x, gpu.real(coefficient));
+    sum = math::FmaOp::create(site, sum, x, site.real(coefficient));
   return sum;
 }
 
 /// e to the power of `scale` times x.
 Value Arithmetic::exp(Value x, float scale) {
   return approximate(
-      "ex2", {arith::MulFOp::create(gpu, x, gpu.real(scale * std::numbers::log2e_v<float>))});
+      "ex2", {arith::MulFOp::create(site, x, site.real(scale * std::numbers::log2e_v<float>))});
 }
 
 Value Arithmetic::tanh(Value x) {
-  Value inverse = approximate("rcp", {arith::AddFOp::create(gpu, exp(x, 2), gpu.real(1))});
+  Value inverse = approximate("rcp", {arith::AddFOp::create(site, exp(x, 2), site.real(1))});
   Value far = polynomial(inverse, {-2, 1});
   // Near 0 that form cancels, and the Taylor series is exact to FP32.
-  Value square = arith::MulFOp::create(gpu, x, x);
+  Value square = arith::MulFOp::create(site, x, x);
   Value near = arith::MulFOp::create(
-      gpu, x, polynomial(square, {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1}));
-  Value isNear = arith::CmpFOp::create(gpu, arith::CmpFPredicate::OLT, square, gpu.real(0.09F));
-  return arith::SelectOp::create(gpu, isNear, near, far);
+      site, x, polynomial(square, {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1}));
+  Value isNear = arith::CmpFOp::create(site, arith::CmpFPredicate::OLT, square, site.real(0.09F));
+  return arith::SelectOp::create(site, isNear, near, far);
 }
 
 /// Formula 7.1.26 of Abramowitz and Stegun, whose absolute error is 1.5e-7.
 Value Arithmetic::erf(Value x) {
-  Value t = approximate("rcp", {polynomial(LLVM::FAbsOp::create(gpu, x), {0.3275911F, 1})});
+  Value t = approximate("rcp", {polynomial(math::AbsFOp::create(site, x), {0.3275911F, 1})});
   Value series =
       polynomial(t, {-1.061405429F, 1.453152027F, -1.421413741F, 0.284496736F, -0.254829592F});
-  Value decay = arith::MulFOp::create(gpu, t, exp(arith::MulFOp::create(gpu, x, x), -1));
-  return LLVM::CopySignOp::create(gpu, LLVM::FMAOp::create(gpu, series, decay, gpu.real(1)), x);
+  Value decay = arith::MulFOp::create(site, t, exp(arith::MulFOp::create(site, x, x), -1));
+  return math::CopySignOp::create(site, math::FmaOp::create(site, series, decay, site.real(1)), x);
 }
 
+/// Null for a function that LLVM turns into one instruction.
 Value Arithmetic::applyMath(Operation *op, ValueRange operands) {
   Value x = operands[0];
-  auto log2 = [&] { return gpu.compute("lg2.approx.f32", x.getType(), x); };
+  auto log2 = [&] { return site.compute("lg2.approx.f32", x.getType(), x); };
   return llvm::TypeSwitch<Operation *, Value>(op)
-      .Case([&](math::FmaOp) { return LLVM::FMAOp::create(gpu, x, operands[1], operands[2]); })
-      .Case([&](math::AbsFOp) { return LLVM::FAbsOp::create(gpu, x); })
-      .Case([&](math::AbsIOp) { return LLVM::AbsOp::create(gpu, x.getType(), x, false); })
-      .Case([&](math::CopySignOp) { return LLVM::CopySignOp::create(gpu, x, operands[1]); })
-      .Case([&](math::FloorOp) { return LLVM::FFloorOp::create(gpu, x); })
-      .Case([&](math::CeilOp) { return LLVM::FCeilOp::create(gpu, x); })
-      .Case([&](math::RoundEvenOp) { return LLVM::RoundEvenOp::create(gpu, x); })
-      .Case([&](math::SqrtOp) { return gpu.compute("sqrt.rn.f32", x.getType(), x); })
-      .Case([&](math::RsqrtOp) { return gpu.compute("rsqrt.approx.f32", x.getType(), x); })
+      .Case([&](math::SqrtOp) { return site.compute("sqrt.rn.f32", x.getType(), x); })
+      .Case([&](math::RsqrtOp) { return site.compute("rsqrt.approx.f32", x.getType(), x); })
       .Case([&](math::Exp2Op) { return approximate("ex2", x); })
       .Case([&](math::ExpOp) { return exp(x, 1); })
       .Case([&](math::Log2Op) { return log2(); })
       .Case([&](math::LogOp) {
-        return arith::MulFOp::create(gpu, log2(), gpu.real(std::numbers::ln2_v<float>));
+        return arith::MulFOp::create(site, log2(), site.real(std::numbers::ln2_v<float>));
       })
       .Case([&](math::TanhOp) { return tanh(x); })
-      .Case([&](math::ErfOp) { return erf(x); });
+      .Case([&](math::ErfOp) { return erf(x); })
+      .Default(Value());
+}
+
+/// LLVM gives poison for a long shift or a conversion out of range, and folds it to anything if the
+/// operand is a constant. PTX clamps both, so these go to it directly. Null for other operations.
+Value Arithmetic::applyUnbounded(Operation *op, ValueRange operands) {
+  Type result = getElementTypeOrSelf(op->getResult(0));
+  if (!result.isInteger(32) && !result.isInteger(64))
+    return nullptr;
+  unsigned bits = result.getIntOrFloatBitWidth();
+  if (isa<arith::FPToSIOp, arith::FPToUIOp>(op))
+    return site.compute(
+        llvm::formatv("cvt.rzi.{0}{1}.f32", isa<arith::FPToSIOp>(op) ? 's' : 'u', bits), result,
+        widen(operands[0], getElementTypeOrSelf(op->getOperand(0))));
+  if (!isa<arith::ShLIOp, arith::ShRSIOp, arith::ShRUIOp>(op) ||
+      uint64_t(getConstantIntValue(operands[1]).value_or(-1)) < bits)
+    return nullptr;
+  Value amount = operands[1];
+  if (bits == 64)
+    amount = arith::TruncIOp::create(site, site.getI32Type(), site.integer(amount).unsignedMin(64));
+  StringRef shift = isa<arith::ShLIOp>(op) ? "shl.b" : isa<arith::ShRSIOp>(op) ? "shr.s" : "shr.u";
+  return site.compute(shift + Twine(bits), result, {operands[0], amount});
 }
 
 Value Arithmetic::apply(Operation *op, ValueRange operands) {
   Type result = getElementTypeOrSelf(op->getResult(0));
   if (isa<math::MathDialect>(op->getDialect()))
-    return applyMath(op, operands);
+    if (Value expanded = applyMath(op, operands))
+      return expanded;
+  if (Value clamped = applyUnbounded(op, operands))
+    return clamped;
   if (isa<arith::ExtFOp, arith::TruncFOp>(op))
     return narrow(widen(operands[0], getElementTypeOrSelf(op->getOperand(0))), result);
   if (auto divide = dyn_cast<arith::DivFOp>(op);
       divide && result.isF32() &&
       bitEnumContainsAny(divide.getFastmath(), arith::FastMathFlags::afn))
-    return arith::MulFOp::create(gpu, operands[0], approximate("rcp", operands[1]));
+    return arith::MulFOp::create(site, operands[0], approximate("rcp", operands[1]));
 
   // Coordinates are divided by constants all the time, and the general signed forms are long.
   int64_t divisor = getConstantIntValue(operands.back()).value_or(0);
   if (isa<arith::FloorDivSIOp>(op) && divisor > 0 && llvm::isPowerOf2_64(divisor))
     return arith::ShRSIOp::create(
-        gpu, operands[0], gpu.integer(llvm::Log2_64(divisor), result.getIntOrFloatBitWidth()));
+        site, operands[0], site.integer(llvm::Log2_64(divisor), result.getIntOrFloatBitWidth()));
   if (isa<arith::CeilDivSIOp>(op) && divisor > 0 && isNonNegative(op->getOperand(0)))
-    return (gpu.integer(operands[0]) + (divisor - 1)) / divisor;
+    return (site.integer(operands[0]) + (divisor - 1)) / divisor;
 
-  OperationState state(gpu.getLoc(), op->getName(), operands, getRegisterType(result),
+  OperationState state(site.getLoc(), op->getName(), operands, getRegisterType(result),
                        op->getAttrs());
   bool divides = isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
                      arith::CeilDivSIOp, arith::CeilDivUIOp, arith::FloorDivSIOp>(op);
-  Value value = gpu.OpBuilder::create(state)->getResult(0);
+  Value value = site.OpBuilder::create(state)->getResult(0);
   // A division by zero, a long shift or a conversion out of range may give any value, but poison
   // would also undo the bounds check of an access that it reaches.
   if ((divides && divisor <= 0) ||
       isa<arith::ShLIOp, arith::ShRSIOp, arith::ShRUIOp, arith::FPToSIOp, arith::FPToUIOp>(op))
-    return LLVM::FreezeOp::create(gpu, value);
+    return thread::FreezeOp::create(site, value);
   return value;
 }
 
 Value Arithmetic::combine(tile::Combiner combiner, Value a, Value b) {
   if (a.getType().isInteger()) {
-    Int x = gpu.integer(a);
+    Int x = site.integer(a);
     return combiner == tile::Combiner::Sum   ? x + b
            : combiner == tile::Combiner::Max ? x.max(b)
                                              : x.min(b);
   }
   if (combiner == tile::Combiner::Sum)
-    return arith::AddFOp::create(gpu, a, b);
+    return arith::AddFOp::create(site, a, b);
   if (combiner == tile::Combiner::Max)
-    return arith::MaximumFOp::create(gpu, a, b);
-  return arith::MinimumFOp::create(gpu, a, b);
+    return arith::MaximumFOp::create(site, a, b);
+  return arith::MinimumFOp::create(site, a, b);
 }
 
 Value Arithmetic::asBits(Value element) {
   if (element.getType().isInteger(1))
-    return arith::ExtUIOp::create(gpu, gpu.getI8Type(), element);
-  Type bits = gpu.getIntegerType(element.getType().getIntOrFloatBitWidth());
-  return element.getType() == bits ? element : arith::BitcastOp::create(gpu, bits, element);
+    return arith::ExtUIOp::create(site, site.getI8Type(), element);
+  Type bits = site.getIntegerType(element.getType().getIntOrFloatBitWidth());
+  return element.getType() == bits ? element : arith::BitcastOp::create(site, bits, element);
 }
 
 Value Arithmetic::packPair(Value low, Value high) {
-  auto [lowSource, lowType] = narrowedFrom.lookup(low);
-  auto [highSource, highType] = narrowedFrom.lookup(high);
+  auto [lowSource, lowType] = origins.narrowedFrom.lookup(low);
+  auto [highSource, highType] = origins.narrowedFrom.lookup(high);
   if (lowSource && highSource && lowType == highType)
-    return convertPair(gpu, lowSource, highSource, lowType);
+    return convertPair(site, lowSource, highSource, lowType);
   low = asBits(low);
   unsigned bits = low.getType().getIntOrFloatBitWidth();
   auto extend = [&](Value half) {
-    return gpu.integer(arith::ExtUIOp::create(gpu, gpu.getIntegerType(2 * bits), half));
+    return site.integer(arith::ExtUIOp::create(site, site.getIntegerType(2 * bits), half));
   };
   return extend(low) | extend(asBits(high)) * (int64_t(1) << bits);
 }
 
 /// The word that `elements` were unpacked from, if they are all of it and in order.
 Value Arithmetic::findWholeWord(ValueRange elements) {
-  Value word = unpackedFrom.lookup(elements[0]).first;
+  Value word = origins.unpackedFrom.lookup(elements[0]).first;
   int64_t bit = 0;
   for (Value element : elements) {
-    if (!word || unpackedFrom.lookup(element) != std::pair(word, bit))
+    if (!word || origins.unpackedFrom.lookup(element) != std::pair(word, bit))
       return nullptr;
     bit += 8 * tile::getElementBytes(element.getType());
   }
@@ -228,8 +248,8 @@ Registers Arithmetic::pack(ValueRange elements) {
       packed.push_back(word);
       continue;
     }
-    for (Value half : {word, Value(gpu.integer(word) / (int64_t(1) << 32))})
-      packed.push_back(arith::TruncIOp::create(gpu, gpu.getI32Type(), half));
+    for (Value half : {word, Value(site.integer(word) / (int64_t(1) << 32))})
+      packed.push_back(arith::TruncIOp::create(site, site.getI32Type(), half));
   }
   return packed;
 }
@@ -243,14 +263,14 @@ Registers Arithmetic::unpack(ValueRange words, Type element) {
     return elements;
   }
   int64_t step = 8 * tile::getElementBytes(element);
-  Type bits = gpu.getIntegerType(element.getIntOrFloatBitWidth());
+  Type bits = site.getIntegerType(element.getIntOrFloatBitWidth());
   for (Value word : words)
     for (int64_t shift = 0; shift < word.getType().getIntOrFloatBitWidth(); shift += step) {
-      Value part = gpu.integer(word) / (int64_t(1) << shift);
+      Value part = site.integer(word) / (int64_t(1) << shift);
       if (part.getType() != bits)
-        part = arith::TruncIOp::create(gpu, bits, part);
-      elements.push_back(element == bits ? part : arith::BitcastOp::create(gpu, element, part));
-      unpackedFrom[elements.back()] = {word, shift};
+        part = arith::TruncIOp::create(site, bits, part);
+      elements.push_back(element == bits ? part : arith::BitcastOp::create(site, element, part));
+      origins.unpackedFrom[elements.back()] = {word, shift};
     }
   return elements;
 }

@@ -1,7 +1,7 @@
 // Arithmetic on single elements, and their packing into words. FP8 values are held as i8.
 #pragma once
 
-#include "Instructions.h"
+#include "Site.h"
 
 namespace gemmc {
 
@@ -10,7 +10,7 @@ Type getRegisterType(Type type);
 
 class Arithmetic {
 public:
-  explicit Arithmetic(Gpu &gpu) : gpu(gpu) {}
+  explicit Arithmetic(Site &site) : site(site), origins(site.kernel.origins) {}
 
   /// The value of each element of an arith.constant.
   Value constant(Attribute value);
@@ -18,7 +18,7 @@ public:
   Value apply(Operation *op, ValueRange operands);
   Value combine(tile::Combiner combiner, Value a, Value b);
 
-  /// Neighbouring elements as the words that Gpu moves, and back.
+  /// Neighbouring elements as the words that loads and stores move, and back.
   Registers pack(ValueRange elements);
   Registers unpack(ValueRange words, Type element);
 
@@ -34,13 +34,11 @@ private:
   Value exp(Value x, float scale);
   Value tanh(Value x);
   Value erf(Value x);
+  Value applyUnbounded(Operation *op, ValueRange operands);
   Value applyMath(Operation *op, ValueRange operands);
 
-  Gpu &gpu;
-  /// The f32 behind each narrowed value, as one instruction converts and packs two.
-  DenseMap<Value, std::pair<Value, Type>> narrowedFrom;
-  /// The word and bit that each unpacked element came from, so that it can go back whole.
-  DenseMap<Value, std::pair<Value, int64_t>> unpackedFrom;
+  Site &site;
+  ElementOrigins &origins;
 };
 
 } // namespace gemmc

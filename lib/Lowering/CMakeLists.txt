@@ -1,7 +1,8 @@
 gemmc_mlir_library(GemmcLowering
-  Arithmetic.cpp Backend.cpp ClusterSum.cpp Copies.cpp Forwarding.cpp Gathers.cpp GlobalMemory.cpp Instructions.cpp Kernel.cpp
-  LaunchPlan.cpp LowerToNvvm.cpp Mmas.cpp Ptxas.cpp Rings.cpp SharedMemory.cpp Tiles.cpp
-  Timeline.cpp
-  LINK GemmcAnalysis GemmcLint GemmcLlvm GemmcVerify MLIRArithToLLVM MLIRBuiltinToLLVMIRTranslation
-       MLIRControlFlowToLLVM MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation MLIRNVVMDialect
-       MLIRNVVMToLLVMIRTranslation MLIRSCFToControlFlow MLIRTransforms)
+  Arithmetic.cpp Backend.cpp ClusterSum.cpp Copies.cpp Emitter.cpp Gathers.cpp GlobalMemory.cpp
+  Launch.cpp LaunchPlan.cpp Mmas.cpp NvvmInstructions.cpp PipeToThread.cpp Ptxas.cpp Rings.cpp
+  Roles.cpp SharedMemory.cpp Site.cpp ThreadToNvvm.cpp Tiles.cpp Timeline.cpp
+  LINK GemmcAnalysis GemmcLint GemmcLlvm GemmcThread GemmcVerify MLIRArithToLLVM
+       MLIRBuiltinToLLVMIRTranslation MLIRControlFlowToLLVM MLIRLLVMIRTransforms
+       MLIRLLVMToLLVMIRTranslation MLIRMathToLLVM MLIRNVVMDialect MLIRNVVMToLLVMIRTranslation
+       MLIRSCFToControlFlow MLIRSCFTransforms MLIRTransforms)

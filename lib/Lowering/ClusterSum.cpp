@@ -3,39 +3,42 @@
 // Each warp has one barrier in every CTA. In the CTA that owns the warp it counts the bytes of the
 // others' parts; in the others it says that the owner has read the previous parts.
 
-#include "KernelLowering.h"
+#include "Arithmetic.h"
+#include "SharedMemory.h"
 
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-Int KernelLowering::getSumOwner() { return gpu.integer(warp) % getSumOwners(kernel); }
-
-void KernelLowering::lower(OwnsSumOp op) {
-  define(op, {getSumOwner().equals(getClusterRank(schedule.cluster.size()))});
+static Registers lowerOwnsSum(OwnsSumOp op, Site &site) {
+  Int owner = site.warp() % int64_t(op.getOwners());
+  return {owner.equals(site.getClusterRank(site.kernel.schedule.cluster.size()))};
 }
 
-void KernelLowering::lower(ClusterSumOp op) {
+static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
+  const tile::Schedule &schedule = site.kernel.schedule;
+  int64_t owners = op.getOwners();
   constexpr int64_t vector = 4, vectorBytes = 16;
-  Registers part = get(op.getPart());
+  Registers part = site.get(op.getPart());
   int64_t ctas = *schedule.splitK, senders = ctas - 1, warpBytes = part.size() * 4 * kWarpThreads;
-  Int rank = getClusterRank(schedule.cluster.size()), owner = getSumOwner();
-  Int firstPeer = getFirstPeer(schedule.cluster.size());
-  Int barrier = getBarrier(op, gpu.integer(warp)), parity = advance(op, 1).second;
-  Int parts = getAddress(op) + gpu.integer(warp) / getSumOwners(kernel) * (senders * warpBytes) +
-              gpu.integer(lane) * vectorBytes;
+  Int rank = site.getClusterRank(schedule.cluster.size()), owner = site.warp() % owners;
+  Int firstRank = site.getFirstInLine(schedule.cluster.size());
+  Int barrier = site.getBarrier(op, site.warp()), parity = site.advance(op, 1).second;
+  Int parts = site.getAddress(op) + site.warp() / owners * (senders * warpBytes) +
+              site.lane() * vectorBytes;
   auto offsetOf = [](size_t index) { return int64_t(index) / vector * kWarpThreads * vectorBytes; };
 
   auto receive = [&] {
-    gpu.when(gpu.integer(lane).equals(0),
-             [&] { gpu.expectBytes(barrier, senders * warpBytes, true); });
-    gpu.waitBarrier(barrier, parity);
+    site.when(site.lane().equals(0), [&] {
+      thread::BarrierExpectOp::create(site, barrier, senders * warpBytes, /*arrives=*/true);
+    });
+    thread::BarrierWaitOp::create(site, barrier, parity);
     Registers sum;
     for (size_t index = 0; index < part.size(); index += vector) {
       SmallVector<Registers> others;
       for (int64_t sender = 0; sender < senders; ++sender)
-        others.push_back(arithmetic.unpack(
-            loadShared(op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes),
-            gpu.getF32Type()));
+        others.push_back(Arithmetic(site).unpack(
+            loadAndNote(site, op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes),
+            site.getF32Type()));
       for (size_t lag = 0; lag < vector; ++lag) {
         // In order of rank, so that an element's bits do not depend on which CTA owns its warp.
         auto partOf = [&](int64_t from) -> Value {
@@ -48,25 +51,33 @@ void KernelLowering::lower(ClusterSumOp op) {
         };
         sum.push_back(partOf(0));
         for (int64_t from = 1; from < ctas; ++from)
-          sum.back() = arithmetic.combine(tile::Combiner::Sum, sum.back(), partOf(from));
+          sum.back() = Arithmetic(site).combine(tile::Combiner::Sum, sum.back(), partOf(from));
       }
     }
-    Int speaker = getLaneAfterLoads(op);
+    Int speaker = getLaneAfterLoads(site, op);
     // After the last sum the senders may have exited.
-    gpu.syncWarp();
-    gpu.arriveAtPeer(barrier, firstPeer + (owner + lane + 1) % ctas,
-                     getInt(op.getAgain()) & (speaker < senders));
+    thread::SyncWarpOp::create(site);
+    Int sender = firstRank + (owner + site.lane() + 1) % ctas;
+    Int speaks = site.getInt(op.getAgain()) & (speaker < senders);
+    thread::BarrierArriveOp::create(site, thread::MapAddressOp::create(site, barrier, sender),
+                                    speaks, /*remote=*/true);
     return sum;
   };
   auto send = [&] {
-    gpu.waitBarrier(barrier, parity ^ 1);
+    thread::BarrierWaitOp::create(site, barrier, parity ^ 1);
     Int sender = (owner < rank).select(rank - 1, rank);
-    Int address = gpu.integer(gpu.peerAddress(parts + sender * warpBytes, firstPeer + owner));
-    Value ownersBarrier = gpu.peerAddress(barrier, firstPeer + owner);
+    Int address = site.integer(
+        thread::MapAddressOp::create(site, parts + sender * warpBytes, firstRank + owner));
+    Value ownersBarrier = thread::MapAddressOp::create(site, barrier, firstRank + owner);
     for (size_t index = 0; index < part.size(); index += vector)
-      gpu.storeToPeer(address + offsetOf(index), ValueRange(part).slice(index, vector),
-                      ownersBarrier);
+      thread::StoreRemoteOp::create(site, address + offsetOf(index), ownersBarrier, part[index],
+                                    part[index + 1], part[index + 2], part[index + 3]);
     return part;
   };
-  define(op, gpu.choose(owner.equals(rank), receive, send));
+  return site.choose(owner.equals(rank), receive, send);
+}
+
+void gemmc::addClusterSumPatterns(Patterns &patterns) {
+  patterns.add(lowerOwnsSum);
+  patterns.add(lowerClusterSum);
 }

@@ -1,7 +1,12 @@
 // Lowers direct loads and stores. Every access is checked against its view's bounds.
 
-#include "KernelLowering.h"
+#include "GlobalMemory.h"
 
+#include "Arithmetic.h"
+#include "Gathers.h"
+#include "Tiles.h"
+
+#include "gemmc/Analysis/Layouts.h"
 #include "gemmc/Analysis/Scalars.h"
 #include "gemmc/Analysis/Transfers.h"
 
@@ -10,52 +15,52 @@
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-Int KernelLowering::getSize(Value view, int64_t dim) {
+Int gemmc::getSize(Site &site, Value view, int64_t dim) {
   int64_t size = tile::Argument(view).getType().getDimSize(dim);
-  return ShapedType::isStatic(size) ? gpu.integer(size) : gpu.integer(plan.getSize(view, dim));
+  return ShapedType::isStatic(size) ? site.integer(size)
+                                    : site.integer(site.kernel.plan.getSize(view, dim));
 }
 
-GlobalPlace KernelLowering::locate(const tile::Access &access, ArrayRef<Int> starts,
-                                   ArrayRef<int64_t> offsets) {
+GlobalPlace gemmc::locate(Site &site, const tile::Access &access, ArrayRef<Int> starts,
+                          ArrayRef<int64_t> offsets) {
   Value view = access.view;
   tile::Argument argument(view);
-  GlobalPlace place{gpu.integer(plan.getAddress(view)), gpu.integer(1, /*bits=*/1)};
+  GlobalPlace place{site.integer(site.kernel.plan.getAddress(view)), site.always()};
   int64_t fixedBytes = 0;
   for (auto [dim, stride] : llvm::enumerate(argument.getStrides())) {
-    Int end = getSize(view, dim);
+    int64_t offset = offsets.empty() ? 0 : offsets[dim];
+    Int end = getSize(site, view, dim);
     if (access.untilDim == dim)
-      end = end.min(getInt(access.until).max(0));
-    place.inside = place.inside & (starts[dim] + offsets[dim]).within(end);
+      end = end.min(site.getInt(access.until).max(0));
+    place.inside = place.inside & (starts[dim] + offset).within(end);
     Int start = starts[dim].widened();
     // Constant offsets are added last, where ptxas can fold them into the instruction.
     if (ShapedType::isStatic(stride)) {
       place.address = place.address + start * (stride * argument.getElementBytes());
-      fixedBytes += offsets[dim] * stride * argument.getElementBytes();
+      fixedBytes += offset * stride * argument.getElementBytes();
     } else {
-      Int strideBytes = gpu.integer(plan.getStride(view, dim)) * argument.getElementBytes();
-      place.address = place.address + (start + offsets[dim]) * strideBytes;
+      Int strideBytes =
+          site.integer(site.kernel.plan.getStride(view, dim)) * argument.getElementBytes();
+      place.address = place.address + (start + offset) * strideBytes;
     }
   }
   place.address = place.address + fixedBytes;
   return place;
 }
 
-/// Visits each run of registers that one instruction can move. Runs at one address get one place.
-void KernelLowering::forEachGlobalRun(
-    const tile::Access &access, const Layout &layout,
-    function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit) {
+void gemmc::forEachGlobalRun(Site &site, const tile::Access &access, const Layout &layout,
+                             function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit) {
   struct Axis {
     Registers starts;
     int64_t granule = 1;
   };
   SmallVector<Axis> axes;
   for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
-    Axis &axis = axes.emplace_back(Axis{get(index)});
+    Axis &axis = axes.emplace_back(Axis{site.get(index)});
     if (tileDim < 0)
       continue;
-    auto [own, granule] =
-        getBlockedStart(layout, tileDim, gpu.integer(0), getDivisor(index), block);
-    axis.granule = granule;
+    axis.granule = getGranule(layout, tileDim, getDivisor(index), block);
+    Int own = getThreadPart(site, layout, tileDim, axis.granule);
     for (Value &start : axis.starts)
       start = own + start;
   }
@@ -75,53 +80,55 @@ void KernelLowering::forEachGlobalRun(
       SmallVector<Int> starts;
       for (auto [axis, chosen, offset, block] :
            llvm::zip_equal(axes, picks, offsets, access.block)) {
-        starts.push_back(gpu.integer(axis.starts[chosen]));
+        starts.push_back(site.integer(axis.starts[chosen]));
         if (block != 1)
           starts.back() = (starts.back() + std::exchange(offset, 0)).floorDiv(block);
       }
-      place = locate(access, starts, offsets);
+      place = locate(site, access, starts, offsets);
     }
     visit(registers, *place);
   });
 }
 
-void KernelLowering::lower(tile::LoadOp op) {
+static Registers lowerLoad(tile::LoadOp op, Site &site) {
   tile::Access access = op.getAccess();
   int64_t elementBytes = tile::getElementBytes(op.getType());
   if (access.shape.empty())
-    return define(op, {loadElement(access, {})});
+    return {loadElement(site, access, {})};
 
   Registers results(getRegisterCount(op.getType()));
   DenseMap<std::pair<Value, Value>, Registers> loaded;
   forEachGlobalRun(
-      access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
+      site, access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
         Registers &run = loaded[{place.address, place.inside}];
         if (run.empty())
-          run = arithmetic.unpack(
-              gpu.loadGlobal(place.address, registers.size() * elementBytes, place.inside),
+          run = Arithmetic(site).unpack(
+              site.loadGlobal(place.address, registers.size() * elementBytes, place.inside),
               op.getType());
         for (auto [index, value] : llvm::zip_equal(registers, run))
           results[index] = value;
       });
-  define(op, results);
+  return results;
 }
 
-void KernelLowering::waitForReaders(Value view, Value stored) {
-  if (isReadByOtherThreads(view, getLayout(stored), role.getThreads()))
-    syncTeam(role.getWarps());
+void gemmc::whenStoring(Site &site, tile::StoreOpInterface store, function_ref<void()> body) {
+  Int stores = holdsFirstCopy(site, getLayout(store.getValue()));
+  for (OpOperand &when : store.getWhenMutable())
+    stores = stores & site.getInt(when.get());
+  site.when(stores, body);
 }
 
-void KernelLowering::lower(tile::StoreOp op) {
-  waitForReaders(op.getView(), op.getValue());
-  Layout layout = getLayout(op.getValue());
-  Registers values = get(op.getValue());
-  Int stores = holdsFirstCopy(layout);
-  if (op.getWhen())
-    stores = stores & getInt(op.getWhen());
-  gpu.when(stores, [&] {
-    forEachGlobalRun(
-        op.getAccess(), layout, [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
-          gpu.storeGlobal(place.address, arithmetic.pack(pick(values, registers)), place.inside);
-        });
-  });
+static void lowerStore(tile::StoreOp op, Site &site) {
+  Registers values = site.get(op.getValue());
+  auto storeRun = [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
+    thread::StoreGlobalOp::create(site, place.address, place.inside,
+                                  Arithmetic(site).pack(pick(values, registers)));
+  };
+  whenStoring(site, op,
+              [&] { forEachGlobalRun(site, op.getAccess(), getLayout(op.getValue()), storeRun); });
+}
+
+void gemmc::addGlobalMemoryPatterns(Patterns &patterns) {
+  patterns.add(lowerLoad);
+  patterns.add(lowerStore);
 }

@@ -2,9 +2,9 @@
 
 #include "LaunchPlan.h"
 
-#include "Instructions.h"
-
+#include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Scalars.h"
+#include "gemmc/Runtime/Plan.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/Path.h"
@@ -103,15 +103,14 @@ private:
 };
 } // namespace
 
-Value LaunchPlan::getParameter(Type type, Object description, DictionaryAttr attributes) {
+Value LaunchPlan::getParameter(Type type, Object description) {
   Json parameter(std::move(description));
-  size_t index = llvm::find(parameters, parameter) - parameters.begin();
-  if (index == parameters.size()) {
-    parameters.push_back(parameter);
-    parameterAttributes.push_back(attributes ? attributes : DictionaryAttr::get(type.getContext()));
-    entry.front().addArgument(type, kernel.getLoc());
+  Value &argument = known[formatv("{0}", parameter).str()];
+  if (!argument) {
+    parameters.push_back(std::move(parameter));
+    argument = entry.getBody()->addArgument(type, kernel.getLoc());
   }
-  return entry.front().getArgument(index);
+  return argument;
 }
 
 Value LaunchPlan::getScalar(Value argument) {
@@ -138,7 +137,8 @@ Value LaunchPlan::getStride(Value view, int64_t dim) {
 }
 
 static bool addsToMemory(Operation *op) {
-  return isa<pipe::StagedStoreOp>(op) && cast<pipe::StagedStoreOp>(op).getAdds();
+  auto store = dyn_cast<pipe::StagedStoreOp>(op);
+  return store && store.getAdds();
 }
 
 Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
@@ -169,13 +169,16 @@ Value LaunchPlan::getTensorMap(pipe::TensorMapOp map) {
                 {"l2_promotion", 256}};
   if (llvm::any_of(map->getUsers(), addsToMemory))
     recipe["adds_f32"] = true;
-  return getParameter(LLVM::LLVMPointerType::get(view.getContext()), std::move(recipe),
-                      Gpu::getTensorMapAttributes(view.getContext()));
+  return getParameter(thread::TensorMapType::get(view.getContext()), std::move(recipe));
 }
 
-int64_t LaunchPlan::addTimelineLane(StringRef name) {
-  lanes.push_back(name.str());
-  return lanes.size() - 1;
+int64_t LaunchPlan::addTimelineLanes(pipe::RoleOp role) {
+  int64_t first = lanes.size();
+  if (!role.isConsumer())
+    lanes.push_back(role.describe());
+  for (int64_t group = 0; role.isConsumer() && group < role.getWarps() / 4; ++group)
+    lanes.push_back("consumer " + std::to_string(group));
+  return first;
 }
 
 int64_t LaunchPlan::addTimelineEvent(StringRef name, Location loc) {
@@ -187,11 +190,6 @@ int64_t LaunchPlan::addTimelineEvent(StringRef name, Location loc) {
   if (index == events.size())
     events.push_back(event);
   return index;
-}
-
-static bool isTimelineLog(Value argument) {
-  func::FuncOp kernel = tile::getKernel(argument.getParentBlock()->getParentOp());
-  return tile::Schedule::of(kernel).timeline == true && argument == kernel.getArguments().back();
 }
 
 void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
@@ -214,7 +212,7 @@ void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
           formatv("may be empty along dimension {0} only if the kernel is compiled for that", dim));
   }
   if (llvm::is_contained(type.getShape(), 0) ||
-      (llvm::all_of(view.getUsers(), llvm::IsaPred<tile::DimOp>) && !isTimelineLog(view)))
+      llvm::all_of(view.getUsers(), llvm::IsaPred<tile::DimOp>))
     return;
 
   // Nothing is assumed of an empty tensor, nor of the stride of a single row.
@@ -250,23 +248,16 @@ static Json describeArgument(Value argument) {
                      {"kind", "scalar"},
                      {"dtype", spellType(getElementTypeOrSelf(argument))}};
   if (auto view = dyn_cast<MemRefType>(argument.getType())) {
-    bool read = llvm::any_of(argument.getUsers(), llvm::IsaPred<tile::LoadOp, pipe::CopyOp>) ||
-                llvm::any_of(argument.getUsers(), addsToMemory);
+    bool read = isRead(argument), written = isWritten(argument);
     description["kind"] = "tensor";
     description["rank"] = view.getRank();
-    bool written = isWritten(argument) || isTimelineLog(argument);
     description["access"] = written ? (read ? "readwrite" : "write") : (read ? "read" : "none");
     description["constant"] = tile::Argument(argument).isConstant();
   }
   return description;
 }
 
-FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory) {
-  entry.setFunctionType(
-      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(entry.getContext()),
-                                  llvm::to_vector(entry.front().getArgumentTypes())));
-  entry.setAllArgAttrs(parameterAttributes);
-
+LogicalResult LaunchPlan::describeKernel() {
   Json clusters = Array{"resident_clusters"}, hasNoWork = 0;
   Value limit = (*kernel.getOps<pipe::GridOp>().begin()).getLimit();
   if (std::optional<Json> items = limit ? HostExpressions().translate(limit) : std::nullopt) {
@@ -289,24 +280,43 @@ FailureOr<std::string> LaunchPlan::finish(int64_t threads, int64_t sharedMemory)
   }
 
   tile::Schedule schedule = tile::Schedule::of(kernel);
-  Object launch{{"entry", entry.getName()},
-                {"grid", apply("*", schedule.getClusterSize(), clusters)},
-                {"cluster", schedule.getClusterSize()},
-                {"threads", threads},
-                {"ctas_per_sm", schedule.ctasPerSm.value_or(1)},
-                {"shared_memory", sharedMemory},
-                {"dependent_launch", schedule.dependentLaunch.value_or(false)},
-                {"parameters", std::move(parameters)}};
-  Json plan = Object{{"format", "gemmc-plan"},
-                     {"version", kFormatVersion},
-                     {"name", llvm::json::fixUTF8(kernel.getName())},
-                     {"architecture", "sm_90a"},
-                     {"arguments", Array(llvm::map_range(kernel.getArguments(), describeArgument))},
-                     {"guards", std::move(guards)},
-                     {"workspaces", Array()},
-                     {"launches", Array{std::move(launch)}}};
+  launch = Object{{"entry", entry.getSymName()},
+                  {"grid", apply("*", schedule.getClusterSize(), clusters)},
+                  {"cluster", schedule.getClusterSize()},
+                  {"threads", entry.getThreads()},
+                  {"ctas_per_sm", schedule.ctasPerSm.value_or(1)},
+                  {"shared_memory", *getPlacedBytes(kernel)},
+                  {"dependent_launch", schedule.dependentLaunch.value_or(false)}};
+  plan = Object{{"format", "gemmc-plan"},
+                {"version", kFormatVersion},
+                {"name", llvm::json::fixUTF8(kernel.getName())},
+                {"architecture", "sm_90a"},
+                {"arguments", Array(llvm::map_range(kernel.getArguments(), describeArgument))},
+                {"guards", std::move(guards)},
+                {"workspaces", Array()}};
+  return success();
+}
+
+LogicalResult LaunchPlan::attach() {
+  size_t bytes = 0;
+  for (Type type : entry.getBody()->getArgumentTypes()) {
+    size_t own = type.isIntOrFloat() ? tile::getElementBytes(type) : runtime::tensorMapBytes;
+    bytes = llvm::alignTo(bytes, own) + own;
+  }
+  if (parameters.size() > runtime::maxParameters || bytes > runtime::maxParameterBytes)
+    return kernel.emitError("this kernel has too many arguments: their addresses, sizes, strides "
+                            "and tensor maps make ")
+           << parameters.size() << " parameters of " << bytes
+           << " bytes, and a launch takes at most " << runtime::maxParameters << " of "
+           << runtime::maxParameterBytes
+           << "; stack tensors of one shape into one, or split the kernel";
+
+  launch["parameters"] = std::move(parameters);
+  plan["launches"] = Array{std::move(launch)};
   if (!lanes.empty())
-    (*plan.getAsObject())["timeline"] =
-        Object{{"lanes", std::move(lanes)}, {"events", std::move(events)}};
-  return formatv("{0}\n", plan).str();
+    plan["timeline"] = Object{{"lanes", std::move(lanes)}, {"events", std::move(events)}};
+  MLIRContext *context = entry.getContext();
+  auto text = StringAttr::get(context, formatv("{0}\n", Json(std::move(plan))));
+  entry->setAttr(thread::kPlanAttr, thread::PlanAttr::get(context, text));
+  return success();
 }

@@ -3,15 +3,18 @@
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
+#include "dialects/Thread/Thread.h"
 
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "llvm/Support/JSON.h"
 
 namespace gemmc {
 
 class LaunchPlan {
 public:
-  LaunchPlan(func::FuncOp kernel, LLVM::LLVMFuncOp entry) : kernel(kernel), entry(entry) {}
+  LaunchPlan(func::FuncOp kernel, thread::KernelOp entry) : kernel(kernel), entry(entry) {}
+
+  /// Reads the arguments, guards and grid from the pipe kernel, which must still be whole.
+  LogicalResult describeKernel();
 
   // Each becomes a parameter of the entry when it is first asked for.
   Value getScalar(Value argument);
@@ -20,21 +23,24 @@ public:
   Value getStride(Value view, int64_t dim);
   Value getTensorMap(pipe::TensorMapOp map);
 
-  /// Each returns its number in the timeline.
-  int64_t addTimelineLane(StringRef name);
+  /// Returns the number of the role's first lane.
+  int64_t addTimelineLanes(pipe::RoleOp role);
+  /// Returns the event's number.
   int64_t addTimelineEvent(StringRef name, Location loc);
 
-  /// Gives the entry its signature, and returns the plan's text.
-  FailureOr<std::string> finish(int64_t threads, int64_t sharedMemory);
+  /// Gives the entry its `thread.plan`, once all its parameters are known.
+  LogicalResult attach();
 
 private:
-  Value getParameter(Type type, llvm::json::Object description, DictionaryAttr attributes = {});
+  Value getParameter(Type type, llvm::json::Object description);
   void guardView(Value view, const llvm::json::Value &hasNoWork);
 
   func::FuncOp kernel;
-  LLVM::LLVMFuncOp entry;
+  thread::KernelOp entry;
   llvm::json::Array parameters, guards, lanes, events;
-  SmallVector<DictionaryAttr> parameterAttributes;
+  llvm::json::Object plan, launch;
+  /// Each parameter by its description.
+  llvm::StringMap<Value> known;
 };
 
 } // namespace gemmc

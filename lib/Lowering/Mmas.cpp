@@ -1,6 +1,6 @@
 // Lowers MMAs to groups of wgmma, with their shared-memory descriptors.
 
-#include "KernelLowering.h"
+#include "Site.h"
 
 using namespace gemmc;
 using namespace gemmc::pipe;
@@ -21,26 +21,32 @@ struct Matrix {
            16;
   }
 
-  WgmmaOperand describe(Int start) const {
+  bool isTransposed() const { return buffer.getMinor() == 0; }
+
+  /// The low word of a descriptor is its start address, and this: the leading byte offset. That is
+  /// from panel to panel, which only a transposed operand crosses.
+  int64_t getLowFields() const {
+    return (isTransposed() ? buffer.getRows() * buffer.getSwizzle() / 16 : 1) << 16;
+  }
+
+  /// The high word has the swizzle mode, and the stride from 8 rows to the next.
+  int64_t getHighFields() const {
     int64_t panel = buffer.getSwizzle();
-    bool transposed = buffer.getMinor() == 0;
-    // The leading offset is from panel to panel, which only a transposed operand crosses.
-    int64_t leading = transposed ? buffer.getRows() * panel / 16 : 1, eightRows = 8 * panel / 16;
-    uint32_t mode = panel == 128 ? 1 : panel == 64 ? 2 : 3;
-    return {buffer.getElementType(), transposed, start + (leading << 16),
-            mode << 30 | uint32_t(eightRows)};
+    uint64_t mode = panel == 128 ? 1 : panel == 64 ? 2 : 3, eightRows = 8 * panel / 16;
+    return int64_t((mode << 30 | eightRows) << 32);
+  }
+
+  /// Of the part at (row, k), given the low word for (0, 0).
+  Value getDescriptor(Emitter &emitter, Int low, int64_t row, int64_t k) const {
+    Value wide = arith::ExtUIOp::create(emitter, emitter.getI64Type(), low + getOffset(row, k));
+    return emitter.integer(wide) | getHighFields();
   }
 };
 } // namespace
 
-static MmaTiling getTiling(MmaStartOp op) {
-  return *MmaTiling::get(tile::getShape(op.getType()), op.getSwap(),
-                         tile::Schedule::of(op).warpgroups.value_or(1));
-}
-
 /// For each register of the group's accumulators, in wgmma's order, the register of the tile.
 static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
-  MmaTiling tiling = getTiling(op);
+  MmaTiling tiling = *op.getTiling();
   Layout layout = getLayout(op);
   bool swap = op.getSwap();
   SmallVector<int64_t> order;
@@ -56,92 +62,96 @@ static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
   return order;
 }
 
-/// Whether the result of `await` is done with before another MMA can start.
-static bool isUsedAtOnce(Operation *await) {
-  size_t uses = llvm::range_size(await->getUses());
-  for (Operation *op = await; op && uses > 0; op = op->getNextNode()) {
-    if (isa<MmaStartOp>(op) || op->getNumRegions() > 0 || isa<scf::YieldOp>(op))
-      return false;
-    uses -= llvm::count(op->getOperands(), await->getResult(0));
-  }
-  return true;
-}
-
-/// An MMA that starts from zero ignores its accumulator. Yet given new registers each time, ptxas
-/// keeps several sets of them and spills, so it is handed those of an earlier, finished MMA.
-Registers KernelLowering::takeSpareSum(MmaStartOp op, size_t count) {
-  if (tile::fallsBack(op, tile::Fallback::FreshSums) || !op->hasOneUse() ||
-      !isa<MmaAwaitOp>(*op->user_begin()) || !isUsedAtOnce(*op->user_begin()))
-    return {};
-  auto *spare = llvm::find_if(
-      spareSums, [&](const SpareSum &sum) { return !sum.user && sum.variables.size() == count; });
-  if (spare == spareSums.end()) {
-    spare = &spareSums.emplace_back();
-    for (size_t index = 0; index < count; ++index)
-      spare->variables.push_back(makeVariable(gpu.getF32Type(), /*zeroed=*/false));
-  }
-  spare->user = op;
-  return llvm::map_to_vector(spare->variables, [&](Value variable) -> Value {
-    return LLVM::LoadOp::create(gpu, gpu.getF32Type(), variable);
+/// The variables of an MMA's `register_set`, in wgmma's order.
+static Registers getRegisterSet(Site &site, MmaStartOp op) {
+  int64_t count = getRegisterCount(op.getType()), set = *op.getRegisterSet();
+  return llvm::map_to_vector(llvm::seq(count), [&](int64_t index) {
+    return site.getVariable(nullptr, "sum", site.getF32Type(), set << 32 | index);
   });
 }
 
-void KernelLowering::lower(MmaStartOp op) {
-  bool swap = op.getSwap();
-  MmaTiling tiling = getTiling(op);
+static Registers copy(Site &site, ValueRange values, bool salted) {
+  IntegerAttr salt = salted ? site.getI32IntegerAttr(site.kernel.salts + 1) : nullptr;
+  site.kernel.salts += salted ? values.size() : 0;
+  return thread::CopyOp::create(site, values.getTypes(), values, salt).getResults();
+}
+
+/// The registers that the group runs in, in wgmma's order; none if it may have any.
+static Registers getInitial(Site &site, MmaStartOp op, ArrayRef<int64_t> order) {
+  if (op.getRegisterSet())
+    return llvm::map_to_vector(getRegisterSet(site, op), [&](Value variable) -> Value {
+      return thread::GetOp::create(site, site.getF32Type(), variable);
+    });
+  if (!op.getAcc())
+    return {};
+  Registers initial = pick(site.get(op.getAcc()), order);
+  // Left to LLVM, the copy of a tile that is still needed can land where ptxas then waits (C7517).
+  // ptxas drops this one wherever it is not needed.
+  return isa<TensorType>(op.getAcc().getType()) ? copy(site, initial, op.getIsolated()) : initial;
+}
+
+static Registers lowerMmaStart(MmaStartOp op, Site &site) {
+  MmaTiling tiling = *op.getTiling();
   Value rowBuffer = op.getLhs(), columnBuffer = op.getRhs();
   Matrix rows{cast<BufferType>(rowBuffer.getType()), op.getLhsOffsets()};
   Matrix columns{cast<BufferType>(columnBuffer.getType()), op.getRhsOffsets()};
-  if (swap) {
+  if (op.getSwap()) {
     std::swap(rows, columns);
     std::swap(rowBuffer, columnBuffer);
   }
-  Int group = gpu.integer(warp) / 4;
-  auto describe = [&](const Matrix &matrix, Value buffer, Int ownGroup, int64_t groupRows) {
-    return matrix.describe(ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) +
-                           get(buffer)[1]);
-  };
+  Int group = site.warp() / 4;
   Int rowGroup =
       tiling.columnGroups == 1 && tiling.rowGroups > 1 ? group : group % tiling.rowGroups;
   Int columnGroup = group / tiling.rowGroups % tiling.columnGroups;
-
-  SmallVector<Wgmma> mmas;
-  int64_t step = 32 / tile::getElementBytes(rows.buffer.getElementType());
-  int64_t accumulators = tiling.rowRepeats * tiling.columnRepeats;
-  for (int64_t accumulator = 0; accumulator < accumulators; ++accumulator)
-    for (int64_t k = 0; k < int64_t(op.getDepth()); k += step) {
-      int64_t row = accumulator / tiling.columnRepeats * tiling.rowGroups * kMmaRows;
-      int64_t column = accumulator % tiling.columnRepeats * tiling.columnGroups * tiling.width;
-      mmas.push_back({accumulator, rows.getOffset(row, k), columns.getOffset(column, k),
-                      k > 0 || op.getAcc()});
-    }
-
   SmallVector<int64_t> order = getFragmentOrder(op);
-  Registers initial = op.getAcc() ? pick(get(op.getAcc()), order) : takeSpareSum(op, order.size());
-  // Left to LLVM, the copy of a tile that is still needed can land where ptxas then waits (C7517).
-  // ptxas drops this one wherever it is not needed.
-  if (op.getAcc() && isa<TensorType>(op.getAcc().getType()))
-    initial = gpu.copy(initial);
-  Registers fragments =
-      gpu.mmaGroup(mmas, tiling.width, accumulators, describe(rows, rowBuffer, rowGroup, kMmaRows),
-                   describe(columns, columnBuffer, columnGroup, tiling.width), initial);
+  Registers initial = getInitial(site, op, order);
+
+  // Each warpgroup starts at its own rows and columns.
+  auto getLowWord = [&](const Matrix &matrix, Value buffer, Int ownGroup, int64_t groupRows) {
+    return ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) +
+           site.getBuffer(buffer).descriptor + matrix.getLowFields();
+  };
+  Int rowLow = getLowWord(rows, rowBuffer, rowGroup, kMmaRows);
+  Int columnLow = getLowWord(columns, columnBuffer, columnGroup, tiling.width);
+  Registers descriptors;
+  int64_t step = 32 / tile::getElementBytes(rows.buffer.getElementType());
+  for (int64_t rowRepeat = 0; rowRepeat < tiling.rowRepeats; ++rowRepeat)
+    for (int64_t columnRepeat = 0; columnRepeat < tiling.columnRepeats; ++columnRepeat)
+      for (int64_t k = 0; k < int64_t(op.getDepth()); k += step) {
+        int64_t row = rowRepeat * tiling.rowGroups * kMmaRows;
+        int64_t column = columnRepeat * tiling.columnGroups * tiling.width;
+        descriptors.push_back(rows.getDescriptor(site, rowLow, row, k));
+        descriptors.push_back(columns.getDescriptor(site, columnLow, column, k));
+      }
+
+  auto wgmma = thread::WgmmaOp::create(
+      site, SmallVector<Type>(order.size(), site.getF32Type()), descriptors, initial, tiling.width,
+      rows.buffer.getElementType(), columns.buffer.getElementType(), rows.isTransposed(),
+      columns.isTransposed(), /*from_zero=*/!op.getAcc());
   Registers results(order.size());
-  for (auto [index, fragment] : llvm::zip_equal(order, fragments))
+  for (auto [index, fragment] : llvm::zip_equal(order, wgmma.getResults()))
     results[index] = fragment;
-  define(op, results);
+  return results;
 }
 
-void KernelLowering::lower(MmaAwaitOp op) {
-  Registers results = gpu.waitMmas(*op.getPending(), get(op.getMma()));
-  define(op, results);
-  auto start = op.getMma().getDefiningOp<MmaStartOp>();
-  for (SpareSum &spare : spareSums) {
-    if (!start || spare.user != start)
-      continue;
-    spare.user = nullptr;
-    for (auto [index, variable] : llvm::zip_equal(getFragmentOrder(start), spare.variables))
-      LLVM::StoreOp::create(gpu, results[index], variable);
-  }
+static Registers lowerMmaAwait(MmaAwaitOp op, Site &site) {
+  Registers running = site.get(op.getMma());
+  Registers results =
+      thread::WgmmaWaitOp::create(site, ValueRange(running).getTypes(), running, *op.getPending())
+          .getResults();
+  if (auto start = op.getMma().getDefiningOp<MmaStartOp>(); start && start.getRegisterSet())
+    for (auto [index, variable] :
+         llvm::zip_equal(getFragmentOrder(start), getRegisterSet(site, start)))
+      site.write(variable, results[index]);
+  return op.getIsolated() ? copy(site, results, /*salted=*/false) : results;
 }
 
-void KernelLowering::lower(MmaRetireOp) { gpu.waitMmas(1, {}); }
+static void lowerMmaRetire(MmaRetireOp, Site &site) {
+  thread::WgmmaWaitOp::create(site, TypeRange(), ValueRange(), /*pending=*/1);
+}
+
+void gemmc::addMmaPatterns(Patterns &patterns) {
+  patterns.add(lowerMmaStart);
+  patterns.add(lowerMmaAwait);
+  patterns.add(lowerMmaRetire);
+}

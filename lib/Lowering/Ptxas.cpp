@@ -17,10 +17,7 @@ static void judge(StringRef report, int exitStatus, Assembled &result) {
         ("ptxas objects: " + match[0] + "; see `gemm-lint --explain " + match[1] + "`").str();
     result.lacksRegisters = is_contained({"C7511", "C7512", "C7514", "C7517", "C7602"}, match[1]);
   } else if (Regex("([1-9][0-9]*) bytes spill stores").match(report, &match)) {
-    result.fault = ("the kernel spills " + match[1] +
-                    " bytes of registers to memory; use smaller "
-                    "tiles, a smaller `piece` or more `warpgroups`")
-                       .str();
+    result.fault = ("the kernel spills " + match[1] + " bytes of registers to memory").str();
     result.lacksRegisters = true;
     if (Regex("([0-9]+) bytes stack frame").match(report, &match))
       match[1].getAsInteger(10, result.spilledBytes);

@@ -1,104 +1,128 @@
 // Lowers rings to mbarriers. Each role counts its own way round each ring, and a slot is its index.
 
-#include "KernelLowering.h"
+#include "Rings.h"
+
+#include "SharedMemory.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace gemmc;
 using namespace gemmc::pipe;
-using tile::Transfer;
 
-/// Whether `role` fills any field of `ring` by `transfer`.
-static bool fillsBy(RoleOp role, RingOp ring, Transfer transfer) {
-  bool found = false;
-  role.walk([&](CopyOp copy) {
-    found |= copy.getTransfer() == transfer &&
-             copy.getBuffer().getDefiningOp<FieldOp>().getRingOp() == ring;
+/// The barrier of `slot` in the ring's `row`th row of them.
+static Int getBarrier(Site &site, RingOp ring, int64_t row, Int slot) {
+  RingOp owner = ring.getOwner();
+  return site.getBarrier(owner, slot + row * int64_t(*owner.getDepth()));
+}
+
+Int gemmc::getFullBarrier(Site &site, RingOp ring, Int slot) {
+  return getBarrier(site, ring, 0, slot);
+}
+
+static Int getEmptyBarrier(Site &site, RingOp ring, Int slot) {
+  return getBarrier(site, ring, 1, slot);
+}
+
+Int gemmc::getLandingBarrier(Site &site, FieldOp field, Int slot) {
+  int64_t earlier = llvm::count_if(field.getRingOp().getForwardedFills(), [&](CopyOp other) {
+    return other.getField().getIndex() < field.getIndex();
   });
-  return found;
+  return getBarrier(site, field.getRingOp(), 2 + earlier, slot);
+}
+
+static std::pair<Int, Int> takeNextSlot(Site &site, RingOp ring) {
+  return site.advance(ring.getOwner(), *ring.getOwner().getDepth());
+}
+
+static Int waitForEmptySlot(Site &site, RingOp ring) {
+  auto [slot, parity] = takeNextSlot(site, ring);
+  // A new barrier counts as having finished the phase before its first, so the first round passes.
+  thread::BarrierWaitOp::create(site, getEmptyBarrier(site, ring, slot), parity ^ 1);
+  return slot;
+}
+
+static Filling getFilling(Site &site, RingOp ring) {
+  return site.kernel.fillings.lookup({site.getRole(), ring});
 }
 
 /// TMA reports its own bytes, so a producer that uses nothing else can arrive as it announces them.
-static bool arrivesOnAcquire(RoleOp role, RingOp ring) {
-  return role.getThreads() == 1 && !fillsBy(role, ring, Transfer::CpAsync) &&
-         !fillsBy(role, ring, Transfer::Staged);
+static bool usesOnlyTma(Site &site, RingOp ring) {
+  Filling filling = getFilling(site, ring);
+  return site.getRole().getThreads() == 1 && !filling.byCpAsync && !filling.byStores;
 }
 
-/// A ring's full barriers come first, and then its empty ones. Any other takes one arrival.
-void KernelLowering::initialize(const Allocation &allocation) {
-  SmallVector<int64_t> arrivals;
-  if (auto ring = dyn_cast<RingOp>(allocation.owner)) {
-    arrivals.append(*ring.getDepth(), *ring.getFullArrivals());
-    arrivals.append(*ring.getDepth(), *ring.getEmptyArrivals());
-  }
-  arrivals.resize(allocation.barriers, 1);
-  for (auto [index, count] : llvm::enumerate(arrivals))
-    gpu.initBarrier(getBarrier(allocation.owner, gpu.integer(int64_t(index))), count);
-}
-
-void KernelLowering::lower(AcquireOp op) {
+static Registers lowerAcquire(AcquireOp op, Site &site) {
   RingOp ring = op.getRingOp();
-  auto [slot, parity] = advance(ring, *ring.getDepth());
-  // A new barrier counts as having finished the phase before its first, so the first round passes.
-  gpu.waitBarrier(getEmptyBarrier(ring, slot), parity ^ 1);
+  Int slot = waitForEmptySlot(site, ring);
   // What is forwarded lands on a barrier of its own, and the forwarder then arrives for the role.
-  int64_t forwarded = getForwardedBytes(ring), bytes = *op.getBytes() - forwarded;
-  bool arrives = arrivesOnAcquire(role, ring) && forwarded == 0;
+  int64_t forwarded = getFilling(site, ring).forwardedBytes, bytes = *op.getBytes() - forwarded;
+  bool arrives = usesOnlyTma(site, ring) && forwarded == 0;
   if (arrives || bytes > 0)
-    gpu.expectBytes(getFullBarrier(ring, slot), bytes, arrives);
-  define(op, {slot});
+    thread::BarrierExpectOp::create(site, getFullBarrier(site, ring, slot), bytes, arrives);
+  return {slot};
 }
 
-void KernelLowering::lower(PublishOp op) {
+static void lowerPublish(PublishOp op, Site &site) {
   RingOp ring = op.getRingOp();
-  if (arrivesOnAcquire(role, ring))
+  if (!site.getRole().getForwarder() && usesOnlyTma(site, ring))
     return;
-  Int barrier = getFullBarrier(ring, getInt(op.getSlot()));
-  bool isAsync = fillsBy(role, ring, Transfer::CpAsync);
-  bool onlyAsync = isAsync && !fillsBy(role, ring, Transfer::Staged);
-  if (isAsync)
-    gpu.arriveAfterCopies(barrier, /*counted=*/onlyAsync);
+  Int barrier = getFullBarrier(site, ring, site.getInt(op.getSlot()));
+  Filling filling = getFilling(site, ring);
+  bool onlyAsync = filling.byCpAsync && !filling.byStores;
+  if (filling.byCpAsync)
+    thread::BarrierTrackOp::create(site, barrier, /*counted=*/onlyAsync);
   if (!onlyAsync)
-    gpu.arrive(barrier, gpu.integer(1, /*bits=*/1));
+    thread::BarrierArriveOp::create(site, barrier, site.always());
 }
 
-void KernelLowering::lower(WaitOp op) {
-  RingOp ring = op.getRingOp();
-  auto [slot, parity] = advance(ring, *ring.getDepth());
-  gpu.waitBarrier(getFullBarrier(ring, slot), parity);
+static Registers lowerFollow(FollowOp op, Site &site) {
+  return {takeNextSlot(site, op.getRingOp()).first};
+}
+
+static Registers lowerWait(WaitOp op, Site &site) {
+  auto [slot, parity] = takeNextSlot(site, op.getRingOp());
+  thread::BarrierWaitOp::create(site, getFullBarrier(site, op.getRingOp(), slot), parity);
   if (op.getFence())
-    gpu.fenceAsyncProxy();
-  define(op, {slot});
+    thread::FenceOp::create(site, thread::Fence::AsyncShared);
+  return {slot};
 }
 
-void KernelLowering::lower(ReleaseOp op) {
+static void lowerRelease(ReleaseOp op, Site &site) {
   RingOp ring = op.getRingOp();
-  Int barrier = getEmptyBarrier(ring, getInt(op.getSlot()));
-  bool isRead = llvm::any_of(ring->getUsers(), [](Operation *user) {
-    return isa<FieldOp>(user) && llvm::any_of(user->getUsers(), llvm::IsaPred<ReadOp>);
-  });
-  Int speaker = isRead ? getLaneAfterLoads(ring) : gpu.integer(lane);
-  // One lane speaks for the warp, once every lane has read what it needs.
-  gpu.syncWarp();
-  if (!ring.getMulticast() || schedule.getClusterSize() == 1)
-    return gpu.arrive(barrier, speaker.equals(0));
-  int64_t peers = computeProduct(schedule.cluster), split = schedule.splitK.value_or(1);
-  Int peer = gpu.integer(lane) % peers * split + getClusterRank(schedule.cluster.size());
-  gpu.arriveAtPeer(barrier, peer, speaker < peers);
+  const tile::Schedule &schedule = site.kernel.schedule;
+  Int barrier = getEmptyBarrier(site, ring, site.getInt(op.getSlot()));
+  Int speaker = op.getAfterReads() ? getLaneAfterLoads(site, ring) : site.lane();
+  // One lane speaks for the warp to each CTA, once every lane has read what it needs.
+  thread::SyncWarpOp::create(site);
+  if (!ring.getMulticast() || schedule.getClusterSize() == 1) {
+    thread::BarrierArriveOp::create(site, barrier, speaker.equals(0));
+    return;
+  }
+  int64_t ctas = computeProduct(schedule.cluster), split = schedule.splitK.value_or(1);
+  Int rank = site.lane() % ctas * split + site.getClusterRank(schedule.cluster.size());
+  Int speaks = speaker < ctas;
+  thread::BarrierArriveOp::create(site, thread::MapAddressOp::create(site, barrier, rank), speaks,
+                                  /*remote=*/true);
 }
 
-void KernelLowering::lower(DrainOp op) {
+static void lowerDrain(DrainOp op, Site &site) {
   RingOp ring = op.getRingOp();
-  int64_t depth = *ring.getDepth();
-  gpu.loop(gpu.integer(0), gpu.integer(depth), gpu.integer(1), {}, [&](Value, ValueRange) {
-    auto [slot, parity] = advance(ring, depth);
-    gpu.waitBarrier(getEmptyBarrier(ring, slot), parity ^ 1);
-    return Registers();
-  });
+  site.loop(*ring.getOwner().getDepth(), 1, [&](Int) { waitForEmptySlot(site, ring); });
 }
 
-void KernelLowering::lower(FieldOp op) {
+static Registers lowerField(FieldOp op, Site &site) {
   RingOp ring = op.getRingOp();
-  define(op, getBuffer(memory.at(ring).offset + getFieldOffset(ring, op.getIndex()),
-                       getInt(op.getSlot()), op.getType().getAlignedBytes()));
+  auto [offset, stride] = ring.getFieldOffsetAndStride(op.getIndex());
+  return site.makeBuffer(ring.getOwner().getPlaceAttr().getBuffers() + offset,
+                         site.getInt(op.getSlot()), stride);
+}
+
+void gemmc::addRingPatterns(Patterns &patterns) {
+  patterns.add(lowerAcquire);
+  patterns.add(lowerPublish);
+  patterns.add(lowerFollow);
+  patterns.add(lowerWait);
+  patterns.add(lowerRelease);
+  patterns.add(lowerDrain);
+  patterns.add(lowerField);
 }

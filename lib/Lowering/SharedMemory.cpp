@@ -1,7 +1,9 @@
-// Lowers the movement of tiles between registers and shared memory.
+#include "SharedMemory.h"
 
-#include "KernelLowering.h"
+#include "Arithmetic.h"
+#include "Tiles.h"
 
+#include "gemmc/Analysis/Layouts.h"
 #include "gemmc/Analysis/Scalars.h"
 
 #include <numeric>
@@ -12,8 +14,8 @@ using namespace gemmc::pipe;
 /// Named barrier 0 is the whole CTA's.
 static constexpr int64_t kConsumerBarrier = 1;
 
-Int gemmc::getBufferOffset(Gpu &gpu, BufferType buffer, ArrayRef<Int> coordinates) {
-  Int row = gpu.integer(0);
+Int gemmc::getBufferOffset(Emitter &emitter, BufferType buffer, ArrayRef<Int> coordinates) {
+  Int row = emitter.integer(0);
   for (int64_t dim = 0; dim < buffer.getRank(); ++dim)
     if (dim != buffer.getMinor())
       row = row * buffer.getShape()[dim] + coordinates[dim];
@@ -33,8 +35,8 @@ namespace {
 /// pattern become constant offsets, so a tile needs only a few addresses.
 class Addresses {
 public:
-  Addresses(Gpu &gpu, BufferType buffer, Int base, ArrayRef<Int> own)
-      : gpu(gpu), buffer(buffer), base(base), own(own) {}
+  Addresses(Site &site, BufferType buffer, Int base, ArrayRef<Int> own)
+      : site(site), buffer(buffer), base(base), own(own) {}
 
   Int at(ArrayRef<int64_t> offsets) {
     SmallVector<int64_t> inPattern;
@@ -45,19 +47,19 @@ public:
                        : int64_t(dim) == buffer.getMinor() ? buffer.getSwizzle() / elementBytes
                                                            : 8;
       inPattern.push_back(offset % period);
-      repeats.push_back(gpu.integer(offset - offset % period));
+      repeats.push_back(site.integer(offset - offset % period));
     }
     Value &start = starts[inPattern];
     if (!start) {
       for (auto [coordinate, offset] : llvm::zip_equal(own, inPattern))
         varying.push_back(coordinate + offset);
-      start = base + getBufferOffset(gpu, buffer, varying);
+      start = base + getBufferOffset(site, buffer, varying);
     }
-    return gpu.integer(start) + getBufferOffset(gpu, buffer, repeats);
+    return site.integer(start) + getBufferOffset(site, buffer, repeats);
   }
 
 private:
-  Gpu &gpu;
+  Site &site;
   BufferType buffer;
   Int base;
   SmallVector<Int> own;
@@ -70,14 +72,6 @@ static int64_t getRunWidth(const Layout &layout, BufferType buffer) {
   int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
   return std::gcd(layout.getRun(buffer.getMinor()),
                   std::gcd<int64_t>(16, buffer.getRowBytes()) / elementBytes);
-}
-
-Registers KernelLowering::getBuffer(int64_t offset, Int index, int64_t stride) {
-  return {index * stride + shared + offset, index * (stride / 16) + sharedDescriptor + offset / 16};
-}
-
-Int KernelLowering::getBarrier(Operation *owner, Int index) {
-  return index * kBarrierBytes + (gpu.integer(shared) + memory.at(owner).barrierOffset);
 }
 
 /// The dimensions along which a layout is made of stmatrix's 8 x 8 matrices: that of each thread's
@@ -94,7 +88,8 @@ static std::optional<std::pair<int64_t, int64_t>> findMatrixDims(const Layout &l
   return pairs && groups ? std::optional(std::pair(*pairs, *groups)) : std::nullopt;
 }
 
-bool KernelLowering::writeMatrices(Value tile, BufferType buffer, Int address, Int warpInTeam) {
+/// Writes by stmatrix, if the layout allows.
+static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
   Layout layout = getLayout(tile);
   std::optional<std::pair<int64_t, int64_t>> dims = findMatrixDims(layout);
   if (!dims || tile::getElementBytes(tile.getType()) != 2 ||
@@ -103,10 +98,10 @@ bool KernelLowering::writeMatrices(Value tile, BufferType buffer, Int address, I
   bool transposed = buffer.getMinor() == dims->second;
   int64_t rowDim = transposed ? dims->first : dims->second;
 
-  Registers values = get(tile), words;
+  Registers values = site.get(tile), words;
   SmallVector<Coordinates> corners;
   forEachRun(layout, dims->first, 2, [&](ArrayRef<int64_t> registers, const Coordinates &first) {
-    words.push_back(arithmetic.pack(pick(values, registers)).front());
+    words.push_back(Arithmetic(site).pack(pick(values, registers)).front());
     corners.push_back(first);
   });
   // Lane l gives the address of row l % 8 of matrix l / 8. Groups spaced alike share addresses.
@@ -121,92 +116,86 @@ bool KernelLowering::writeMatrices(Value tile, BufferType buffer, Int address, I
     if (!addresses) {
       SmallVector<Int> own;
       for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
-        Int shift = gpu.integer(0);
+        Int shift = site.integer(0);
         for (size_t matrix = 1; matrix < count; ++matrix)
-          shift = (gpu.integer(lane) / 8)
+          shift = (site.lane() / 8)
                       .equals(matrix)
-                      .select(gpu.integer(spacing[dim * count + matrix]), shift);
-        own.push_back(getThreadPart(layout.getDigits(dim), warpInTeam, gpu.integer(0)) + shift);
+                      .select(site.integer(spacing[dim * count + matrix]), shift);
+        own.push_back(getThreadPart(site, layout.getDigits(dim), warpInTeam, site.integer(0)) +
+                      shift);
       }
-      own[rowDim] = own[rowDim] + gpu.integer(lane) % 8;
-      addresses = std::make_unique<Addresses>(gpu, buffer, address, own);
+      own[rowDim] = own[rowDim] + site.lane() % 8;
+      addresses = std::make_unique<Addresses>(site, buffer, address, own);
     }
-    gpu.storeMatrices(addresses->at(corners[first]), ValueRange(words).slice(first, count),
-                      transposed);
+    thread::StoreMatricesOp::create(site, addresses->at(corners[first]),
+                                    ValueRange(words).slice(first, count), transposed);
   }
   return true;
 }
 
-void KernelLowering::writeTile(Value tile, BufferType buffer, Int address, Int warpInTeam) {
+void gemmc::writeTile(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
   Layout layout = getLayout(tile);
   auto write = [&] {
-    if (writeMatrices(tile, buffer, address, warpInTeam))
+    if (writeMatrices(site, tile, buffer, address, warpInTeam))
       return;
     SmallVector<Int> own;
     for (int64_t dim = 0; dim < layout.getRank(); ++dim)
-      own.push_back(getThreadPart(layout.getDigits(dim), warpInTeam, gpu.integer(lane)));
-    Addresses addresses(gpu, buffer, address, own);
-    Registers values = get(tile);
+      own.push_back(getThreadPart(site, layout.getDigits(dim), warpInTeam, site.lane()));
+    Addresses addresses(site, buffer, address, own);
+    Registers values = site.get(tile);
     forEachRun(layout, buffer.getMinor(), getRunWidth(layout, buffer),
                [&](ArrayRef<int64_t> registers, const Coordinates &first) {
-                 gpu.storeShared(addresses.at(first), arithmetic.pack(pick(values, registers)));
+                 thread::StoreSharedOp::create(site, addresses.at(first),
+                                               Arithmetic(site).pack(pick(values, registers)));
                });
   };
-  gpu.when(holdsFirstCopy(layout), write);
+  site.when(holdsFirstCopy(site, layout), write);
 }
 
-Value KernelLowering::getLoadWitness(Operation *owner) {
-  Value &witness = loadWitnesses[owner];
-  return witness = witness ? witness : makeVariable(gpu.getI32Type(), /*zeroed=*/true);
+/// A variable that depends on every load from `owner` since its memory was last handed back.
+static Value getWitness(Site &site, Operation *owner) {
+  return site.getVariable(owner, "witness", site.getI32Type());
 }
 
-Registers KernelLowering::loadShared(Operation *owner, Value address, int64_t bytes) {
-  Registers words = gpu.loadShared(address, bytes);
-  if (!owner)
-    return words;
-  Type i32 = gpu.getI32Type();
-  Value witness = getLoadWitness(owner);
-  Value word = bytes < 4 ? arith::ExtUIOp::create(gpu, i32, words[0]) : words[0];
-  LLVM::StoreOp::create(gpu, gpu.integer(LLVM::LoadOp::create(gpu, i32, witness)) | word, witness);
+Registers gemmc::loadAndNote(Site &site, Operation *owner, Value address, int64_t bytes) {
+  Registers words = site.loadShared(address, bytes);
+  Value witness = getWitness(site, owner);
+  Value word = bytes < 4 ? arith::ExtUIOp::create(site, site.getI32Type(), words[0]) : words[0];
+  site.write(witness, site.read(witness) | word);
   return words;
 }
 
 // An mbarrier arrive can overtake earlier shared loads, and the copy that it allows then overwrites
-// what they have yet to read. A proxy fence would also wait for every global store.
-Int KernelLowering::getLaneAfterLoads(Operation *owner) {
-  Type i32 = gpu.getI32Type();
-  Value witness = getLoadWitness(owner);
-  Value atMostLane = gpu.compute("min.u32", i32, {LLVM::LoadOp::create(gpu, i32, witness), lane});
-  LLVM::StoreOp::create(gpu, gpu.integer(0), witness);
-  return gpu.integer(lane).within(atMostLane).select(gpu.integer(kWarpThreads), lane);
+// what they have yet to read. A proxy fence would also wait for every global store. min(x, lane) is
+// never above the lane, so the result is always the lane, but ptxas does not know that.
+Int gemmc::getLaneAfterLoads(Site &site, Operation *owner) {
+  Value witness = getWitness(site, owner);
+  Value atMostLane = site.compute("min.u32", site.getI32Type(), {site.read(witness), site.lane()});
+  site.write(witness, site.integer(0));
+  return site.lane().within(atMostLane).select(site.integer(kWarpThreads), site.lane());
 }
 
-void KernelLowering::lower(ReadOp op) {
+static Registers lowerRead(ReadOp op, Site &site) {
   auto field = op.getBuffer().getDefiningOp<FieldOp>();
-  Operation *ring = field ? field.getRingOp() : nullptr;
   BufferType buffer = op.getBuffer().getType();
   Layout layout = getLayout(op);
   ArrayRef<int64_t> blocks = op.getBlock();
   SmallVector<Int> starts;
-  SmallVector<int64_t> granules;
-  for (auto [dim, offset] : llvm::enumerate(op.getOffsets())) {
-    auto [start, granule] =
-        getBlockedStart(layout, dim, getInt(offset), getDivisor(offset), blocks[dim]);
-    starts.push_back(start);
-    granules.push_back(granule);
-  }
+  Coordinates granules = *getLoadGranules(op);
+  for (auto [dim, offset] : llvm::enumerate(op.getOffsets()))
+    starts.push_back(site.getInt(offset) + getThreadPart(site, layout, dim, granules[dim]));
   int64_t minor = buffer.getMinor();
   int64_t width = blocks[minor] == 1
                       ? std::gcd(getRunWidth(layout, buffer), getDivisor(op.getOffsets()[minor]))
                       : 1;
   bool isBlocked = llvm::any_of(blocks, [](int64_t block) { return block != 1; });
-  Int base = getInt(op.getBuffer());
-  Addresses addresses(gpu, buffer, base, starts);
+  Int base = site.getBuffer(op.getBuffer()).address;
+  Addresses addresses(site, buffer, base, starts);
   auto locateBlock = [&](ArrayRef<int64_t> offsets) {
     SmallVector<Int> place;
     for (auto [start, offset, block] : llvm::zip_equal(starts, offsets, blocks))
       place.push_back((start + offset) / block);
-    return base + getBufferOffset(gpu, buffer, place);
+    return base + getBufferOffset(site, buffer, place);
   };
 
   Registers results(layout.getRegisterCount());
@@ -218,32 +207,42 @@ void KernelLowering::lower(ReadOp op) {
     Registers &run = loaded[offsets];
     if (run.empty()) {
       Int address = isBlocked ? locateBlock(offsets) : addresses.at(offsets);
-      run = arithmetic.unpack(
-          loadShared(ring, address, width * tile::getElementBytes(op.getType())), op.getType());
+      int64_t bytes = width * tile::getElementBytes(op.getType());
+      run = Arithmetic(site).unpack(field ? loadAndNote(site, field.getRingOp(), address, bytes)
+                                          : site.loadShared(address, bytes),
+                                    op.getType());
     }
     for (auto [index, value] : llvm::zip_equal(registers, run))
       results[index] = value;
   });
-  define(op, results);
+  return results;
 }
 
-void KernelLowering::syncTeam(int64_t warps) {
-  if (warps == 1)
-    return gpu.syncWarp();
-  Int barrier = warps == role.getWarps() ? gpu.integer(kConsumerBarrier)
-                                         : gpu.integer(warp) / warps + (kConsumerBarrier + 1);
-  gpu.syncThreads(barrier, warps * kWarpThreads);
+void gemmc::syncTeam(Site &site, int64_t warps) {
+  if (warps == 1) {
+    thread::SyncWarpOp::create(site);
+    return;
+  }
+  Int barrier = warps == site.getRole().getWarps() ? site.integer(kConsumerBarrier)
+                                                   : site.warp() / warps + (kConsumerBarrier + 1);
+  thread::SyncThreadsOp::create(site, barrier, warps * kWarpThreads);
 }
 
-void KernelLowering::lower(ShareOp op) {
-  // The first meeting lets every thread finish with the buffer's previous tile.
-  syncTeam(role.getWarps());
+static Registers lowerShare(ShareOp op, Site &site) {
+  // The first barrier lets every thread finish with the tile that was in this memory before.
+  int64_t warps = site.getRole().getWarps();
+  syncTeam(site, warps);
   BufferType buffer = op.getType();
   if (ArrayRef<int64_t> shape = op.getValue().getType().getShape(); shape != buffer.getShape())
-    buffer = BufferType::get(gpu.getContext(), shape, buffer.getElementType(), shape.size() - 1, 0);
-  writeTile(op.getValue(), buffer, getAddress(op), gpu.integer(warp));
-  if (llvm::any_of(op->getUsers(), llvm::IsaPred<MmaStartOp>))
-    gpu.fenceAsyncProxy();
-  syncTeam(role.getWarps());
-  define(op, getBuffer(memory.at(op).offset, gpu.integer(0), 0));
+    buffer = BufferType::get(op.getContext(), shape, buffer.getElementType(), shape.size() - 1, 0);
+  writeTile(site, op.getValue(), buffer, site.getAddress(op), site.warp());
+  if (op.getFence())
+    thread::FenceOp::create(site, thread::Fence::AsyncShared);
+  syncTeam(site, warps);
+  return site.makeBuffer(op.getPlaceAttr().getBuffers(), site.integer(0), 0);
+}
+
+void gemmc::addSharedMemoryPatterns(Patterns &patterns) {
+  patterns.add(lowerRead);
+  patterns.add(lowerShare);
 }

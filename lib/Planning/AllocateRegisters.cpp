@@ -1,10 +1,17 @@
-// Gives each role its warps, and moves registers from the producers to the consumer if it needs
-// them. Needs: roles split. Leaves: `first_warp` on every role, and the thread count on the
+// Gives each role its warps and, if the consumer needs more registers than an even share, moves
+// some to it from the producers (register reallocation, by setmaxnreg).
+//
+//     pipe.role threads 256            =>   ... attributes {first_warp = 0, registers = 232}
+//     pipe.role producer 0 threads 1   =>   ... attributes {first_warp = 8, registers = 40}
+//
+// Needs: roles split, layouts assigned.
+// Leaves: `first_warp` on every role, `registers` on all or none, and the thread count on the
 // pipe.grid.
 
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Liveness.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_ALLOCATEREGISTERS
@@ -18,7 +25,7 @@ using namespace gemmc::pipe;
 static constexpr int64_t kComfortableSpare = 64;
 
 /// A lone thread that feeds TMA may do with fewer than usual, and threads that copy may need more.
-static int64_t getProducerShare(func::FuncOp kernel) {
+static int64_t getProducerRegisters(func::FuncOp kernel) {
   if (!tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit))
     return RegisterPlan::kUsualProducer;
   bool onlyFeedsTma = llvm::all_of(kernel.getOps<RoleOp>(), [](RoleOp role) {
@@ -33,7 +40,7 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
     func::FuncOp kernel = getOperation();
     tile::Schedule schedule = tile::Schedule::of(kernel);
     SmallVector<RoleOp> roles(kernel.getOps<RoleOp>());
-    int64_t next = schedule.getConsumerWarps(), warps = next;
+    int64_t consumerWarps = getConsumerWarps(kernel), next = consumerWarps, warps = next;
     for (RoleOp role : roles) {
       if (!role.getFirstWarp())
         role.setFirstWarp(role.isConsumer() ? 0 : std::min<int64_t>(next, 31));
@@ -42,18 +49,22 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
     }
 
     if (llvm::none_of(roles, [](RoleOp role) { return role.getRegisters().has_value(); })) {
-      auto plan = RegisterPlan::get(
-          getTarget(kernel), schedule, warps - schedule.getConsumerWarps(),
-          getAccumulatorRegisters(kernel) + kComfortableSpare, getProducerShare(kernel));
+      Liveness liveness(kernel);
+      live += liveness.getPeak().registers;
+      int64_t wanted = std::max(liveness.getSumPeak().registers + kComfortableSpare,
+                                liveness.getPeak().registers + kSpareRegisters);
+      auto plan = RegisterPlan::get(getTarget(kernel), schedule, warps - consumerWarps, wanted,
+                                    getProducerRegisters(kernel));
       for (RoleOp role : plan.traded ? roles : SmallVector<RoleOp>())
         role.setRegisters(role.isConsumer() ? plan.consumer : plan.producer);
       explain(kernel, "{0} consumer warps with up to {1} registers, {2} producer warps with {3}",
-              schedule.getConsumerWarps(), plan.consumer, warps - schedule.getConsumerWarps(),
-              plan.producer);
+              consumerWarps, plan.consumer, warps - consumerWarps, plan.producer);
     }
     // setmaxnreg acts on whole warpgroups.
-    if (!roles.empty() && roles.front().getRegisters())
+    if (!roles.empty() && roles.front().getRegisters()) {
       warps = llvm::alignTo(warps, 4);
+      kernel.walk([](CopyOp copy) { copy.setTiedToSlot(!copy.usesTma()); });
+    }
     for (GridOp grid : kernel.getOps<GridOp>())
       grid.setThreads(warps * kWarpThreads);
   }

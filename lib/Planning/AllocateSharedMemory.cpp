@@ -1,5 +1,11 @@
-// Gives each ring as many slots as are useful and fit.
-// Needs: roles split. Leaves: a depth on every ring, and the kernel's total on its pipe.grid.
+// Gives each ring as many pipeline stages as are useful and fit, and everything its place.
+//
+//     %ring = pipe.ring [!x, !w]   =>   %ring = pipe.ring [!x, !w] depth 4
+//                                           {place = #pipe.place<buffers = 0, barriers = 196608>}
+//
+// Needs: roles split.
+// Leaves: a depth on every ring that has its own slots, a `place` on every owner of shared memory,
+// and the kernel's total on its pipe.grid. Exchanges whose lives do not overlap get the same place.
 // Refuses: `stages` below what the consumer holds at once. The budget verifier reports a misfit.
 
 #include "Rewriting.h"
@@ -20,8 +26,9 @@ static constexpr int64_t kMaxUsefulDepth = 16;
 static int64_t countSlotsHeld(RingOp ring) {
   int64_t held = 0, most = 1;
   tile::getKernel(ring).walk([&](Operation *op) {
-    if (isa<WaitOp, ReleaseOp>(op) && op->getOperand(0) == ring)
-      held += isa<WaitOp>(op) ? 1 : -1;
+    auto step = dyn_cast<RingStepOpInterface>(op);
+    if (step && op->hasTrait<InConsumer>() && step.getRingOp().getOwner() == ring)
+      held += step.takesSlot() ? 1 : -1;
     most = std::max(most, held);
   });
   return most;
@@ -30,26 +37,22 @@ static int64_t countSlotsHeld(RingOp ring) {
 /// How many loops lie around the ring's innermost wait.
 static int64_t getLoopDepth(RingOp ring) {
   int64_t deepest = 0;
-  for (Operation *user : llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<WaitOp>)) {
-    int64_t depth = 0;
-    while ((user = user->getParentOfType<scf::ForOp>()))
-      ++depth;
-    deepest = std::max(deepest, depth);
-  }
+  for (Operation *user : llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<WaitOp>))
+    deepest = std::max(deepest, countLoopsAround(user));
   return deepest;
 }
 
 namespace {
 struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateSharedMemory> {
   /// Adds a slot to each ring in turn, up to `most`, while the kernel fits.
-  void deepen(ArrayRef<RingOp> rings, int64_t most) {
-    func::FuncOp kernel = getOperation();
+  void deepen(SharedMemoryMap &map, ArrayRef<RingOp> rings, int64_t most) {
+    int64_t limit = getSharedMemoryLimit(getOperation());
     for (int64_t depth = 2; depth <= most; ++depth)
       for (RingOp ring : rings) {
         if (int64_t(*ring.getDepth()) != depth - 1)
           continue;
         ring.setDepth(depth);
-        if (SharedMemoryMap(kernel).bytes > getSharedMemoryLimit(kernel))
+        if (map.layOut() > limit)
           ring.setDepth(depth - 1);
       }
   }
@@ -58,7 +61,7 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
     func::FuncOp kernel = getOperation();
     std::optional<int64_t> stages = tile::Schedule::of(kernel).stages;
     SmallVector<RingOp> rings = llvm::filter_to_vector(
-        kernel.getOps<RingOp>(), [](RingOp ring) { return !ring.getDepth(); });
+        kernel.getOps<RingOp>(), [](RingOp ring) { return !ring.getDepth() && !ring.getReuses(); });
     int64_t deepest = 1;
     for (RingOp ring : rings)
       deepest = std::max(deepest, getLoopDepth(ring));
@@ -76,20 +79,25 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
       if (loops > 0)
         (loops == deepest ? inner : outer).push_back(ring);
     }
-    deepen(inner, stages ? 0 : 3);
-    deepen(outer, 2);
-    deepen(inner, stages ? 0 : kMaxUsefulDepth);
+    SharedMemoryMap map(kernel);
+    deepen(map, inner, stages ? 0 : 3);
+    deepen(map, outer, 2);
+    deepen(map, inner, stages ? 0 : kMaxUsefulDepth);
 
-    int64_t bytes = SharedMemoryMap(kernel).bytes, limit = getSharedMemoryLimit(kernel);
+    if (!rings.empty() || !getPlacedBytes(kernel))
+      map.record();
+
+    int64_t bytes = *getPlacedBytes(kernel), limit = getSharedMemoryLimit(kernel);
     for (RingOp ring : rings) {
       StringRef reason = !llvm::is_contained(inner, ring)           ? "it serves an outer loop"
                          : tile::Schedule::requested(kernel).stages ? "as requested"
                          : stages ? "chosen with the rest of the schedule"
                          : ring.getDepth() == kMaxUsefulDepth ? "more would not help"
                                                               : "no more fit";
-      explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), getSlotBytes(ring),
+      explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), ring.getSlotBytes(),
               reason);
     }
+    allocated += bytes;
     explain(kernel, "shared memory: {0} of {1} bytes", bytes, limit);
     if (bytes <= limit)
       for (GridOp grid : kernel.getOps<GridOp>())

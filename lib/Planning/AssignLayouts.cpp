@@ -1,5 +1,11 @@
-// Gives each tile a layout.
-// Needs: rings formed. Leaves: a layout in every tile's type, and reductions as pipe.warp_reduce.
+// Gives each tile a layout, which says the thread and register of each element (see Layout.h).
+//
+//     %s = tile.load ... -> tensor<64x1xf32>   =>   ... -> tensor<64x1xf32, #pipe.layout<
+//                                                              [warp:4, reg:2, lane:8/4], []>>
+//
+// Needs: rings formed.
+// Leaves: a layout in the type of every tile but a gather's indices, and each reduction as
+// pipe.warp_reduce, with an exchange between two of them if it crosses warps.
 //
 // Layouts spread outwards from the MMAs, or from the largest memory access where there is no MMA.
 // Where two meet, a tile that is cheap to make again is made again; any other is exchanged through
@@ -8,6 +14,7 @@
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Gathers.h"
+#include "gemmc/Analysis/Layouts.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -19,42 +26,27 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-static bool isTile(Value value) { return isa<TensorType, tile::InFlightType>(value.getType()); }
-
 static ArrayRef<int64_t> shapeOf(Value value) { return tile::getShape(value.getType()); }
 
 /// The value whose layout `use` must agree with; null if it takes any.
 static Value getPartner(OpOperand &use) {
   Operation *op = use.getOwner();
-  if (auto loop = dyn_cast<scf::ForOp>(op))
+  if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
     return loop.getTiedLoopResult(&use);
-  if (isa<scf::YieldOp>(op))
+  if (isYield(op))
     return op->getParentOp()->getResult(use.getOperandNumber());
-  if (auto store = dyn_cast<tile::StoreOp>(op))
-    return use.getOperandNumber() == 0 ? nullptr : store.getValue();
+  if (auto store = dyn_cast<tile::StoreOpInterface>(op))
+    return use.get() == store.getValue() ? nullptr : store.getValue();
   return op->getNumResults() == 1 && isTile(op->getResult(0)) ? op->getResult(0) : nullptr;
-}
-
-/// The layout of one side of a slice, concat or reshape, given that of the other.
-static std::optional<Layout> rearranged(Operation *op, const Layout &layout,
-                                        ArrayRef<int64_t> shape) {
-  if (isa<tile::ReshapeOp>(op))
-    return layout.reshaped(shape);
-  auto slice = dyn_cast<tile::SliceOp>(op);
-  int64_t dim = slice ? slice.getDim() : cast<tile::ConcatOp>(op).getDim();
-  if (slice && slice.getOffset() % layout.getPeriod(dim) != 0)
-    return std::nullopt;
-  return layout.resized(dim, shape[dim]);
 }
 
 /// The partner's layout, given that of the operand; nothing if that does not decide it.
 static std::optional<Layout> forward(OpOperand &use, const Layout &layout) {
   Operation *op = use.getOwner();
-  if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
-    return rearranged(op, layout, shapeOf(getPartner(use)));
-  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
-    return layout.permuted(transpose.getOrder());
-  if (isa<tile::BroadcastOp, tile::LoadOp, tile::StoreOp, WarpReduceOp>(op))
+  if (op->hasTrait<tile::Rearranges>())
+    return getRearrangedLayout(op, layout);
+  // An index tile may be smaller than the tile that it addresses.
+  if (isa<tile::ViewAccessOpInterface, WarpReduceOp>(op))
     return std::nullopt;
   return layout.projected(shapeOf(getPartner(use)));
 }
@@ -62,10 +54,8 @@ static std::optional<Layout> forward(OpOperand &use, const Layout &layout) {
 /// The operand's layout, given that of its partner; nothing if there is none or several.
 static std::optional<Layout> backward(OpOperand &use, const Layout &layout) {
   Operation *op = use.getOwner();
-  if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
-    return rearranged(op, layout, shapeOf(use.get()));
-  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
-    return layout.permuted(invertPermutationVector(transpose.getOrder()));
+  if (op->hasTrait<tile::Rearranges>())
+    return getSourceLayout(op, layout);
   if (isa<tile::ReduceOp, WarpReduceOp>(op))
     return std::nullopt;
   return layout.projected(shapeOf(use.get()));
@@ -76,9 +66,8 @@ static void setLayout(Value value, const Layout &layout) {
   if (auto constant = value.getDefiningOp<arith::ConstantOp>())
     constant.setValueAttr(cast<DenseElementsAttr>(constant.getValue())
                               .resizeSplat(cast<ShapedType>(value.getType())));
-  if (auto loop = value.getDefiningOp<scf::ForOp>())
-    loop.getTiedLoopRegionIterArg(loop.getTiedLoopInit(cast<OpResult>(value)))
-        .setType(value.getType());
+  if (auto loop = value.getDefiningOp<LoopLikeOpInterface>())
+    loop.getTiedLoopRegionIterArg(cast<OpResult>(value)).setType(value.getType());
 }
 
 static bool hasLayout(Value value) { return getLayoutAttr(value.getType()) != nullptr; }
@@ -99,7 +88,7 @@ namespace {
 class Assigner {
 public:
   explicit Assigner(func::FuncOp kernel)
-      : kernel(kernel), warpgroups(tile::Schedule::of(kernel).warpgroups.value_or(1)) {}
+      : kernel(kernel), threads(getConsumerWarps(kernel) * kWarpThreads) {}
 
   LogicalResult run() {
     // A constant shared by unrelated tiles would tie their layouts together.
@@ -107,11 +96,10 @@ public:
       if (isa<arith::ConstantOp, tile::SplatOp, tile::IotaOp>(op) && isTile(op->getResult(0)))
         for (OpOperand &use : llvm::make_early_inc_range(llvm::drop_begin(op->getUses())))
           use.set(OpBuilder(op).clone(*op)->getResult(0));
+    addressing = findAddressOps(kernel);
     for (Operation *op : collect<Operation *>(kernel)) {
-      if (op->getNumResults() == 1 && isAddressTile(op->getResult(0))) {
-        addressing.insert(op);
+      if (addressing.contains(op))
         continue;
-      }
       for (OpOperand &use : op->getOpOperands())
         if (isTile(use.get()) && getPartner(use))
           uses.push_back(&use);
@@ -139,7 +127,7 @@ private:
       if (isTile(mma.getLhs()) || isTile(mma.getRhs()))
         return mma.emitError(
             "this MMA's operands are not in shared memory; run --pipe-form-rings first");
-      std::optional<MmaTiling> tiling = MmaTiling::get(shapeOf(mma), mma.getSwap(), warpgroups);
+      std::optional<MmaTiling> tiling = mma.getTiling();
       if (!tiling)
         return mma.emitError("the schedule's warpgroups cannot cover this MMA");
       setLayout(mma, Layout::accumulator(*tiling, mma.getSwap()));
@@ -150,7 +138,8 @@ private:
   static bool assign(Value value, const std::optional<Layout> &layout) {
     auto argument = dyn_cast<BlockArgument>(value);
     if (layout && argument)
-      value = cast<scf::ForOp>(argument.getOwner()->getParentOp()).getTiedLoopResult(argument);
+      value =
+          cast<LoopLikeOpInterface>(argument.getOwner()->getParentOp()).getTiedLoopResult(argument);
     if (layout)
       setLayout(value, *layout);
     return layout.has_value();
@@ -173,7 +162,7 @@ private:
     if (auto load = value.getDefiningOp<tile::LoadOp>())
       return load.getAccess();
     for (Operation *user : value.getUsers())
-      if (auto store = dyn_cast<tile::StoreOp>(user); store && store.getValue() == value)
+      if (auto store = dyn_cast<tile::StoreOpInterface>(user); store && store.getValue() == value)
         return store.getAccess();
     return std::nullopt;
   }
@@ -190,15 +179,14 @@ private:
     ArrayRef<int64_t> shape = shapeOf(best);
     std::optional<tile::Access> access = getAccess(best);
     std::optional<int64_t> minor = access ? access->getContiguousTileDim() : std::nullopt;
-    int64_t threads = warpgroups * kWarpgroupThreads;
-    int64_t share = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
+    int64_t each = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
     int64_t elementBytes =
         isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
     auto coalesce = [&](int64_t vector) {
       return Layout::coalesced(shape, minor.value_or(shape.size() - 1), vector, threads);
     };
     // A long vector can take the factors of 2 that the threads need.
-    int64_t vector = std::min(share, 16 / elementBytes);
+    int64_t vector = std::min(each, 16 / elementBytes);
     while (vector > 1 &&
            coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
       vector /= 2;
@@ -309,7 +297,7 @@ private:
   }
 
   func::FuncOp kernel;
-  int64_t warpgroups;
+  int64_t threads;
   DenseSet<Operation *> addressing;
   SmallVector<Value> tiles;
   SmallVector<OpOperand *> uses;
@@ -323,6 +311,7 @@ struct AssignLayouts : gemmc::impl::AssignLayoutsBase<AssignLayouts> {
       return signalPassFailure();
     if (failed(Assigner(getOperation()).run()))
       signalPassFailure();
+    exchanges += collect<ShareOp>(getOperation()).size();
   }
 };
 } // namespace

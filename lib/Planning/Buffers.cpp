@@ -21,9 +21,7 @@ static int64_t getMmaRowStep(Value tile) {
   for (OpOperand &use : llvm::make_filter_range(tile.getUses(), isMmaOperand)) {
     auto mma = cast<MmaStartOp>(use.getOwner());
     bool isLhs = use.getOperandNumber() == 0;
-    std::optional<MmaTiling> tiling =
-        MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
-                       tile::Schedule::of(mma).warpgroups.value_or(1));
+    std::optional<MmaTiling> tiling = mma.getTiling();
     step = std::gcd(step, (isLhs ? mma.getLhsOffsets() : mma.getRhsOffsets())[0]);
     step = std::gcd(step, isLhs != mma.getSwap() || !tiling ? kMmaRows : tiling->width);
   }
@@ -84,11 +82,11 @@ BufferType gemmc::getBufferType(tile::LoadOp load) {
 
 std::optional<int64_t> gemmc::findSharedAxis(tile::LoadOp load) {
   SmallVector<int64_t> cluster = tile::Schedule::of(load).cluster;
-  auto differsAmongPeers = [&](Operation *op) {
+  auto differsAmongCtas = [&](Operation *op) {
     auto rank = dyn_cast<ClusterRankOp>(op);
     return rank && rank.getAxis() < cluster.size();
   };
-  if (controlDependsOn(load, differsAmongPeers))
+  if (controlDependsOn(load, differsAmongCtas))
     return std::nullopt;
   for (int64_t axis = 0; axis < int64_t(cluster.size()); ++axis) {
     auto isRank = [&](Operation *op) { return isClusterRank(op, axis); };

@@ -4,4 +4,6 @@ gemmc_mlir_library(GemmcPlanning
   PipelineMmas.cpp PlanDependentLaunch.cpp PlanStores.cpp PlanTma.cpp PlanTransfers.cpp
   Relays.cpp ResolveSchedule.cpp Rewriting.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
   TransferCosts.cpp
+  AddForwarders.cpp CheckRequests.cpp HoldIndices.cpp OrderUpdates.cpp PlaceSums.cpp
+  RecordTimeline.cpp ReuseRings.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

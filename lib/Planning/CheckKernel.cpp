@@ -153,8 +153,7 @@ static bool tripsAreDisjoint(tile::LoadOp load) {
       auto [index, tileDim] = indexAndDim;
       return getRate(index, loop) * step >= (tileDim < 0 ? 1 : access.shape[tileDim]);
     };
-    if (!loop.getStep().getDefiningOp<pipe::ClusterCountOp>() &&
-        llvm::none_of(llvm::zip_equal(access.indices, access.along), movesPastTile))
+    if (llvm::none_of(llvm::zip_equal(access.indices, access.along), movesPastTile))
       return false;
   }
   return true;
@@ -208,9 +207,8 @@ static LogicalResult checkOperation(Operation *op) {
              << type << "; tiles have 1 to " << tile::kMaxTileElements
              << " elements, and a layout has its tile's shape";
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    bool isWork = loop.getStep().getDefiningOp<pipe::ClusterCountOp>();
     if (!loop.getStep().getType().isInteger(32) || loop.getUnsignedCmp() ||
-        (!isWork && getConstantIntValue(loop.getStep()).value_or(0) < 1))
+        getConstantIntValue(loop.getStep()).value_or(0) < 1)
       return op->emitError("a loop counts in signed i32, by a positive constant step");
     return success();
   }
@@ -218,7 +216,7 @@ static LogicalResult checkOperation(Operation *op) {
     return checkRequirement(require);
   if (auto load = dyn_cast<tile::LoadOp>(op))
     return checkAgainstStores(load);
-  if (isa<tile::StoreOp>(op) && !op->getParentOfType<tile::WorkOp>() &&
+  if (isa<tile::StoreOpInterface>(op) && !op->getParentOfType<tile::WorkOp>() &&
       tile::getKernel(op).getOps<pipe::GridOp>().empty())
     return op->emitError("a store must be inside the work loop");
   if (isa<arith::ArithDialect>(op->getDialect()))

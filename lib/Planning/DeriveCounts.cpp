@@ -1,14 +1,23 @@
-// Works out the numbers that barriers and waits need, so that no one writes them by hand.
-// Needs: roles split. Leaves: arrival, byte and wait counts where there were none, proxy fences,
-// and a drain for each multicast ring. The verifiers then check them in the IR that holds them.
+// Works out the counts, fences and final waits that the protocols need, so that no one writes them
+// by hand.
+//
+//     %ring = pipe.ring [!x]             =>   ... {full_arrivals = 1, empty_arrivals = 8}
+//     %slot = pipe.acquire %ring         =>   ... {bytes = 16384}
+//     %part = pipe.mma.await %f          =>   ... pending 1
+//     pipe.release %ring[%slot]          =>   ... after_reads
+//
+// Needs: roles split.
+// Leaves: each ring's roles and its arrival, byte and wait counts where there were none; proxy
+// fences; a drain for each multicast ring; and a flush at the end of each role with asynchronous
+// copies. The verifiers then check all these in the IR that holds them.
 
 #include "Buffers.h"
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Protocols.h"
 #include "gemmc/Verify/WaitCounts.h"
 
-#include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "llvm/ADT/SetVector.h"
+#include <set>
 
 namespace gemmc {
 #define GEN_PASS_DEF_DERIVECOUNTS
@@ -21,19 +30,30 @@ using namespace gemmc::pipe;
 /// The most that an mbarrier can count. A slot that large fails the budget anyway.
 static constexpr int64_t kMaxBarrierCount = (1 << 20) - 1;
 
+/// Names the roles that use a ring, if its author did not.
+static void nameRoles(RingOp ring) {
+  std::set<int64_t> producers;
+  for (Operation *user : ring->getUsers())
+    if (auto acquire = dyn_cast<AcquireOp>(user))
+      producers.insert(acquire.getProducer());
+  if (!ring.getProducers())
+    ring.setProducers(llvm::to_vector(producers));
+  if (!ring.getConsumers())
+    ring.setConsumers(ArrayRef<int64_t>{0});
+}
+
 static void deriveCounts(RingOp ring) {
-  SetVector<RoleOp> producers;
   llvm::SmallDenseSet<int64_t> writtenByThreads, readByMmas;
   DenseMap<std::pair<Operation *, int64_t>, int64_t> tmaBytesByField;
+  bool isReadByThreads = false;
   for (Operation *user : ring->getUsers()) {
-    auto role = user->getParentOfType<RoleOp>();
-    if (isa<AcquireOp>(user) && role)
-      producers.insert(role);
+    RoleOp role = getRole(user);
     auto field = dyn_cast<FieldOp>(user);
     if (!field)
       continue;
     if (feedsMma(field))
       readByMmas.insert(field.getIndex());
+    isReadByThreads |= llvm::any_of(field->getUsers(), readsIntoRegisters);
     for (Operation *access : field->getUsers()) {
       if (auto copy = dyn_cast<CopyOp>(access); copy && copy.usesTma())
         tmaBytesByField[{role, field.getIndex()}] = field.getType().getBytes();
@@ -49,26 +69,24 @@ static void deriveCounts(RingOp ring) {
   for (Operation *user : ring->getUsers()) {
     if (auto wait = dyn_cast<WaitOp>(user); wait && isOurs && needsFence)
       wait.setFence(true);
+    if (auto release = dyn_cast<ReleaseOp>(user); release && isReadByThreads)
+      release.setAfterReads(true);
     if (auto acquire = dyn_cast<AcquireOp>(user); acquire && !acquire.getBytes()) {
       int64_t bytes = 0;
       for (size_t field = 0; field < ring.getFields().size(); ++field)
-        bytes += tmaBytesByField.lookup({user->getParentOfType<RoleOp>(), field});
+        bytes += tmaBytesByField.lookup({getRole(user), field});
       acquire.setBytes(std::min<int64_t>(bytes, kMaxBarrierCount));
     }
   }
-  int64_t threads = 0;
-  for (RoleOp role : producers)
-    threads += role.getThreads();
-  tile::Schedule schedule = tile::Schedule::of(ring);
-  int64_t peers = ring.getMulticast() ? computeProduct(schedule.cluster) : 1;
-  ring.setFullArrivals(ring.getFullArrivals().value_or(std::max<int64_t>(threads, 1)));
-  ring.setEmptyArrivals(ring.getEmptyArrivals().value_or(schedule.getConsumerWarps() * peers));
+  ring.setFullArrivals(
+      ring.getFullArrivals().value_or(std::max<int64_t>(countFullArrivals(ring), 1)));
+  ring.setEmptyArrivals(
+      ring.getEmptyArrivals().value_or(std::max<int64_t>(countEmptyArrivals(ring), 1)));
 
-  if (isOurs && ring.getMulticast() && !producers.empty() &&
+  SmallVector<RoleOp> producers = getProducers(ring);
+  if (isOurs && ring.getMulticast() && !ring.getReuses() && !producers.empty() &&
       llvm::none_of(ring->getUsers(), llvm::IsaPred<DrainOp>)) {
-    RoleOp first =
-        *llvm::min_element(producers, [](RoleOp a, RoleOp b) { return a->isBeforeInBlock(b); });
-    OpBuilder builder = OpBuilder::atBlockEnd(first.getBody());
+    OpBuilder builder = OpBuilder::atBlockEnd(producers.front().getBody());
     DrainOp::create(builder, ring.getLoc(), ring);
   }
 }
@@ -76,9 +94,18 @@ static void deriveCounts(RingOp ring) {
 namespace {
 struct DeriveCounts : gemmc::impl::DeriveCountsBase<DeriveCounts> {
   void runOnOperation() override {
-    for (RingOp ring : getOperation().getOps<RingOp>())
+    func::FuncOp kernel = getOperation();
+    for (RingOp ring : kernel.getOps<RingOp>()) {
+      nameRoles(ring);
       deriveCounts(ring);
-    deriveWaitCounts(getOperation());
+    }
+    kernel.walk([](ShareOp share) { share.setFence(share.getFence() || feedsMma(share)); });
+    for (RoleOp role : kernel.getOps<RoleOp>())
+      if (findUnflushedCopy(role)) {
+        OpBuilder builder = OpBuilder::atBlockEnd(role.getBody());
+        FlushOp::create(builder, role.getLoc());
+      }
+    deriveWaitCounts(kernel);
   }
 };
 } // namespace

@@ -1,8 +1,16 @@
-// Turns tile.work into a persistent loop: each cluster takes every cluster_count-th block of items.
-// Needs: a resolved schedule. Leaves: a pipe.grid and an scf.for.
+// Turns the author's grid of items into a persistent loop over clusters.
 //
-// A CTA whose item lies past the edge repeats the last one with its stores switched off, so that
-// every CTA of a cluster makes the same trips and its peers still get their multicast loads.
+//     tile.work (%i, %j) in (%rows, %columns) {       pipe.grid at_most %items
+//       ...                                       =>  pipe.work %item in %items {
+//     }                                                 %i, %j = from %item and pipe.cluster_rank
+//                                                       ...
+//                                                     }
+//
+// Needs: a resolved schedule.
+// Leaves: a pipe.grid, and a pipe.work that has taken over the schedule's fields for the loop.
+//
+// A CTA whose item lies past the edge repeats the last one with its stores switched off. Every CTA
+// of a cluster therefore makes the same iterations, and the others still get their multicast loads.
 
 #include "Rewriting.h"
 
@@ -66,12 +74,16 @@ static LogicalResult distribute(tile::WorkOp work) {
   if (limit)
     tile::RequireOp::create(builder, total < kMaxItems, "has 2^30 or more items of work", nullptr);
   pipe::GridOp::create(builder, limit, nullptr, nullptr);
-  auto loop = scf::ForOp::create(builder, pipe::ClusterIdOp::create(builder), total,
-                                 pipe::ClusterCountOp::create(builder));
+  if (int64_t band = tile::Schedule::requested(work).band.value_or(1);
+      band > 1 && blocks.size() == 1)
+    emitWarning(work.getLoc(), "`band` has no effect: the work loop has only one axis");
+  auto loop = pipe::WorkOp::create(builder, total, ValueRange());
+  tile::Schedule::moveLoopFields(tile::getKernel(work), loop);
 
   builder.setInsertionPointToStart(loop.getBody());
+  builder.setInsertionPoint(pipe::YieldOp::create(builder));
   SmallVector<Int> position =
-      locate(Int(builder, loop.getInductionVar()), blocks, schedule.band.value_or(1));
+      locate(Int(builder, loop.getItem()), blocks, schedule.band.value_or(1));
   Int live(builder, 1, /*bits=*/1);
   for (auto [axis, ctas] : llvm::enumerate(schedule.cluster)) {
     Int item = position[axis], count(builder, work.getCounts()[axis]);
@@ -87,9 +99,9 @@ static LogicalResult distribute(tile::WorkOp work) {
   loop.getBody()->getOperations().splice(builder.getInsertionPoint(),
                                          work.getBody()->getOperations());
   if (!live.getConstant())
-    for (tile::StoreOp store : collect<tile::StoreOp>(loop))
+    for (auto store : collect<tile::StoreOpInterface>(loop))
       restrictStore(store, live);
-  pipe::explain(
+  explain(
       work,
       "cluster = [{0}], band = {1}: persistent CTAs take the items in turn, on the {2} SMs of {3}",
       llvm::iterator_range(schedule.cluster), schedule.band.value_or(1), getTarget(work).sms,

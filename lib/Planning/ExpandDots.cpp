@@ -1,8 +1,18 @@
 // Writes each dot as MMAs that are started and awaited.
-// Needs: a resolved schedule. Leaves: pipe.mma operations on tiles, and no dots.
 //
-// A scaled dot becomes one MMA for each block of K and each piece of the result. The piece's scales
-// are multiplied while its MMA runs, and one FMA for each element then promotes the partial sum.
+//     %d = tile.scaled_dot %x by %sx, %w by %sw, %acc   =>   %mma = pipe.mma.start %x[0, 0], %w[0,
+//     0]
+//                                                            %scale = arith.mulf %rows, %columns
+//                                                            %part = pipe.mma.await %mma
+//                                                            %d = math.fma %part, %scale, %acc
+//
+// Needs: a resolved schedule.
+// Leaves: pipe.mma operations on tiles, and no dots.
+//
+// A scaled dot becomes one MMA for each block of K and each *piece* of the result, a part narrow
+// enough for its partial sum to fit in registers beside the whole running sum. The piece's scales
+// are multiplied while its MMA runs. One FMA for each element then *promotes* the partial sum: it
+// scales it, and adds it to the running sum in full FP32 precision.
 
 #include "Rewriting.h"
 
@@ -46,10 +56,7 @@ public:
                  fromZero ? nullptr : acc, result);
   }
 
-  Value await(Value mma) {
-    return MmaAwaitOp::create(builder, cast<tile::InFlightType>(mma.getType()).getTile(), mma,
-                              nullptr);
-  }
+  Value await(Value mma) { return MmaAwaitOp::create(builder, mma); }
 
   FailureOr<Value> expand(tile::ScaledDotOp dot) {
     ArrayRef<int64_t> shape = dot.getType().getShape();
@@ -100,7 +107,7 @@ private:
 
   Value start(Operand lhs, Operand rhs, int64_t depth, Value acc, RankedTensorType result) {
     return MmaStartOp::create(builder, tile::InFlightType::get(result), lhs.tile, lhs.offsets,
-                              rhs.tile, rhs.offsets, depth, acc, swap());
+                              rhs.tile, rhs.offsets, depth, acc, swap(), nullptr);
   }
 
   /// Adds one block of K to the piece of the sum that starts at (row, column).
@@ -143,12 +150,13 @@ struct ExpandDots : gemmc::impl::ExpandDotsBase<ExpandDots> {
 
   void runOnOperation() override {
     for (Operation *op : collect<Operation *>(getOperation())) {
-      if (!isa<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp, tile::DotAwaitOp>(op))
+      if (!op->hasTrait<tile::Dot>() && !isa<tile::DotAwaitOp>(op))
         continue;
       FailureOr<Value> result = expand(op);
       if (failed(result))
         return signalPassFailure();
       op->getResult(0).replaceAllUsesWith(*result);
+      expanded += op->hasTrait<tile::Dot>();
       op->erase();
     }
     eraseDeadCode(getOperation());

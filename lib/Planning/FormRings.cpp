@@ -1,6 +1,18 @@
-// Carries the loads of each block through one ring, still in one sequential program.
-// Needs: transfers planned. Leaves: rings and copies, and MMAs whose operands are all buffers.
-// Refuses: an MMA that outlives the block that loads its operands, unless it is part of a relay.
+// Carries the loads of each block through one ring of pipeline stages in shared memory. The kernel
+// stays one sequential program, in which each slot is filled just before it is used.
+//
+//     %x = tile.load %a[%m, %k] by tma          %empty = pipe.acquire %ring producer 0
+//     %f = pipe.mma.start %x[0, 0], ...    =>   pipe.copy tma %a[%m, %k] to (field 0 of %empty)
+//     %d = pipe.mma.await %f                    pipe.publish %ring[%empty]
+//                                               %full = pipe.wait %ring
+//                                               %f = pipe.mma.start (field 0 of %full)[0, 0], ...
+//                                               %d = pipe.mma.await %f
+//                                               pipe.release %ring[%full]
+//
+// Needs: transfers planned.
+// Leaves: rings and copies, and MMAs whose operands are all buffers.
+// Refuses: an MMA that outlives the block that loads its operands, unless it is part of a relay
+// (see Relays.h).
 
 #include "Buffers.h"
 #include "Producers.h"
@@ -8,6 +20,7 @@
 #include "Rewriting.h"
 
 #include <map>
+#include <set>
 
 namespace gemmc {
 #define GEN_PASS_DEF_FORMRINGS
@@ -28,9 +41,9 @@ static Operation *findEnd(Value mma, Block *block) {
     Operation *user = use.getOwner();
     if (isa<MmaAwaitOp>(user))
       return block->findAncestorOpInBlock(*user);
-    if (auto loop = dyn_cast<scf::ForOp>(user))
+    if (auto loop = dyn_cast<LoopLikeOpInterface>(user))
       mma = loop.getTiedLoopResult(&use);
-    else if (!isa<scf::YieldOp>(user))
+    else if (!isYield(user))
       mma = user->getResult(0);
     else if (user->getBlock() != block)
       mma = user->getParentOp()->getResult(use.getOperandNumber());
@@ -135,8 +148,9 @@ static LogicalResult consume(RingOp ring, ArrayRef<tile::LoadOp> loads) {
     for (Operation *mma : buffer.getUsers()) {
       Operation *end = findEnd(mma->getResult(0), block);
       if (!end) {
-        InFlightDiagnostic error = mma->emitError("this MMA is still running when its loop trip or "
-                                                  "branch ends, where its operands are given up");
+        InFlightDiagnostic error =
+            mma->emitError("this MMA is still running when its loop iteration or "
+                           "branch ends, where its operands are given up");
         error.attachNote(load.getLoc())
             << "await it in the block that makes this load; or give each MMA that "
                "meets it round the loop two loads of its own, of the same shapes";
@@ -159,10 +173,15 @@ static RingOp declareRing(ArrayRef<tile::LoadOp> loads) {
                                tile::getKernel(first).front().findAncestorOpInBlock(*first));
   SmallVector<Type> fields =
       llvm::map_to_vector(loads, [](tile::LoadOp load) -> Type { return getBufferType(load); });
-  bool multicast =
-      llvm::any_of(loads, [](tile::LoadOp load) { return sharesAmongPeers(*load.getTransfer()); });
-  return RingOp::create(builder, builder.getTypeArrayAttr(fields), nullptr, multicast, nullptr,
-                        nullptr);
+  auto ring = RingOp::create(builder, builder.getTypeArrayAttr(fields));
+  ring.setMulticast(
+      llvm::any_of(loads, [](tile::LoadOp load) { return sharesAmongPeers(*load.getTransfer()); }));
+  std::set<int64_t> producers;
+  for (tile::LoadOp load : loads)
+    producers.insert(chooseProducer(load));
+  ring.setProducers(llvm::to_vector(producers));
+  ring.setConsumers(ArrayRef<int64_t>{0});
+  return ring;
 }
 
 /// Fills one slot just before `place`, where the loads' indices must all be known.
@@ -263,6 +282,7 @@ struct FormRings : gemmc::impl::FormRingsBase<FormRings> {
     for (Block *block : blocks)
       for (ArrayRef<tile::LoadOp> loads : groupLoads(block)) {
         RingOp ring = declareRing(loads);
+        ++formed;
         produce(ring, loads, loads.front());
         if (failed(consume(ring, loads)))
           return signalPassFailure();

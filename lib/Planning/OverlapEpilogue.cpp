@@ -1,6 +1,15 @@
 // Stores each tile under the first MMAs of the next, so that the tensor cores do not wait for it.
-// Needs: stores planned, one sequential program. Leaves: a work loop that carries its sums into the
-// next item, whose first trip is peeled, and one more epilogue after the loop.
+//
+//     pipe.work %item {                  %last = pipe.work %item iter_args(%old) {
+//       %sum = scf.for %k = 0 {            start MMA; store %old; await MMA     (peeled: %k = 0)
+//         start MMA; await MMA      =>     %sum = scf.for %k = 1 { start MMA; await MMA }
+//       }                                  pipe.yield %sum
+//       store %sum                       }
+//     }                                  store %last
+//
+// Needs: stores planned, one sequential program.
+// Leaves: a work loop that carries its sums into the next item, whose first iteration is peeled,
+// and one more epilogue after the loop.
 // Refuses: a requested overlap where the epilogue cannot move.
 //
 // A scaled dot's MMA writes only a partial sum. Each piece of the old tile can therefore stay in
@@ -9,6 +18,7 @@
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Liveness.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -19,8 +29,6 @@ namespace gemmc {
 
 using namespace gemmc;
 using namespace gemmc::pipe;
-
-static bool isStore(Operation *op) { return isa<tile::StoreOp, StagedStoreOp>(op); }
 
 namespace {
 /// The box of `whole` that a chain of slices takes.
@@ -47,17 +55,19 @@ struct Part {
 
 class Overlapper {
 public:
-  Overlapper(scf::ForOp work, scf::ForOp main) : work(work), main(main) {}
+  Overlapper(WorkOp work, scf::ForOp main) : work(work), main(main) {}
 
   /// Why the epilogue cannot move; empty if it can.
   StringRef analyze() {
     if (!makesATrip(main) || main.getOps<MmaStartOp>().empty())
       return "the last loop may start no MMA";
     for (Operation *op = main->getNextNode(); op; op = op->getNextNode()) {
-      if (isStore(op))
+      if (isa<tile::StoreOpInterface>(op))
         stores.push_back(op);
       else if (op->getNumRegions() > 0 || isa<MmaStartOp>(op))
         return "the epilogue has loops, branches or MMAs";
+      else if (isa<BarrierOp>(op))
+        return "the epilogue's stores must keep their order with other accesses";
     }
     if (stores.empty())
       return "nothing is stored after the last loop";
@@ -79,12 +89,17 @@ public:
     return "";
   }
 
-  /// Whether the MMAs write partial sums, or there is room for a second set of sums.
-  bool fitsInRegisters() {
+  /// Whether the MMAs write partial sums, or there is room for a second set of sums. With
+  /// `withLoads`, there must also be room for what the epilogue loads, such as a bias.
+  bool fitsInRegisters(bool withLoads) {
     func::FuncOp kernel = tile::getKernel(work);
-    int64_t need = getAccumulatorRegisters(kernel) + kSpareRegisters;
+    int64_t need = Liveness(kernel).getSumPeak().registers + kSpareRegisters;
     for (MmaStartOp mma : main.getOps<MmaStartOp>())
       need += mma.getAcc() ? getRegisterCount(mma.getType()) : 0;
+    int64_t loaded = 0;
+    for (Operation *store : withLoads ? ArrayRef(stores) : ArrayRef<Operation *>())
+      loaded = std::max(loaded, countLoadedRegisters(store));
+    need += loaded;
     return need <=
            RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer;
   }
@@ -100,18 +115,18 @@ public:
       initial.push_back(arith::ConstantOp::create(builder, builder.getZeroAttr(value.getType())));
       next.push_back(value);
     }
-    Value oldPosition = work.getInductionVar();
+    Value oldPosition = work.getItem();
     size_t position = llvm::find(carried, oldPosition) - carried.begin();
-    work = cast<scf::ForOp>(*work.replaceWithAdditionalYields(
+    work = cast<WorkOp>(*work.replaceWithAdditionalYields(
         rewriter, initial, /*replaceInitOperandUsesInLoop=*/false,
         [&](OpBuilder &, Location, ArrayRef<BlockArgument>) { return next; }));
     if (position < carried.size())
-      carried[position] = work.getInductionVar();
+      carried[position] = work.getItem();
 
     builder.setInsertionPoint(main);
     IRMapping peeled;
     SmallVector<Value> sums =
-        cloneTrip(builder, main, main.getLowerBound(), main.getInitArgs(), peeled);
+        cloneIteration(builder, main, main.getLowerBound(), main.getInitArgs(), peeled);
     main.setLowerBound(Int(builder, main.getLowerBound()) + main.getStep());
     main.getInitArgsMutable().assign(sums);
 
@@ -121,18 +136,32 @@ public:
       builder.setInsertionPointAfter(peeled.lookup(mma.getOperation()));
       for (auto [store, host] : llvm::zip_equal(stores, hosts))
         if (host == mma)
-          restrictStore(remake(builder, store, previous), work.getRegionIterArg(0));
+          restrictStore(cast<tile::StoreOpInterface>(remake(builder, store, previous)),
+                        work.getRegionIterArgs().front());
     }
     last.map(carried, work.getResults().drop_front());
     builder.setInsertionPointAfter(work);
     for (Operation *store : stores) {
-      restrictStore(remake(builder, store, last), work.getResult(0));
+      restrictStore(cast<tile::StoreOpInterface>(remake(builder, store, last)), work.getResult(0));
       store->erase();
     }
     eraseDeadCode(work);
   }
 
 private:
+  int64_t countLoadedRegisters(Operation *store) {
+    int64_t registers = 0;
+    SetVector<Value> needed(store->operand_begin(), store->operand_end());
+    for (size_t next = 0; next < needed.size(); ++next) {
+      Operation *op = needed[next].getDefiningOp();
+      if (!op || op == main || !work->isAncestor(op))
+        continue;
+      registers += isa<tile::LoadOp>(op) ? getRegisterCount(needed[next].getType()) : 0;
+      needed.insert_range(op->getOperands());
+    }
+    return registers;
+  }
+
   Operation *remake(OpBuilder &builder, Operation *op, IRMapping &mapping) {
     for (Value operand : op->getOperands())
       if (!mapping.contains(operand) && !work.isDefinedOutsideOfLoop(operand))
@@ -175,7 +204,8 @@ private:
     return *main.getOps<MmaStartOp>().begin();
   }
 
-  scf::ForOp work, main;
+  WorkOp work;
+  scf::ForOp main;
   SmallVector<Operation *> stores;
   /// What the epilogue needs from its own item: the item's number and the loop's sums.
   SmallVector<Value> carried;
@@ -183,23 +213,26 @@ private:
 
 struct OverlapEpilogue : gemmc::impl::OverlapEpilogueBase<OverlapEpilogue> {
   void runOnOperation() override {
-    func::FuncOp kernel = getOperation();
-    tile::Schedule schedule = tile::Schedule::of(kernel);
-    scf::ForOp work = getWorkLoop(kernel);
-    if (!work || work.getNumResults() > 0 || schedule.overlapEpilogue == false)
+    WorkOp work = getWorkLoop(getOperation());
+    if (!work || work.getNumResults() > 0 || tile::Schedule::of(work).overlapEpilogue == false)
       return;
     SmallVector<scf::ForOp> loops(work.getOps<scf::ForOp>());
     Overlapper overlapper(work, loops.empty() ? nullptr : loops.back());
     StringRef obstacle = loops.empty() ? "the item has no loop" : overlapper.analyze();
-    if (obstacle.empty() && !overlapper.fitsInRegisters())
+    bool isRequested = tile::Schedule::requested(work).overlapEpilogue.has_value();
+    if (obstacle.empty() && !overlapper.fitsInRegisters(/*withLoads=*/false))
       obstacle = "the old and new sums do not both fit in registers";
-    if (!obstacle.empty() && tile::Schedule::requested(work).overlapEpilogue) {
+    // That is an estimate, so ptxas may still judge a request.
+    if (obstacle.empty() && !isRequested && !overlapper.fitsInRegisters(/*withLoads=*/true))
+      obstacle = "what the epilogue loads does not fit in registers beside the MMAs";
+    if (!obstacle.empty() && isRequested) {
       refuse(work, Refusal::ofField("overlap_epilogue"))
           << "`overlap_epilogue` cannot be met: " << obstacle;
       return signalPassFailure();
     }
-    schedule.overlapEpilogue = obstacle.empty();
-    schedule.attachTo(kernel);
+    tile::Schedule chosen = tile::Schedule::chosenFor(work);
+    chosen.overlapEpilogue = obstacle.empty();
+    chosen.attachTo(work);
     if (!obstacle.empty())
       return explain(work, "overlap_epilogue = false: {0}", obstacle);
     explain(work, "overlap_epilogue = true: each tile is stored under the next one's first MMAs");

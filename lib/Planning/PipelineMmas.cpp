@@ -1,6 +1,13 @@
-// Unrolls the innermost MMA loops, and starts each MMA before the previous one is awaited.
-// Needs: rings formed, one sequential program. Leaves: at most two MMAs in flight, and none across
-// a back edge, which is the form that ptxas pipelines.
+// Unrolls the innermost MMA loops, and starts each MMA before the previous one is awaited, so that
+// the tensor cores work while the threads promote.
+//
+//     scf.for %k step 1 {              scf.for %k step 2 {
+//       %a = start                       %a = start; %b = start
+//       promote(await %a)         =>     promote(await %a); promote(await %b)
+//     }                                }
+//
+// Needs: rings formed, one sequential program.
+// Leaves: at most two MMAs in flight, and none across a back edge: ptxas would serialize those.
 
 #include "Rewriting.h"
 
@@ -14,40 +21,37 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-/// Marks a kernel that has been through this pass, so that its IR can go through the pipeline
-/// again.
-static constexpr StringLiteral kPipelinedAttr = "pipelined";
-
-/// Puts a loop of `factor` trips at a time before `loop`, which keeps the remainder.
+/// Puts a loop of `factor` iterations at a time before `loop`, which keeps the remainder. MLIR's
+/// loopUnrollByFactor knows a count only from constant bounds, and those of a split K are not.
 static void unroll(scf::ForOp loop, int64_t factor) {
   ImplicitLocOpBuilder builder(loop.getLoc(), loop);
   Int low(builder, loop.getLowerBound()), step(builder, loop.getStep());
   std::optional<int64_t> known = getTripCount(loop);
-  Int trips = known ? Int(builder, *known)
-                    : (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(step);
-  Int stride = step * factor, length = trips / factor * stride;
+  Int iterations = known ? Int(builder, *known)
+                         : (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(step);
+  Int stride = step * factor, length = iterations / factor * stride;
   Int middle = known ? low.plusExactly(length) : low + length;
-  auto unrolled = scf::ForOp::create(
+  auto longer = scf::ForOp::create(
       builder, low, middle, stride, loop.getInitArgs(),
       [&](OpBuilder &nested, Location loc, Value position, ValueRange initial) {
         ImplicitLocOpBuilder body(loc, nested);
         SmallVector<Value> carried(initial);
-        for (int64_t trip = 0; trip < factor; ++trip) {
+        for (int64_t iteration = 0; iteration < factor; ++iteration) {
           IRMapping mapping;
-          carried =
-              cloneTrip(body, loop, Int(body, position) + Int(body, step) * trip, carried, mapping);
+          carried = cloneIteration(body, loop, Int(body, position) + Int(body, step) * iteration,
+                                   carried, mapping);
         }
         scf::YieldOp::create(body, carried);
       });
   loop.setLowerBound(middle);
-  loop.getInitArgsMutable().assign(unrolled.getResults());
+  loop.getInitArgsMutable().assign(longer.getResults());
 }
 
-static int64_t chooseFactor(scf::ForOp loop, int64_t mmas, std::optional<int64_t> trips) {
-  // Each copy of a pipe.share would take a buffer of its own.
+static int64_t chooseFactor(scf::ForOp loop, int64_t mmas, std::optional<int64_t> iterations) {
+  // MMAs cannot overlap across the barriers of a pipe.share, so unrolling would gain nothing.
   int64_t usual = contains<ShareOp>(loop) ? 1 : std::clamp<int64_t>(8 / mmas, 1, 4);
-  // One pass is no more code than a pass and a remainder.
-  return trips && *trips < 2 * usual ? *trips : usual;
+  // Unrolling it all is no more code than an unrolled loop and a remainder.
+  return iterations && *iterations < 2 * usual ? *iterations : usual;
 }
 
 /// Scales of rows or of blocks take a register or two. Those of columns take many.
@@ -62,10 +66,10 @@ static bool isSmall(ReadOp read) {
 static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaAwaitOp await) {
   SmallVector<Operation *> feeders;
   for (Operation *op = await; op != next; op = op->getNextNode()) {
-    if (op->getNumRegions() > 0 || isa<ShareOp, ClusterSumOp>(op))
+    if (op->getNumRegions() > 0 || isa<SharedMemoryOpInterface>(op))
       return std::nullopt;
     // With `swap`, the scales of the dot's rows are those of wgmma's columns.
-    if (isa<AcquireOp, CopyOp, PublishOp, WaitOp>(op) ||
+    if (op->hasTrait<InProducer>() || isa<WaitOp>(op) ||
         (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty() && isSmall(cast<ReadOp>(op))))
       feeders.push_back(op);
   }
@@ -107,9 +111,9 @@ static bool hasSlotsToSpare(func::FuncOp kernel) {
   for (RingOp ring : kernel.getOps<RingOp>()) {
     if (ring.getDepth())
       return false;
-    slotBytes += getSlotBytes(ring);
+    slotBytes += ring.getSlotBytes();
   }
-  bool threeFit = SharedMemoryMap(kernel).bytes + 2 * slotBytes <= getSharedMemoryLimit(kernel);
+  bool threeFit = SharedMemoryMap(kernel).layOut() + 2 * slotBytes <= getSharedMemoryLimit(kernel);
   return threeFit && tile::Schedule::of(kernel).stages.value_or(3) >= 3;
 }
 
@@ -126,30 +130,32 @@ namespace {
 struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
-    tile::Schedule schedule = tile::Schedule::of(kernel);
-    scf::ForOp work = getWorkLoop(kernel);
-    if (!work || kernel->hasAttr(kPipelinedAttr))
+    WorkOp work = getWorkLoop(kernel);
+    if (!work || work.getPipelined())
       return;
-    kernel->setAttr(kPipelinedAttr, UnitAttr::get(&getContext()));
+    work.setPipelined(true);
+    tile::Schedule schedule = tile::Schedule::of(work);
 
-    int64_t chosen = 1;
+    int64_t largest = 1;
     for (scf::ForOp loop : collect<scf::ForOp>(work)) {
       int64_t mmas = llvm::range_size(loop.getOps<MmaStartOp>());
-      if (loop == work || mmas == 0 || contains<scf::ForOp>(loop))
+      if (mmas == 0 || contains<scf::ForOp>(loop))
         continue;
-      std::optional<int64_t> trips = getTripCount(loop);
-      int64_t factor = schedule.unroll.value_or(chooseFactor(loop, mmas, trips));
-      factor = std::min(factor, trips.value_or(factor));
-      explain(loop, "unroll = {0}: each pass of the loop starts {1} MMAs", factor, factor * mmas);
+      std::optional<int64_t> iterations = getTripCount(loop);
+      int64_t factor = schedule.unroll.value_or(chooseFactor(loop, mmas, iterations));
+      factor = std::min(factor, iterations.value_or(factor));
+      explain(loop, "unroll = {0}: each unrolled iteration starts {1} MMAs", factor, factor * mmas);
       if (factor > 1)
         unroll(loop, factor);
-      // MMAs overlap only within a pass, so a known remainder becomes one too.
-      if (factor > 1 && trips && *trips % factor > 1)
-        unroll(loop, *trips % factor);
-      chosen = std::max(chosen, factor);
+      // MMAs overlap only within an unrolled iteration, so a known remainder becomes one too.
+      if (factor > 1 && iterations && *iterations % factor > 1)
+        unroll(loop, *iterations % factor);
+      largest = std::max(largest, factor);
+      unrolled += factor > 1;
     }
-    schedule.unroll = schedule.unroll.value_or(chosen);
-    schedule.attachTo(kernel);
+    tile::Schedule chosen = tile::Schedule::chosenFor(work);
+    chosen.unroll = schedule.unroll.value_or(largest);
+    chosen.attachTo(work);
     if (schedule.inFlight == 2)
       work.walk([](Block *block) { overlapMmas(block, startAhead); });
     else if (hasSlotsToSpare(kernel))

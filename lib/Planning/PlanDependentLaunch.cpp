@@ -1,6 +1,15 @@
-// Lets the kernel start while the previous one ends.
-// Needs: tensor maps planned, one sequential program. Leaves: a pipe.grid_wait before the first
-// access, and before it a copy of the first item's loops that only prefetches into L2.
+// Lets the kernel start while the previous one ends (programmatic dependent launch).
+//
+//                                       scf.if (this cluster has an item) {
+//                                         scf.for %k = (the first `prefetch` iterations)
+//                                           pipe.prefetch %b[%n, %k]
+//                                       }
+//                                       pipe.grid_wait
+//     pipe.work %item in %items    =>   pipe.work %item in %items
+//
+// Needs: tensor maps planned, one sequential program.
+// Leaves: a pipe.grid_wait before the first access, and before it a copy of the first item's loops
+// that only prefetches into L2.
 
 #include "Producers.h"
 #include "Rewriting.h"
@@ -13,13 +22,27 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-static void limitTrips(scf::ForOp loop, int64_t trips) {
+static void limitIterations(scf::ForOp loop, int64_t iterations) {
   ImplicitLocOpBuilder builder(loop.getLoc(), loop);
-  Int end = Int(builder, loop.getStep()) * trips + loop.getLowerBound();
+  Int end = Int(builder, loop.getStep()) * iterations + loop.getLowerBound();
   loop.setUpperBound(end.min(loop.getUpperBound()));
 }
 
-static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
+/// Replaces `work` with its body for the cluster's first item.
+static scf::IfOp keepFirstItem(WorkOp work) {
+  ImplicitLocOpBuilder builder(work.getLoc(), work);
+  Int first(builder, ClusterIdOp::create(builder));
+  auto branch = scf::IfOp::create(builder, first < work.getCount(), /*withElseRegion=*/false);
+  IRRewriter rewriter(work);
+  SmallVector<Value> arguments{first};
+  llvm::append_range(arguments, work.getInitArgs());
+  rewriter.eraseOp(work.getBody()->getTerminator());
+  rewriter.inlineBlockBefore(work.getBody(), branch.thenYield(), arguments);
+  rewriter.eraseOp(work);
+  return branch;
+}
+
+static void prefetchFirstItem(WorkOp work, Operation *wait, int64_t iterations) {
   SmallVector<Operation *> prefetches;
   for (CopyOp copy : collect<CopyOp>(work)) {
     if (!isAddressedEarly(copy, copy.getIndices()) || copy.getAccess().isGather())
@@ -45,9 +68,9 @@ static void prefetchFirstItem(scf::ForOp work, Operation *wait, int64_t trips) {
     slice.clone(builder, op, mapping);
   for (Operation *prefetch : prefetches)
     prefetch->erase();
-  Operation *first = mapping.lookup(work.getOperation());
+  scf::IfOp first = keepFirstItem(cast<WorkOp>(mapping.lookup(work.getOperation())));
   for (scf::ForOp loop : collect<scf::ForOp>(first))
-    limitTrips(loop, loop == first || contains<scf::ForOp>(loop) ? 1 : trips);
+    limitIterations(loop, contains<scf::ForOp>(loop) ? 1 : iterations);
 }
 
 namespace {
@@ -60,17 +83,19 @@ struct PlanDependentLaunch : gemmc::impl::PlanDependentLaunchBase<PlanDependentL
     if (!schedule.dependentLaunch.value_or(false) || contains<GridWaitOp, RoleOp>(kernel))
       return;
     Operation *first = &*llvm::find_if(kernel.front(), [](Operation &op) {
-      return isa<tile::LoadOp, AcquireOp, scf::ForOp, scf::IfOp, tile::StoreOp, func::ReturnOp>(op);
+      return op.getNumRegions() > 0 || op.hasTrait<OpTrait::IsTerminator>() ||
+             (!op.hasTrait<tile::Declaration>() && !isMemoryEffectFree(&op));
     });
     ImplicitLocOpBuilder builder(kernel.getLoc(), first);
     auto wait = GridWaitOp::create(builder);
-    int64_t trips = schedule.prefetch.value_or(0);
-    if (scf::ForOp work = getWorkLoop(kernel); work && trips > 0)
-      prefetchFirstItem(work, wait, trips);
+    WorkOp work = getWorkLoop(kernel);
+    int64_t iterations = work ? tile::Schedule::of(work).prefetch.value_or(0) : 0;
+    if (iterations > 0)
+      prefetchFirstItem(work, wait, iterations);
     explain(kernel,
             "dependent_launch = true, prefetch = {0}: only constant views are read before "
             "the previous kernel ends",
-            trips);
+            iterations);
   }
 };
 } // namespace

@@ -1,6 +1,16 @@
-// Chooses how each tile leaves for global memory.
-// Needs: layouts assigned, rings formed. Leaves: pipe.staged_store for tiles whose threads would
-// write short runs, cut into chunks that fit the staging memory, and tile.store for the rest.
+// Chooses how each tile leaves for global memory. An accumulator's layout gives each thread only
+// two neighbouring elements, so such a tile is first written to shared memory, and stored from
+// there.
+//
+//     %d = arith.truncf %sum                  %left = arith.truncf (slice of %sum)
+//     tile.store %d, %out[%m, %n]        =>   pipe.staged_store %left, %out[%m, %n] through
+//     %staging
+//                                             %right = arith.truncf (slice of %sum)
+//                                             pipe.staged_store %right, %out[%m, %n + 64] ...
+//
+// Needs: layouts assigned, rings formed.
+// Leaves: pipe.staged_store for tiles whose threads would write short runs, cut into chunks that
+// fit the staging memory, and tile.store for the rest.
 // Refuses: a requested transfer that cannot carry its tile.
 //
 // A *team* is one warp, or several, whose part of a chunk is a box: its *share*. A team of one warp
@@ -8,6 +18,7 @@
 
 #include "Chunks.h"
 #include "Rewriting.h"
+#include "SumOwners.h"
 #include "TensorMaps.h"
 
 #include "gemmc/Analysis/Footprint.h"
@@ -79,7 +90,7 @@ static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget)
   tile::Access access = store.getAccess();
   tile::Schedule schedule = tile::Schedule::of(store);
   Layout layout = getLayout(store.getValue());
-  int64_t minor = *access.getContiguousTileDim(), warps = schedule.getConsumerWarps();
+  int64_t minor = *access.getContiguousTileDim(), warps = getConsumerWarps(store);
   // Loads in the epilogue hold registers for a whole chunk.
   bool loads = llvm::count_if(findPrivateWork(store), llvm::IsaPred<tile::LoadOp>) >
                (findAddend(store) ? 1 : 0);
@@ -114,7 +125,7 @@ static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget)
 /// Why a store cannot pass through shared memory; empty if it can.
 static StringRef findStagingObstacle(tile::StoreOp store) {
   tile::Access access = store.getAccess();
-  int64_t threads = tile::Schedule::of(store).getConsumerWarps() * kWarpThreads;
+  int64_t threads = getConsumerWarps(store) * kWarpThreads;
   if (access.isGather())
     return "it is indexed by a tile";
   if (!access.getContiguousTileDim())
@@ -149,6 +160,8 @@ public:
         return failure();
     if (staged.empty())
       return success();
+    // The budget depends on the memory that split sums take.
+    chooseSumOwners(kernel);
     schedule.staging = schedule.staging ? *schedule.staging : chooseBudget();
     schedule.attachTo(kernel);
 
@@ -174,8 +187,8 @@ public:
     for (auto [teamWarps, bytes] : bytesByTeam) {
       int64_t aligned = llvm::alignTo(bytes, alignment);
       int64_t buffers = std::min(*schedule.staging * teamWarps / aligned, chunksByTeam[teamWarps]);
-      stagingByTeam[teamWarps] =
-          StagingOp::create(builder, teamWarps, std::clamp<int64_t>(buffers, 1, 8), aligned);
+      stagingByTeam[teamWarps] = StagingOp::create(
+          builder, teamWarps, std::clamp<int64_t>(buffers, 1, 8), aligned, nullptr);
     }
     for (auto &[store, plan] : plans)
       if (failed(stage(store, plan, stagingByTeam[plan.teamWarps])))
@@ -219,14 +232,14 @@ private:
     constexpr int64_t usual = 4096, least = 512, neededSlots = 3, shortRing = 5, usefulSlots = 6;
     int64_t slotBytes = 0, whole = 0;
     for (RingOp ring : kernel.getOps<RingOp>())
-      slotBytes += ring.getDepth() ? 0 : getSlotBytes(ring);
+      slotBytes += ring.getDepth() ? 0 : ring.getSlotBytes();
     for (tile::StoreOp store : staged)
       whole += store.getValue().getType().getNumElements() *
                tile::getElementBytes(store.getValue().getType());
-    int64_t warps = schedule.getConsumerWarps();
+    int64_t warps = getConsumerWarps(kernel);
     whole = llvm::alignTo(whole / warps, 1024);
     // The map counts one slot already.
-    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).bytes + slotBytes;
+    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut() + slotBytes;
     auto spare = [&](int64_t slots) { return (free - slots * slotBytes) / warps; };
 
     int64_t budget = std::min(usual, whole);

@@ -1,5 +1,10 @@
 // Gives each TMA copy a tensor map: its boxes, their order and their swizzle.
-// Needs: rings formed. Leaves: a `map` on every tma, multicast and dsm copy.
+//
+//                                         %map = pipe.tensor_map %a order [1, 0] box [128, 128] ...
+//     pipe.copy tma %a[%m, %k] to %x  =>  pipe.copy tma %a[%m, %k] map %map to %x
+//
+// Needs: rings formed.
+// Leaves: a `map` on every tma, multicast and dsm copy.
 // Refuses: a hand-written copy that TMA cannot make.
 
 #include "Rewriting.h"

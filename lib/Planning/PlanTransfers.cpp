@@ -1,6 +1,11 @@
-// Chooses how each global tile reaches its consumer: by legality, and then by estimated time.
-// Needs: dots expanded. Leaves: a transfer on every tile.load of a tile.
-// Refuses: a requested transfer that cannot carry its tile. Warns: where a matrix goes a slow way.
+// Chooses how each tile travels from global memory: by what is legal, and then by estimated time.
+//
+//     %w = tile.load %b[%n, %k]   =>   %w = tile.load %b[%n, %k] by multicast
+//
+// Needs: dots expanded.
+// Leaves: a transfer on every tile.load of a tile.
+// Refuses: a requested transfer that cannot carry its tile.
+// Warns: where a matrix goes a slow way.
 
 #include "Buffers.h"
 #include "Rewriting.h"
@@ -64,7 +69,7 @@ static bool isNeededAmongMmas(tile::LoadOp load) {
   auto mmas = block->getOps<pipe::MmaStartOp>();
   if (mmas.empty() || isa<func::FuncOp>(block->getParentOp()))
     return false;
-  return block->getParentOp() != getWorkLoop(tile::getKernel(load)) ||
+  return !isa<pipe::WorkOp>(block->getParentOp()) ||
          llvm::any_of(mmas, [&](pipe::MmaStartOp mma) { return load->isBeforeInBlock(mma); });
 }
 
@@ -148,8 +153,8 @@ static void explainChoice(tile::LoadOp load, const Option &chosen, ArrayRef<Opti
   }
   if (!usesTma(chosen.transfer) && tile::Schedule::of(load).getEviction(load.getView()))
     excuse += "; only TMA takes its eviction hint";
-  pipe::explain(load, "`{0}` loads by {1}: {2}{3}", getName(load), stringifyEnum(chosen.transfer),
-                text, excuse);
+  explain(load, "`{0}` loads by {1}: {2}{3}", getName(load), stringifyEnum(chosen.transfer), text,
+          excuse);
 }
 
 static void warnIfSlow(tile::LoadOp load) {
@@ -204,15 +209,19 @@ static Value privatize(OpBuilder &builder, Value index, IRMapping &copies) {
   return copy->getResult(0);
 }
 
-/// The loads that a transfer carries; the rest read scalars, or address a gather.
-static bool needsTransfer(tile::LoadOp load) {
-  return isa<TensorType>(load.getType()) && !isAddressTile(load);
+/// The loads that a transfer carries, in program order. The rest read scalars, or address a gather.
+static SmallVector<tile::LoadOp> findTransferredLoads(func::FuncOp kernel) {
+  DenseSet<Operation *> addressing = findAddressOps(kernel);
+  return llvm::filter_to_vector(collect<tile::LoadOp>(kernel), [&](tile::LoadOp load) {
+    return isa<TensorType>(load.getType()) && !addressing.contains(load);
+  });
 }
 
 /// Refuses a request for a view of which nothing could go through a ring.
 static LogicalResult checkRequestsApply(func::FuncOp kernel) {
-  auto takesTransfer = [](Operation *op) {
-    return isa<tile::LoadOp>(op) ? needsTransfer(cast<tile::LoadOp>(op)) : !isa<tile::DimOp>(op);
+  DenseSet<Operation *> transferred(llvm::from_range, findTransferredLoads(kernel));
+  auto takesTransfer = [&](Operation *op) {
+    return transferred.contains(op) || !isa<tile::LoadOp, tile::DimOp>(op);
   };
   for (tile::LoadOp load : collect<tile::LoadOp>(kernel)) {
     std::optional<Transfer> requested = tile::Schedule::of(load).getTransfer(load.getView());
@@ -229,21 +238,20 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
     func::FuncOp kernel = getOperation();
     const Measurements &measured = getMeasurements(kernel);
     StringRef target = getTarget(kernel).name;
-    pipe::explain(kernel, "transfers are weighed by times measured on {0}{1}", measured.card,
-                  measured.target == target ? "" : ("; " + target + " was not measured").str());
+    explain(kernel, "transfers are weighed by times measured on {0}{1}", measured.card,
+            measured.target == target ? "" : ("; " + target + " was not measured").str());
 
     // Each load is weighed with the later ones going their preferred way.
     TransferCosts costs;
-    for (tile::LoadOp load : llvm::filter_to_vector(collect<tile::LoadOp>(kernel), needsTransfer))
+    for (tile::LoadOp load : findTransferredLoads(kernel))
       costs.assume(load, getCandidates(load).front());
 
     // Gathers come first, from the last, as each may leave earlier loads with nothing to do.
     DenseSet<Operation *> gathers;
     auto findGather = [&] {
       tile::LoadOp last;
-      for (tile::LoadOp load : collect<tile::LoadOp>(kernel))
-        if (load.getAccess().isGather() && !load->getParentOfType<pipe::RoleOp>() &&
-            !gathers.contains(load) && needsTransfer(load))
+      for (tile::LoadOp load : findTransferredLoads(kernel))
+        if (load.getAccess().isGather() && !pipe::getRole(load) && !gathers.contains(load))
           last = load;
       return last;
     };
@@ -259,8 +267,8 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
       eraseDeadCode(kernel);
       costs.prune(kernel);
     }
-    for (tile::LoadOp load : collect<tile::LoadOp>(kernel))
-      if (!gathers.contains(load) && needsTransfer(load) && failed(plan(load, costs)))
+    for (tile::LoadOp load : findTransferredLoads(kernel))
+      if (!gathers.contains(load) && failed(plan(load, costs)))
         return signalPassFailure();
     if (failed(checkRequestsApply(kernel)))
       signalPassFailure();

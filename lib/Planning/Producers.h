@@ -15,7 +15,9 @@ inline bool isAddressedEarly(Operation *op, ValueRange indices) {
 }
 
 inline int64_t chooseProducer(tile::LoadOp load) {
-  // The producers have four warps between them, and forwarding takes one that an early one needs.
+  // All producers share one warpgroup, so there are at most four producer warps. A DSM copy needs
+  // an extra warp to forward its tile. That leaves none for loading constant operands before the
+  // grid dependency resolves, so such a kernel does not load them early.
   bool forwards = false;
   tile::getKernel(load).walk([&](Operation *op) {
     if (auto other = dyn_cast<tile::LoadOp>(op))

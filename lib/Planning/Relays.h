@@ -1,5 +1,5 @@
-// MMAs that are started in one trip of a loop and awaited in the next. Their slots must go round
-// the loop with them, so all the MMAs that meet in one loop variable share a ring.
+// MMAs that are started in one iteration of a loop and awaited in the next. Their slots must go
+// round the loop with them, so all the MMAs that meet in one loop variable share a ring.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"

@@ -1,7 +1,14 @@
 // Makes the choices that shape the whole kernel, where the author has not.
-// Needs: a checked kernel. Leaves: a schedule with everything but `stages`, `staging`, `unroll` and
-// `overlap_epilogue`, which wait until the kernel's footprint is known.
+//
+//     func.func @k(...)  =>  func.func @k(...) attributes {tile.chosen = #tile.schedule<
+//                                warpgroups = 2, swap = false, piece = 128, in_flight = 1, ...>}
+//
+// Needs: a checked kernel.
+// Leaves: a choice for every field but `stages`, `staging`, `unroll` and `overlap_epilogue`, which
+// wait until the kernel's footprint is known.
 // Refuses: dots that wgmma cannot tile.
+//
+// No tile has a layout yet, so registers are counted from the sizes of the dots alone.
 
 #include "Rewriting.h"
 
@@ -17,9 +24,7 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-static bool isDot(Operation *op) {
-  return isa<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp>(op);
-}
+static bool isDot(Operation *op) { return op->hasTrait<tile::Dot>(); }
 
 static ArrayRef<int64_t> getResultShape(Operation *dot) {
   return tile::getShape(dot->getResult(0).getType());

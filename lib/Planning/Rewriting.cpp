@@ -5,18 +5,14 @@
 
 using namespace gemmc;
 
-scf::ForOp gemmc::getWorkLoop(func::FuncOp kernel) {
-  for (scf::ForOp loop : kernel.getOps<scf::ForOp>())
-    if (loop.getLowerBound().getDefiningOp<pipe::ClusterIdOp>() &&
-        !contains<pipe::PrefetchOp>(loop))
-      return loop;
-  return nullptr;
+pipe::WorkOp gemmc::getWorkLoop(func::FuncOp kernel) {
+  auto loops = kernel.getOps<pipe::WorkOp>();
+  return loops.empty() ? nullptr : *loops.begin();
 }
 
-bool gemmc::isMovable(Operation *op) {
-  if (auto load = dyn_cast<tile::LoadOp>(op))
-    return !isWritten(load.getView());
-  return op->getNumRegions() == 0 && isMemoryEffectFree(op);
+int64_t gemmc::countLoopsAround(Operation *op) {
+  auto loop = op->getParentOfType<LoopLikeOpInterface>();
+  return loop ? 1 + countLoopsAround(loop) : 0;
 }
 
 LogicalResult gemmc::hoistAbove(ArrayRef<Operation *> ops, Operation *anchor) {
@@ -38,8 +34,8 @@ LogicalResult gemmc::hoistAbove(ArrayRef<Operation *> ops, Operation *anchor) {
   return success();
 }
 
-SmallVector<Value> gemmc::cloneTrip(OpBuilder &builder, scf::ForOp loop, Value position,
-                                    ValueRange carried, IRMapping &mapping) {
+SmallVector<Value> gemmc::cloneIteration(OpBuilder &builder, scf::ForOp loop, Value position,
+                                         ValueRange carried, IRMapping &mapping) {
   mapping.map(loop.getInductionVar(), position);
   mapping.map(loop.getRegionIterArgs(), carried);
   for (Operation &op : loop.getBody()->without_terminator())
@@ -48,10 +44,8 @@ SmallVector<Value> gemmc::cloneTrip(OpBuilder &builder, scf::ForOp loop, Value p
                              [&](Value value) { return mapping.lookupOrDefault(value); });
 }
 
-void gemmc::restrictStore(Operation *store, Value condition) {
-  MutableOperandRange when = isa<tile::StoreOp>(store)
-                                 ? cast<tile::StoreOp>(store).getWhenMutable()
-                                 : cast<pipe::StagedStoreOp>(store).getWhenMutable();
+void gemmc::restrictStore(tile::StoreOpInterface store, Value condition) {
+  MutableOperandRange when = store.getWhenMutable();
   ImplicitLocOpBuilder builder(store->getLoc(), store);
   when.assign(when.empty() ? condition : Value(Int(builder, when[0].get()) & condition));
 }
@@ -66,44 +60,25 @@ void gemmc::eraseDeadCode(Operation *root) {
 ProgramSlice::ProgramSlice(ArrayRef<Operation *> roots) {
   SmallVector<Value> needed;
   auto include = [&](Operation *op) {
-    for (; !isa<func::FuncOp>(op) && ops.insert(op).second; op = op->getParentOp()) {
-      auto loop = dyn_cast<scf::ForOp>(op);
-      llvm::append_range(needed, op->getOperands().drop_back(loop ? loop.getNumResults() : 0));
-    }
+    for (; !isa<func::FuncOp>(op) && ops.insert(op).second; op = op->getParentOp())
+      llvm::append_range(needed, getControls(op));
   };
   llvm::for_each(roots, include);
   while (!needed.empty()) {
     Value value = needed.pop_back_val();
     if (auto argument = dyn_cast<BlockArgument>(value)) {
-      auto loop = dyn_cast<scf::ForOp>(argument.getOwner()->getParentOp());
-      if (!loop || argument == loop.getInductionVar())
-        continue;
-      value = loop.getTiedLoopResult(argument);
+      auto loop = dyn_cast<LoopLikeOpInterface>(argument.getOwner()->getParentOp());
+      value = loop ? loop.getTiedLoopResult(argument) : nullptr;
     }
-    if (!values.insert(value).second)
+    if (!value || !values.insert(value).second)
       continue;
-    Operation *op = value.getDefiningOp();
-    unsigned index = cast<OpResult>(value).getResultNumber();
-    include(op);
-    if (auto loop = dyn_cast<scf::ForOp>(op))
-      needed.push_back(loop.getInitArgs()[index]);
-    for (Region &region : op->getRegions())
-      needed.push_back(region.front().getTerminator()->getOperand(index));
+    include(value.getDefiningOp());
+    llvm::append_range(needed, getIncomingValues(value));
   }
 }
 
-static SmallVector<Value> pick(ValueRange values, ArrayRef<unsigned> indices,
-                               const IRMapping &mapping = {}) {
-  return llvm::map_to_vector(
-      indices, [&](unsigned index) { return mapping.lookupOrDefault(values[index]); });
-}
-
-void ProgramSlice::cloneBlock(OpBuilder &builder, Block &block, ArrayRef<unsigned> results,
-                              IRMapping &mapping) const {
-  for (Operation &op : block.without_terminator())
-    clone(builder, &op, mapping);
-  Operation *yield = block.getTerminator();
-  scf::YieldOp::create(builder, yield->getLoc(), pick(yield->getOperands(), results, mapping));
+static SmallVector<Value> pick(ValueRange values, ArrayRef<unsigned> indices) {
+  return llvm::map_to_vector(indices, [&](unsigned index) { return values[index]; });
 }
 
 void ProgramSlice::clone(OpBuilder &builder, Operation *op, IRMapping &mapping) const {
@@ -117,30 +92,37 @@ void ProgramSlice::clone(OpBuilder &builder, Operation *op, IRMapping &mapping) 
   for (OpResult result : op->getResults())
     if (values.contains(result))
       kept.push_back(result.getResultNumber());
-  auto mapped = [&](Value value) { return mapping.lookupOrDefault(value); };
+  auto mapAll = [&](ValueRange originals) {
+    return llvm::map_to_vector(originals,
+                               [&](Value each) { return mapping.lookupOrDefault(each); });
+  };
+  auto loop = dyn_cast<LoopLikeOpInterface>(op);
+  SmallVector<Value> results = pick(op->getResults(), kept);
+  OperationState state(op->getLoc(), op->getName(), mapAll(getControls(op)),
+                       ValueRange(results).getTypes(), op->getAttrDictionary().getValue());
+  if (loop)
+    state.addOperands(mapAll(pick(loop.getInits(), kept)));
 
-  Operation *copy = nullptr;
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    copy = scf::ForOp::create(builder, loop.getLoc(), mapped(loop.getLowerBound()),
-                              mapped(loop.getUpperBound()), mapped(loop.getStep()),
-                              pick(loop.getInitArgs(), kept, mapping),
-                              [&](OpBuilder &body, Location, Value position, ValueRange carried) {
-                                mapping.map(loop.getInductionVar(), position);
-                                mapping.map(pick(loop.getRegionIterArgs(), kept), carried);
-                                cloneBlock(body, *loop.getBody(), kept, mapping);
-                              });
-  } else {
-    copy = scf::IfOp::create(builder, op->getLoc(),
-                             ValueRange(pick(op->getResults(), kept)).getTypes(),
-                             mapped(op->getOperand(0)), /*addThenBlock=*/false,
-                             /*addElseBlock=*/false);
-    for (auto [from, to] : llvm::zip_equal(op->getRegions(), copy->getRegions())) {
-      if (from.empty())
-        continue;
-      OpBuilder body = OpBuilder::atBlockEnd(&to.emplaceBlock());
-      cloneBlock(body, from.front(), kept, mapping);
+  for (Region &region : op->getRegions()) {
+    Region *copy = state.addRegion();
+    if (region.empty())
+      continue;
+    Block &body = copy->emplaceBlock();
+    SmallVector<Value> arguments;
+    if (loop) {
+      arguments = pick(loop.getRegionIterArgs(), kept);
+      arguments.insert(arguments.begin(), *loop.getSingleInductionVar());
     }
+    for (Value argument : arguments)
+      mapping.map(argument, body.addArgument(argument.getType(), argument.getLoc()));
+    OpBuilder inside(op->getContext());
+    inside.setInsertionPointToEnd(&body);
+    for (Operation &nested : region.front().without_terminator())
+      clone(inside, &nested, mapping);
+    Operation *yield = region.front().getTerminator();
+    inside.clone(*yield)->setOperands(mapAll(pick(yield->getOperands(), kept)));
   }
+  Operation *copy = builder.create(state);
   mapping.map(op, copy);
-  mapping.map(pick(op->getResults(), kept), copy->getResults());
+  mapping.map(results, copy->getResults());
 }

@@ -32,26 +32,27 @@ template <typename Op> SmallVector<Op> collect(Operation *root) {
   return found;
 }
 
-/// The persistent loop that tile.work became; null if the kernel has none or is split into roles.
-scf::ForOp getWorkLoop(func::FuncOp kernel);
+/// The work loop of a sequential program; null if the kernel has none, or is split into roles.
+pipe::WorkOp getWorkLoop(func::FuncOp kernel);
 
-/// Whether `op` gives the same results wherever its operands are available.
-bool isMovable(Operation *op);
+/// The loops around `op`, the work loop included.
+int64_t countLoopsAround(Operation *op);
 
 /// Moves `ops`, and what they need, from after `anchor` to just before it, keeping their order.
 /// Moves nothing if they need something that cannot move.
 LogicalResult hoistAbove(ArrayRef<Operation *> ops, Operation *anchor);
 
-/// Clones one trip of `loop` at the builder, and returns what it yields.
-SmallVector<Value> cloneTrip(OpBuilder &builder, scf::ForOp loop, Value position,
-                             ValueRange carried, IRMapping &mapping);
+/// Clones one iteration of `loop` at the builder, and returns what it yields.
+SmallVector<Value> cloneIteration(OpBuilder &builder, scf::ForOp loop, Value position,
+                                  ValueRange carried, IRMapping &mapping);
 
 /// Makes a store happen only if `condition` holds too.
-void restrictStore(Operation *store, Value condition);
+void restrictStore(tile::StoreOpInterface store, Value condition);
 
 void eraseDeadCode(Operation *root);
 
-/// Some operations and all that they need, loops and branches included.
+/// Some operations and all that they need, loops and branches included. MLIR's backward slice takes
+/// a loop whole or not at all, where this keeps only the variables and operations that are needed.
 class ProgramSlice {
 public:
   explicit ProgramSlice(ArrayRef<Operation *> roots);
@@ -61,9 +62,6 @@ public:
   void clone(OpBuilder &builder, Operation *op, IRMapping &mapping) const;
 
 private:
-  void cloneBlock(OpBuilder &builder, Block &block, ArrayRef<unsigned> results,
-                  IRMapping &mapping) const;
-
   DenseSet<Operation *> ops;
   /// Loop-carried values count by their loop's result.
   DenseSet<Value> values;

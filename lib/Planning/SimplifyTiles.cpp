@@ -1,6 +1,12 @@
-// Folds what the planner would otherwise have to see through.
-// Needs: a checked kernel. Leaves: constants folded, transposes folded into loads, no repeated
-// work. A kernel that is already planned is left as its author wrote it.
+// Folds what planning would otherwise have to see through.
+//
+//     %t = tile.load %b[%k, %n] : ... -> tensor<64x256xbf16>
+//     %w = tile.transpose %t [1, 0]                        =>   %w = tile.load %b[%k, %n] along [1,
+//     0]
+//
+// Needs: a checked kernel.
+// Leaves: constants folded, transposes folded into loads, and no repeated work. A kernel whose
+// planning has begun is left as it is.
 //
 // This runs folders and tile's own patterns only. arith's patterns would bring in operations that
 // the launch plan and the analyses of scalars do not know.
@@ -12,13 +18,28 @@
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace gemmc {
+#define GEN_PASS_DEF_MERGEDUPLICATES
 #define GEN_PASS_DEF_SIMPLIFYTILES
 #include "include/gemmc/Passes.h.inc"
 } // namespace gemmc
 
 using namespace gemmc;
 
+static void mergeDuplicates(func::FuncOp kernel) {
+  IRRewriter rewriter(kernel);
+  DominanceInfo dominance(kernel);
+  eliminateCommonSubExpressions(rewriter, dominance, kernel);
+}
+
 namespace {
+struct MergeDuplicates : gemmc::impl::MergeDuplicatesBase<MergeDuplicates> {
+  void runOnOperation() override {
+    // Planning repeats some operations on purpose, such as a load that it needs in two layouts.
+    if (getOperation().getOps<pipe::GridOp>().empty())
+      mergeDuplicates(getOperation());
+  }
+};
+
 struct SimplifyTiles : gemmc::impl::SimplifyTilesBase<SimplifyTiles> {
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
@@ -35,10 +56,7 @@ struct SimplifyTiles : gemmc::impl::SimplifyTilesBase<SimplifyTiles> {
     GreedyRewriteConfig config;
     config.setStrictness(GreedyRewriteStrictness::ExistingAndNewOps);
     (void)applyOpPatternsGreedily(ops, std::move(patterns), config);
-
-    IRRewriter rewriter(kernel);
-    DominanceInfo dominance(kernel);
-    eliminateCommonSubExpressions(rewriter, dominance, kernel);
+    mergeDuplicates(kernel);
   }
 };
 } // namespace

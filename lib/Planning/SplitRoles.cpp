@@ -1,6 +1,16 @@
-// Splits the sequential program into producers and a consumer that run at once.
-// Needs: rings formed. Leaves: pipe.role regions, each a copy of the program with only its own
-// effects and what they need. Scalars that both need are computed twice rather than sent.
+// Splits the sequential program into producers and a consumer that run at once, on warps of their
+// own (warp specialization).
+//
+//     scf.for %k {                       pipe.role threads 256 {
+//       acquire; copy; publish             scf.for %k { wait; MMA; release }
+//       wait; MMA; release          =>   }
+//     }                                  pipe.role producer 0 threads 1 {
+//                                          scf.for %k { acquire; copy; publish }
+//                                        }
+//
+// Needs: rings formed.
+// Leaves: pipe.role regions, each a copy of the program with only its own effects and what they
+// need. Scalars that several need are computed by each, rather than sent.
 
 #include "Rewriting.h"
 
@@ -18,24 +28,19 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-/// The producer that acquired `slot`; none if it is the consumer's.
-static std::optional<int64_t> getHolder(Value slot) {
-  std::optional<int64_t> producer;
-  dependsOn(slot, [&](Operation *op) {
-    if (auto acquire = dyn_cast<AcquireOp>(op))
-      producer = acquire.getProducer();
-    return producer.has_value();
-  });
-  return producer;
-}
-
 /// The producer that runs `op`; none for the consumer.
 static std::optional<int64_t> getProducer(Operation *op) {
-  return llvm::TypeSwitch<Operation *, std::optional<int64_t>>(op)
-      .Case<AcquireOp, PrefetchOp>([](auto own) { return own.getProducer(); })
-      .Case([](PublishOp publish) { return getHolder(publish.getSlot()); })
-      .Case([](CopyOp copy) { return getHolder(copy.getBuffer()); })
-      .Default(std::nullopt);
+  std::optional<int64_t> producer;
+  auto namesProducer = [&](Operation *candidate) {
+    if (auto named = dyn_cast<NamesProducerOpInterface>(candidate))
+      producer = named.getProducer();
+    return producer.has_value();
+  };
+  if (op->hasTrait<InProducer>() && !namesProducer(op))
+    for (Value operand : op->getOperands())
+      if (isa<SlotType, BufferType>(operand.getType()))
+        dependsOn(operand, namesProducer);
+  return producer;
 }
 
 /// Enough threads to give each a few vectors of the largest copy. Every one arrives on the barrier.
@@ -63,25 +68,28 @@ static bool needsForwarder(ArrayRef<Operation *> ops) {
 
 /// Whether `op` belongs above the roles: a declaration, or a scalar that depends on no role.
 static bool staysAbove(Operation *op, const DenseSet<Operation *> &above) {
-  if (isa<RingOp, StagingOp, TensorMapOp, GridOp, tile::RequireOp>(op))
+  if (op->hasTrait<tile::Declaration>())
     return true;
   auto isAbove = [&](Value value) {
     return isa<BlockArgument>(value) || above.contains(value.getDefiningOp());
   };
   return op->getNumResults() == 1 && op->getResult(0).getType().isIntOrFloat() &&
-         isMemoryEffectFree(op) && op->getNumRegions() == 0 && !isa<OwnsSumOp>(op) &&
+         isMemoryEffectFree(op) && op->getNumRegions() == 0 && !op->hasTrait<InConsumer>() &&
          llvm::all_of(op->getOperands(), isAbove);
 }
 
 /// Moves a producer's wait into its work loop, so that it finds its first item before the wait.
+/// ptxas would move a wait to the top of its block, above that arithmetic. With `once` the wait
+/// stands under a branch, and so in a block of its own.
 static void waitLate(RoleOp role) {
   for (GridWaitOp wait : llvm::to_vector(role.getOps<GridWaitOp>())) {
-    auto loop = dyn_cast_or_null<scf::ForOp>(wait->getNextNode());
+    auto loop = dyn_cast_or_null<WorkOp>(wait->getNextNode());
     if (!loop || loop->getNextNode())
       continue;
     wait->moveBefore(&*llvm::find_if(*loop.getBody(), [](Operation &op) {
-      return !isMemoryEffectFree(&op) || op.getNumRegions() > 0 || isa<scf::YieldOp>(op);
+      return !isMemoryEffectFree(&op) || op.getNumRegions() > 0 || isYield(&op);
     }));
+    wait.setOnce(true);
   }
 }
 
@@ -106,7 +114,7 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
       for (Operation *op : collect<Operation *>(top))
         if (isa<GridWaitOp>(op))
           waits.push_back(op);
-        else if (op->getNumRegions() == 0 && !isa<scf::YieldOp, DrainOp>(op) &&
+        else if (op->getNumRegions() == 0 && !isYield(op) && !isa<DrainOp>(op) &&
                  !wouldOpBeTriviallyDead(op))
           effects[getProducer(op)].push_back(op);
 
@@ -125,17 +133,19 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
 
       int64_t threads = producer ? countThreads(own, std::max<int64_t>(spareWarps, 0) + 1)
                                  : tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
-      auto role = RoleOp::create(builder, nullptr, threads, nullptr, nullptr);
+      auto role = RoleOp::create(builder, threads);
       role.setProducer(producer);
+      ++roles;
       spareWarps -= producer ? role.getWarps() - 1 : 0;
-      role.setForwards(needsForwarder(own));
-      OpBuilder body = OpBuilder::atBlockEnd(&role.getRegion().emplaceBlock());
+      OpBuilder body = OpBuilder::atBlockEnd(role.getBody());
       ProgramSlice slice(own);
       IRMapping mapping;
       for (Operation *op : program)
         slice.clone(body, op, mapping);
       if (producer)
         waitLate(role);
+      else if (tile::Schedule::of(kernel).launchAfterWait == true)
+        role.walk([](GridWaitOp wait) { wait.setThenLaunch(true); });
     }
     for (Operation *op : program)
       for (Operation *user : op->getUsers())

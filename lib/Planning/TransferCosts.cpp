@@ -121,24 +121,23 @@ void TransferCosts::prune(func::FuncOp kernel) {
   loads = std::move(kept);
 }
 
-static int64_t countLoopsAround(Operation *op) {
-  auto loop = op->getParentOfType<scf::ForOp>();
-  return loop ? 1 + countLoopsAround(loop) : 0;
-}
-
 int64_t TransferCosts::countSlots(func::FuncOp kernel) const {
   int64_t deepest = 0;
   for (const auto &[op, load] : loads)
     if (load.transfer != Transfer::Direct)
       deepest = std::max(deepest, countLoopsAround(op));
-  int64_t free = getSharedMemoryLimit(kernel), slotBytes = 2 * kBarrierBytes;
+  int64_t free = getSharedMemoryLimit(kernel), slotBytes = 0;
+  // Loops that run one after another use the same slots.
+  DenseMap<Operation *, int64_t> bytesByLoop;
   for (const auto &[op, load] : loads) {
     bool inRing = load.transfer != Transfer::Direct;
     if (inRing && countLoopsAround(op) == deepest)
-      slotBytes += load.bytes;
+      slotBytes = std::max(slotBytes,
+                           bytesByLoop[op->getParentOfType<LoopLikeOpInterface>()] += load.bytes);
     else if (inRing || load.feedsMma)
       free -= load.bytes;
   }
+  slotBytes += 2 * kBarrierBytes;
   int64_t fitting = std::clamp<int64_t>(free / slotBytes, 0, 16);
   int64_t wanted = tile::Schedule::of(kernel).stages.value_or(fitting);
   return wanted <= fitting || wanted * slotBytes <= free ? wanted : 0;
@@ -182,17 +181,18 @@ TransferCosts::Busy TransferCosts::measure(Block &block, int64_t slots) const {
   if (loop && countLoopsAround(loop) > 0)
     trips = double(std::max<int64_t>(getTripCount(loop).value_or(1), 1));
   block.walk([&](Operation *op) {
-    hasLoops |= isa<scf::ForOp>(op);
+    hasLoops |= isa<LoopLikeOpInterface>(op);
     hasMmas |= isa<pipe::MmaStartOp>(op);
   });
 
   double wait = 0;
   for (Operation &op : block) {
     auto nested = dyn_cast<scf::ForOp>(op);
+    int64_t times = isa<LoopLikeOpInterface>(op) ? usualTrips : 1;
     for (Region &region : op.getRegions())
       for (Block &body : region)
         inner.add(measure(body, slots),
-                  double(nested ? getTripCount(nested).value_or(usualTrips) : 1));
+                  double(nested ? getTripCount(nested).value_or(times) : times));
     auto found = loads.find(&op);
     if (found == loads.end())
       continue;
@@ -223,8 +223,8 @@ Estimate TransferCosts::estimate(tile::LoadOp load) const {
   int64_t slots = countSlots(tile::getKernel(load));
   if (slots == 0)
     return {INFINITY, "shared memory"};
-  auto loop = load->getParentOfType<scf::ForOp>();
-  Busy busy = measure(loop ? *loop.getBody() : *load->getBlock(), slots);
+  auto loop = load->getParentOfType<LoopLikeOpInterface>();
+  Busy busy = measure(loop ? loop->getRegion(0).front() : *load->getBlock(), slots);
   auto ctas = double(tile::Schedule::of(load).ctasPerSm.value_or(1));
   Estimate parts[] = {{std::max(busy.tensorCores * ctas, busy.consumer),
                        busy.consumer > busy.tensorCores * ctas ? "the consumer" : "the MMAs"},

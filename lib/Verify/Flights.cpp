@@ -72,9 +72,9 @@ static bool hasMmas(Operation *loop) {
 
 LogicalResult FlightFlow::rename(Operation *edge, ValueRange from, ValueRange to,
                                  Flights &flights) {
-  Operation *owner = isa<scf::YieldOp>(edge) ? edge->getParentOp() : edge;
+  Operation *owner = isYield(edge) ? edge->getParentOp() : edge;
   for (Flight &flight : flights) {
-    if (isa<scf::ForOp>(owner) && !flight.finished && !flight.loop &&
+    if (isa<LoopLikeOpInterface>(owner) && !flight.finished && !flight.loop &&
         (llvm::is_contained(from, flight.value) || hasMmas(owner)))
       flight.loop = owner;
     flight.value = getNewName(flight.value, from, to);

@@ -1,4 +1,7 @@
-// Forward dataflow over scf.for and scf.if.
+// Forward dataflow over a role's loops and branches.
+//
+// MLIR's dense dataflow solver keeps a state at every operation and cannot stop at the first error.
+// The verifiers need one running state, and a diagnostic at the point where paths disagree.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
@@ -8,7 +11,7 @@
 namespace gemmc {
 
 /// Carries a `State` along every path of a block. A loop's body is revisited until the state at its
-/// head holds on entry and on the back edge, so by induction it holds for every trip count.
+/// head holds on entry and on the back edge, so by induction it holds for every iteration count.
 template <typename State> class Flow {
 public:
   virtual ~Flow() = default;
@@ -30,7 +33,7 @@ protected:
 
 private:
   LogicalResult step(Operation *op, State &state) {
-    if (auto loop = dyn_cast<scf::ForOp>(op))
+    if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
       return runLoop(loop, state);
     if (auto branch = dyn_cast<scf::IfOp>(op)) {
       State other = state;
@@ -53,21 +56,21 @@ private:
                    succeeded(rename(yield, yield->getOperands(), names, state)));
   }
 
-  LogicalResult runLoop(scf::ForOp loop, State &state) {
-    if (failed(rename(loop, loop.getInitArgs(), loop.getRegionIterArgs(), state)))
+  LogicalResult runLoop(LoopLikeOpInterface loop, State &state) {
+    if (failed(rename(loop, loop.getInits(), loop.getRegionIterArgs(), state)))
       return failure();
     State &head = heads.try_emplace(loop, state).first->second;
     if (failed(join(loop, head, state)))
       return failure();
     for (bool stable = false; !stable;) {
       State before = state = head;
-      if (failed(runTo(loop.getRegion(), loop.getRegionIterArgs(), state)) ||
+      if (failed(runTo(loop->getRegion(0), loop.getRegionIterArgs(), state)) ||
           failed(join(loop, head, state)))
         return failure();
       stable = head == before;
     }
     state = head;
-    return rename(loop, loop.getRegionIterArgs(), loop.getResults(), state);
+    return rename(loop, loop.getRegionIterArgs(), loop->getResults(), state);
   }
 
   /// Kept between visits, or nested loops would take exponential time.

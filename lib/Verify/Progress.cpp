@@ -2,13 +2,21 @@
 //
 // A producer waits only for consumers, so every wait cycle is the consumer and one producer, and
 // each pair can be proved alone. No step disables another, so if one order of steps completes, all
-// do. The order tried here keeps the two in step: they enter each loop trip and branch together. If
-// a trip leaves each ring as full as it found it, induction covers every trip count, zero included.
-// The CTAs of a multicast ring take the same steps, so the same order serves them all at once.
+// do. The order tried here keeps the two in step: they enter each loop iteration and branch
+// together. If an iteration leaves each ring as full as it found it, induction covers every
+// iteration count, zero included. The CTAs of a multicast ring take the same steps, so the same
+// order serves them all at once.
+//
+// Rings that reuse one set of slots count as one. Each turn must then be a turn of the same ring in
+// both roles, or the consumer would read fields that the producer did not lay out.
 
 #include "Rings.h"
 
 #include "gemmc/Analysis/Scalars.h"
+
+#include "llvm/ADT/SetVector.h"
+
+#include <deque>
 
 using namespace gemmc;
 using namespace gemmc::pipe;
@@ -25,18 +33,20 @@ struct Step {
   SmallVector<Value, 3> controls;
 
   bool isControl() const { return !regions.empty(); }
-  RingOp getRing() const { return op->getOperand(0).getDefiningOp<RingOp>(); }
+  bool takesSlot() const { return cast<RingStepOpInterface>(op).takesSlot(); }
+  RingOp getRing() const { return cast<RingStepOpInterface>(op).getRingOp(); }
 };
 using Steps = std::vector<Step>;
 
 /// Decides whether values of two roles are equal because they are computed alike.
 class Twins {
 public:
-  /// Records that two loops are at the same trip.
+  /// Records that two loops are at the same iteration.
   void pair(Operation *a, Operation *b) { loops.insert({a, b}); }
 
   bool areEqual(ValueRange a, ValueRange b) {
-    // Pairs under comparison count as equal, which is induction over the trips that carry them.
+    // Pairs under comparison count as equal, which is induction over the iterations that carry
+    // them.
     pairs.clear();
     add(a, b);
     for (size_t next = 0; next < pairs.size(); ++next)
@@ -45,31 +55,18 @@ public:
     return true;
   }
 
-  static ValueRange getControls(Operation *op) {
-    return op->getOperands().take_front(isa<scf::ForOp>(op) ? 3 : 1);
-  }
-
 private:
   void add(ValueRange a, ValueRange b) {
     for (auto [x, y] : llvm::zip_equal(a, b))
       pairs.insert({x, y});
   }
 
-  void addYields(Operation *a, unsigned aIndex, Operation *b, unsigned bIndex) {
-    if (auto loop = dyn_cast<scf::ForOp>(a))
-      add(loop.getInitArgs()[aIndex], cast<scf::ForOp>(b).getInitArgs()[bIndex]);
-    for (auto [x, y] : llvm::zip_equal(a->getRegions(), b->getRegions()))
-      add(x.front().getTerminator()->getOperand(aIndex),
-          y.front().getTerminator()->getOperand(bIndex));
-  }
-
   bool compare(BlockArgument a, BlockArgument b) {
     Operation *x = a.getOwner()->getParentOp(), *y = b.getOwner()->getParentOp();
-    if (!isa<scf::ForOp>(x) || (x != y && !loops.contains({x, y})) ||
+    if (!isa<LoopLikeOpInterface>(x) || (x != y && !loops.contains({x, y})) ||
         (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
       return false;
-    if (a.getArgNumber() > 0)
-      addYields(x, a.getArgNumber() - 1, y, b.getArgNumber() - 1);
+    add(getIncomingValues(a), getIncomingValues(b));
     return true;
   }
 
@@ -83,15 +80,13 @@ private:
              bIndex = cast<OpResult>(b).getResultNumber();
     if (x->getName() != y->getName())
       return false;
-    if (isa<scf::ForOp, scf::IfOp>(x)) {
+    if (x->getNumRegions() > 0) {
       pair(x, y);
       add(getControls(x), getControls(y));
-      addYields(x, aIndex, y, bIndex);
+      add(getIncomingValues(a), getIncomingValues(b));
       return true;
     }
-    auto load = dyn_cast<tile::LoadOp>(x);
-    if ((load ? isWritten(load.getView()) : !isMemoryEffectFree(x)) || aIndex != bIndex ||
-        x->getNumOperands() != y->getNumOperands() ||
+    if (!isMovable(x) || aIndex != bIndex || x->getNumOperands() != y->getNumOperands() ||
         x->getAttrDictionary() != y->getAttrDictionary())
       return false;
     add(x->getOperands(), y->getOperands());
@@ -105,6 +100,8 @@ private:
 /// How many slots of a ring have passed each stage.
 struct Counts {
   int64_t acquired = 0, published = 0, waited = 0, released = 0;
+  /// The turns that one role has published or waited for and the other has yet to, oldest first.
+  std::deque<RingStepOpInterface> unmatched;
 
   /// Each role holds equally many slots wherever paths meet, so this difference fixes the others.
   int64_t getLead() const { return published - waited; }
@@ -131,20 +128,19 @@ private:
     Steps steps;
     for (Operation &op : region.getOps()) {
       Step step{&op};
-      if (isa<AcquireOp, PublishOp, WaitOp, ReleaseOp>(op) &&
-          llvm::is_contained(rings, step.getRing()))
+      if (isa<RingStepOpInterface>(op) && llvm::is_contained(rings, step.getRing().getOwner()))
         steps.push_back(step);
       for (Region &nested : op.getRegions())
         step.regions.push_back(gather(nested));
       if (llvm::all_of(step.regions, [](const Steps &nested) { return nested.empty(); }))
         continue;
-      step.controls = Twins::getControls(&op);
+      step.controls = getControls(&op);
       auto loop = dyn_cast<scf::ForOp>(op);
-      std::optional<int64_t> trips = loop ? getTripCount(loop) : std::nullopt;
+      std::optional<int64_t> iterations = loop ? getTripCount(loop) : std::nullopt;
       const Steps &body = step.regions.front();
-      if (trips && *trips * int64_t(body.size()) <= kMaxWrittenOut &&
+      if (iterations && *iterations * int64_t(body.size()) <= kMaxWrittenOut &&
           llvm::none_of(body, [](const Step &nested) { return nested.isControl(); }))
-        for (int64_t trip = 0; trip < *trips; ++trip)
+        for (int64_t iteration = 0; iteration < *iterations; ++iteration)
           llvm::append_range(steps, body);
       else
         append(steps, std::move(step));
@@ -159,7 +155,7 @@ private:
       return steps.push_back(std::move(step));
     // Both sides give up the same slots, so if neither waits it does not matter which runs.
     auto neverWaits = [](const Steps &side) {
-      return llvm::all_of(side, [](const Step &s) { return isa<PublishOp, ReleaseOp>(s.op); });
+      return llvm::all_of(side, [](const Step &s) { return !s.isControl() && !s.takesSlot(); });
     };
     if (llvm::all_of(step.regions, neverWaits))
       return llvm::append_range(steps, step.regions.front());
@@ -186,22 +182,33 @@ private:
     steps.erase(between, steps.end());
   }
 
+  /// Pairs a turn that is published, or waited for, with the other role's turn at the same slot.
+  void match(RingStepOpInterface turn, bool isAhead, Counts &counts) {
+    if (isAhead)
+      return counts.unmatched.push_back(turn);
+    if (!mismatch.first && counts.unmatched.front().getRingOp() != turn.getRingOp())
+      mismatch = {turn, counts.unmatched.front()};
+    counts.unmatched.pop_front();
+  }
+
   /// Takes ring steps from the front of `steps` until one would block. Returns whether it took any.
-  bool advance(ArrayRef<Step> &steps, RingCounts &all) const {
+  bool advance(ArrayRef<Step> &steps, bool produces, RingCounts &all) {
     size_t before = steps.size();
     for (; !steps.empty() && !steps.front().isControl(); steps = steps.drop_front()) {
-      Operation *op = steps.front().op;
-      RingOp ring = steps.front().getRing();
+      auto step = cast<RingStepOpInterface>(steps.front().op);
+      RingOp ring = step.getRingOp().getOwner();
       Counts &counts = all[ring];
-      bool blocks = isa<AcquireOp>(op)
-                        ? counts.acquired - counts.released >= int64_t(ring.getDepth().value_or(1))
-                        : isa<WaitOp>(op) && counts.getLead() <= 0;
-      if (blocks && !cannotBlock)
+      bool isUnavailable =
+          produces ? counts.acquired - counts.released >= int64_t(ring.getDepth().value_or(1))
+                   : counts.getLead() <= 0;
+      if (step.takesSlot() && isUnavailable && !cannotBlock)
         break;
-      counts.acquired += isa<AcquireOp>(op);
-      counts.published += isa<PublishOp>(op);
-      counts.waited += isa<WaitOp>(op);
-      counts.released += isa<ReleaseOp>(op);
+      if (produces != step.takesSlot())
+        match(step, produces ? counts.getLead() >= 0 : counts.getLead() <= 0, counts);
+      if (produces)
+        ++(step.takesSlot() ? counts.acquired : counts.published);
+      else
+        ++(step.takesSlot() ? counts.waited : counts.released);
     }
     return steps.size() != before;
   }
@@ -210,8 +217,10 @@ private:
                     bool isWholeRole = false) {
     auto isBlocked = [](ArrayRef<Step> steps) { return !steps.empty() && !steps[0].isControl(); };
     while (true) {
-      while (advance(producing, counts) || advance(consuming, counts)) {
+      while (advance(producing, true, counts) || advance(consuming, false, counts)) {
       }
+      if (mismatch.first)
+        return refuseMismatch(mismatch.first, mismatch.second);
       if (isBlocked(producing) && isBlocked(consuming))
         return refuseCycle(producing, consuming);
       if (isBlocked(producing))
@@ -239,23 +248,36 @@ private:
       return failure();
     for (RingOp ring : rings) {
       int64_t gain = taken[ring].getLead() - counts[ring].getLead();
-      if (gain == 0)
+      if (gain == 0) {
+        for (auto [a, b] : llvm::zip_equal(taken[ring].unmatched, counts[ring].unmatched))
+          if (a.getRingOp() != b.getRingOp())
+            return refuseMismatch(a, b);
         continue;
-      InFlightDiagnostic error =
-          consuming.op->emitError(isa<scf::IfOp>(consuming.op) ? "on one side of this branch, "
-                                                               : "in each trip of this loop, ");
-      error << "the consumer takes " << std::abs(gain) << (gain > 0 ? " fewer" : " more")
-            << " slot(s) of " << describe(ring) << " than " << describe(producer) << " fills";
+      }
+      InFlightDiagnostic error = consuming.op->emitError(isa<scf::IfOp>(consuming.op)
+                                                             ? "on one side of this branch, "
+                                                             : "in each iteration of this loop, ");
+      error << consumer.describe() << " takes " << std::abs(gain) << (gain > 0 ? " fewer" : " more")
+            << " slot(s) of " << describe(ring) << " than " << producer.describe() << " fills";
       error.attachNote(producing.op->getLoc()) << "the producer's side is here";
       return error;
     }
     return success();
   }
 
+  static LogicalResult refuseMismatch(RingStepOpInterface turn, RingStepOpInterface other) {
+    InFlightDiagnostic error = turn.emitError("this turn of ")
+                               << describe(turn.getRingOp())
+                               << " may meet a turn of another ring that uses the same slots";
+    error.attachNote(other.getLoc()) << "that turn is here";
+    error.attachNote() << "both roles must use rings that share their slots in the same order";
+    return error;
+  }
+
   LogicalResult refuseUnmatched(Operation *control, Operation *other) {
     InFlightDiagnostic error =
         control->emitError("cannot prove that ")
-        << describe(producer) << " and the consumer take the same slots: this "
+        << producer.describe() << " and " << consumer.describe() << " take the same slots: this "
         << (isa<scf::IfOp>(control) ? "branch" : "loop") << " has no counterpart in the other role";
     if (other)
       error.attachNote(other->getLoc()) << "the producer is here at that point";
@@ -266,8 +288,8 @@ private:
 
   LogicalResult refuseTotal(RingOp ring, int64_t lead) {
     InFlightDiagnostic error = ring.emitError(lead < 0 ? "deadlock: " : "");
-    error << "the consumer takes " << std::abs(lead) << (lead > 0 ? " fewer" : " more")
-          << " slot(s) of " << describe(ring) << " than " << describe(producer) << " fills";
+    error << consumer.describe() << " takes " << std::abs(lead) << (lead > 0 ? " fewer" : " more")
+          << " slot(s) of " << describe(ring) << " than " << producer.describe() << " fills";
     return error;
   }
 
@@ -275,20 +297,21 @@ private:
   LogicalResult refuseStall(const Step &blocked, bool otherEnded) {
     bool produces = isa<AcquireOp>(blocked.op);
     return blocked.op->emitError(otherEnded ? "deadlock: " : "possible deadlock: ")
-           << describe(produces ? producer : consumer) << " waits here for "
+           << (produces ? producer : consumer).describe() << " waits here for "
            << (produces ? "an empty" : "a full") << " slot of " << describe(blocked.getRing())
-           << ", which " << describe(produces ? consumer : producer)
+           << ", which " << (produces ? consumer : producer).describe()
            << (otherEnded ? " never " : " has yet to ") << (produces ? "release" : "publish")
            << (otherEnded ? (produces ? "s" : "es") : " at this point of its own loops");
   }
 
   LogicalResult refuseCycle(ArrayRef<Step> producing, ArrayRef<Step> consuming) {
-    RingOp empty = consuming.front().getRing(), full = producing.front().getRing();
+    RingOp empty = consuming.front().getRing().getOwner(),
+           full = producing.front().getRing().getOwner();
     InFlightDiagnostic error =
         consuming.front().op->emitError("deadlock: the consumer waits here for ")
-        << describe(producer) << " to publish a slot of " << describe(empty);
+        << producer.describe() << " to publish a slot of " << describe(empty);
     error.attachNote(producing.front().op->getLoc())
-        << describe(producer) << " waits here for the consumer to release a slot of "
+        << producer.describe() << " waits here for the consumer to release a slot of "
         << describe(full);
     error.attachNote(full.getLoc())
         << "that ring has " << full.getDepth().value_or(1) << " slot(s); add more, or "
@@ -300,6 +323,7 @@ private:
   ArrayRef<RingOp> rings;
   bool cannotBlock;
   Twins twins;
+  std::pair<RingStepOpInterface, RingStepOpInterface> mismatch;
 };
 } // namespace
 

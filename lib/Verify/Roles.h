@@ -9,7 +9,4 @@ namespace gemmc {
 /// in registers pass through loops and branches. Gives the consumer.
 FailureOr<pipe::RoleOp> verifyRoles(func::FuncOp kernel);
 
-/// The warps that a CTA launches with.
-int64_t countWarps(func::FuncOp kernel);
-
 } // namespace gemmc

@@ -1,9 +1,11 @@
-// Follows the slots that one role holds, and the MMAs that borrow them.
+// Follows what one role holds of shared memory: its slots, the exchanged tiles that are still
+// intact, and the MMAs that borrow either.
 
 #include "Flow.h"
 #include "Rings.h"
 
-#include "gemmc/Analysis/Scalars.h"
+#include "gemmc/Analysis/Effects.h"
+#include "gemmc/Analysis/Protocols.h"
 
 #include "llvm/ADT/SmallBitVector.h"
 
@@ -20,6 +22,8 @@ struct Turn {
   llvm::SmallBitVector filled;
   /// A wait without a fence that may have taken it.
   Operation *unfenced;
+  /// A read of it by the role's threads, on one of the paths.
+  Operation *read = nullptr;
 
   bool operator==(const Turn &) const = default;
 };
@@ -38,13 +42,17 @@ struct Holdings {
   /// Oldest first.
   SmallVector<Turn> turns;
   SmallVector<Loan> loans;
+  /// The pipe.share operations whose tiles are, on every path, still in their buffers.
+  SmallVector<Operation *> intact;
   bool previousKernelEnded = false;
 
   bool operator==(const Holdings &) const = default;
 
+  /// Those at the slots that `ring` uses.
   SmallVector<const Turn *> getTurns(RingOp ring) const {
-    return llvm::filter_to_vector(llvm::make_pointer_range(turns),
-                                  [&](const Turn *turn) { return turn->ring == ring; });
+    return llvm::filter_to_vector(llvm::make_pointer_range(turns), [&](const Turn *turn) {
+      return RingOp(turn->ring).getOwner() == ring.getOwner();
+    });
   }
   Loan *findLoan(Value lender) {
     Loan *found = llvm::find_if(loans, [&](const Loan &loan) { return loan.lender == lender; });
@@ -59,9 +67,16 @@ struct Holdings {
   }
 };
 
+bool haveCommonMemory(ShareOp a, ShareOp b) {
+  if (a == b || !a.getPlace() || !b.getPlace())
+    return a == b;
+  int64_t distance = a.getPlace()->getBuffers() - b.getPlace()->getBuffers();
+  return distance < b.getFootprint().bytes && -distance < a.getFootprint().bytes;
+}
+
 class TurnFlow : public Flow<Holdings> {
 public:
-  TurnFlow(RoleOp role, const RingUses &uses) : role(role), uses(uses) {}
+  TurnFlow(RoleOp role, const RingFills &fills) : role(role), fills(fills) {}
 
   FailureOr<SlotCounts> verify() {
     Holdings holdings;
@@ -105,11 +120,19 @@ private:
   }
 
   void take(Operation *op, RingOp ring, bool fenced, Holdings &holdings) {
-    int64_t &most = mostHeld[ring];
+    int64_t &most = mostHeld[ring.getOwner()];
     most = std::max<int64_t>(most, holdings.getTurns(ring).size());
     holdings.turns.push_back({op->getResult(0), ring, op,
                               llvm::SmallBitVector(ring.getFields().size()),
                               fenced ? nullptr : op});
+  }
+
+  /// Whether the role makes `fill`, or forwards it.
+  bool hasPartIn(CopyOp fill) {
+    if (!fill || !role.getForwarder())
+      return role->isAncestor(fill);
+    return fill.getTransfer() == tile::Transfer::Dsm &&
+           getRole(fill).getProducer() == role.getForwarder();
   }
 
   LogicalResult giveUp(Operation *op, Value ring, Value slot, Holdings &holdings) {
@@ -124,9 +147,16 @@ private:
     if (Loan *loan = holdings.findLoan(slot))
       return refuseLoan(op->emitError("this releases a slot that an MMA may still be reading"),
                         *loan);
-    for (auto [field, fill] : llvm::enumerate(uses.at(turn->ring).fills))
-      if (role->isAncestor(fill) && !turn->filled[field])
-        return op->emitError("this publishes a slot whose field ") << field << " is not filled";
+    if (auto release = dyn_cast<ReleaseOp>(op); release && turn->read && !release.getAfterReads()) {
+      InFlightDiagnostic error = op->emitError(
+          "this release needs `after_reads`, or the slot may be refilled before it is read");
+      error.attachNote(turn->read->getLoc()) << "it is read here";
+      return error;
+    }
+    for (auto [field, fill] : llvm::enumerate(fills.at(turn->ring)))
+      if (hasPartIn(fill) && !turn->filled[field])
+        return op->emitError("this publishes a slot whose field ")
+               << field << " is not " << (role.getForwarder() ? "forwarded" : "filled");
     holdings.turns.erase(turn);
     return success();
   }
@@ -135,19 +165,46 @@ private:
     Turn *turn = findTurn(op, field.getRing(), field.getSlot(), holdings);
     if (!turn)
       return failure();
-    if (isa<CopyOp>(op)) {
+    CopyOp fill = fills.at(turn->ring)[field.getIndex()];
+    if (hasEffect<MemoryEffects::Write>(op, field.getResult())) {
+      if (!hasPartIn(fill))
+        return op->emitError("field ") << field.getIndex() << " is not this role's to write";
       if (turn->filled[field.getIndex()])
         return op->emitError("this fills field ") << field.getIndex() << " twice in one turn";
       turn->filled.set(field.getIndex());
     }
-    CopyOp fill = uses.at(turn->ring).fills[field.getIndex()];
-    if (isa<MmaStartOp>(op) && turn->unfenced && fill && !fill.usesTma()) {
+    if (!turn->read && readsIntoRegisters(op))
+      turn->read = op;
+    if (usesTensorCores(op) && turn->unfenced && fill && !fill.usesTma()) {
       InFlightDiagnostic error = turn->unfenced->emitError(
           "this wait needs a `fence`, or wgmma may not see what threads wrote to the slot");
       error.attachNote(fill.getLoc()) << "threads write it here";
       error.attachNote(op->getLoc()) << "the MMA starts here";
       return error;
     }
+    return success();
+  }
+
+  static LogicalResult useExchanged(Operation *op, ShareOp share, const Holdings &holdings) {
+    if (usesTensorCores(op) && !share.getFence())
+      return share.emitError("this needs a `fence`, or wgmma may not see the tile");
+    if (llvm::is_contained(holdings.intact, share))
+      return success();
+    InFlightDiagnostic error =
+        op->emitError("another exchange may have overwritten the tile that this reads");
+    error.attachNote(share.getLoc()) << "the tile is written here; give it a `place` of its own";
+    return error;
+  }
+
+  static LogicalResult exchange(ShareOp share, Holdings &holdings) {
+    for (const Loan &loan : holdings.loans)
+      if (auto lender = loan.lender.getDefiningOp<ShareOp>();
+          lender && haveCommonMemory(share, lender))
+        return refuseLoan(
+            share.emitError("this overwrites a tile that an MMA may still be reading"), loan);
+    llvm::erase_if(holdings.intact,
+                   [&](Operation *other) { return haveCommonMemory(share, cast<ShareOp>(other)); });
+    holdings.intact.push_back(share);
     return success();
   }
 
@@ -168,17 +225,21 @@ private:
     if (!holdings.previousKernelEnded && needsPreviousKernel(op))
       return op->emitError("the previous kernel may still be using this tensor; put a "
                            "pipe.grid_wait first, or mark the tensor `tile.constant`");
-    for (Value operand : op->getOperands())
-      if (auto field = operand.getDefiningOp<FieldOp>();
-          field && failed(useField(op, field, holdings)))
+    for (Value operand : op->getOperands()) {
+      auto field = operand.getDefiningOp<FieldOp>();
+      auto share = operand.getDefiningOp<ShareOp>();
+      if ((field && failed(useField(op, field, holdings))) ||
+          (share && failed(useExchanged(op, share, holdings))))
         return failure();
+    }
 
-    if (isa<PublishOp, ReleaseOp>(op))
-      return giveUp(op, op->getOperand(0), op->getOperand(1), holdings);
-    if (auto acquire = dyn_cast<AcquireOp>(op))
-      take(op, acquire.getRingOp(), /*fenced=*/true, holdings);
-    else if (auto wait = dyn_cast<WaitOp>(op))
-      take(op, wait.getRingOp(), wait.getFence(), holdings);
+    auto step = dyn_cast<RingStepOpInterface>(op);
+    if (step && !step.takesSlot())
+      return giveUp(op, step.getRingOp(), op->getOperands().back(), holdings);
+    if (auto share = dyn_cast<ShareOp>(op))
+      return exchange(share, holdings);
+    if (step)
+      take(op, step.getRingOp(), !isa<WaitOp>(op) || cast<WaitOp>(op).getFence(), holdings);
     else if (auto mma = dyn_cast<MmaStartOp>(op))
       borrow(mma, holdings);
     else if (auto await = dyn_cast<MmaAwaitOp>(op))
@@ -187,9 +248,6 @@ private:
       endLoans(1, holdings);
     else if (isa<GridWaitOp>(op))
       holdings.previousKernelEnded = true;
-    else if (Loan *loan = isa<ShareOp>(op) ? holdings.findLoan(op->getResult(0)) : nullptr)
-      return refuseLoan(op->emitError("this overwrites a tile that an MMA may still be reading"),
-                        *loan);
     return success();
   }
 
@@ -197,8 +255,7 @@ private:
                        Holdings &holdings) override {
     // A slot that is passed on but not held gets a name that no turn has, so any use is refused.
     for (Turn &turn : holdings.turns) {
-      bool goesOutOfScope =
-          isa<scf::YieldOp>(edge) && turn.slot.getParentBlock() == edge->getBlock();
+      bool goesOutOfScope = isYield(edge) && turn.slot.getParentBlock() == edge->getBlock();
       if (goesOutOfScope && !llvm::is_contained(from, turn.slot))
         return refuseKept(turn);
       turn.slot = getNewName(turn.slot, from, to);
@@ -210,8 +267,8 @@ private:
 
   LogicalResult refuseJoin(Operation *op, const Turn &turn, StringRef how) {
     InFlightDiagnostic error = op->emitError("a slot must be ") << how;
-    error << (isa<scf::ForOp>(op) ? " before and after each trip of this loop"
-                                  : " after both sides of this branch");
+    error << (isa<LoopLikeOpInterface>(op) ? " before and after each iteration of this loop"
+                                           : " after both sides of this branch");
     error.attachNote(turn.taken->getLoc()) << "the slot comes from here";
     return error;
   }
@@ -221,7 +278,10 @@ private:
                        const Holdings &other) -> const Turn * {
       SmallVector<const Turn *> queue = own.getTurns(turn.ring), twins = other.getTurns(turn.ring);
       size_t place = llvm::find(queue, &turn) - queue.begin();
-      return place < twins.size() && twins[place]->slot == turn.slot ? twins[place] : nullptr;
+      return place < twins.size() && twins[place]->slot == turn.slot &&
+                     twins[place]->ring == turn.ring
+                 ? twins[place]
+                 : nullptr;
     };
     for (const Turn &other : others.turns)
       if (!findTwin(other, others, holdings))
@@ -233,19 +293,22 @@ private:
       if (twin->filled != turn.filled)
         return refuseJoin(op, turn, "filled to the same point");
       turn.unfenced = turn.unfenced ? turn.unfenced : twin->unfenced;
+      turn.read = turn.read ? turn.read : twin->read;
     }
     for (const Loan &loan : others.loans)
       holdings.lend(loan);
+    llvm::erase_if(holdings.intact,
+                   [&](Operation *share) { return !llvm::is_contained(others.intact, share); });
     holdings.previousKernelEnded &= others.previousKernelEnded;
     return success();
   }
 
   RoleOp role;
-  const RingUses &uses;
+  const RingFills &fills;
   SlotCounts mostHeld;
 };
 } // namespace
 
-FailureOr<SlotCounts> gemmc::verifyTurns(RoleOp role, const RingUses &uses) {
-  return TurnFlow(role, uses).verify();
+FailureOr<SlotCounts> gemmc::verifyTurns(RoleOp role, const RingFills &fills) {
+  return TurnFlow(role, fills).verify();
 }

@@ -25,7 +25,7 @@ static Location findStart(Value mma) {
   while (true) {
     auto argument = dyn_cast<BlockArgument>(mma);
     Operation *op = argument ? argument.getOwner()->getParentOp() : mma.getDefiningOp();
-    if (auto loop = dyn_cast<scf::ForOp>(op))
+    if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
       mma = argument ? loop.getTiedLoopInit(argument)->get()
                      : loop.getTiedLoopInit(cast<OpResult>(mma))->get();
     else if (auto branch = dyn_cast<scf::IfOp>(op))
@@ -87,7 +87,7 @@ static LogicalResult verifyUses(Value mma) {
     return advise(emitError(mma.getLoc(), "this MMA is never awaited"), findStart(mma),
                   "ptxas would add a wait of its own (C7517); await it, or remove it");
   for (Operation *user : users)
-    if (!isa<MmaStartOp, MmaAwaitOp, scf::ForOp, scf::YieldOp>(user))
+    if (!isa<MmaStartOp, MmaAwaitOp, LoopLikeOpInterface>(user) && !isYield(user))
       return advise(user->emitError("this reads an MMA that is still running"), findStart(mma),
                     serializes("C7514", "await it first"));
   return verifyUsedOnce(mma, mma.getParentBlock(), users);
@@ -103,7 +103,7 @@ static Operation *findLaterUse(Value tile, Operation *op) {
     for (Operation *inner = op; inner != home->getParentOp(); inner = inner->getParentOp()) {
       Operation *sibling = inner->getBlock()->findAncestorOpInBlock(*user);
       if ((sibling && inner->isBeforeInBlock(sibling)) ||
-          (isa<scf::ForOp>(inner) && inner->isProperAncestor(user)))
+          (isa<LoopLikeOpInterface>(inner) && inner->isProperAncestor(user)))
         return user;
     }
     if (isa<tile::SliceOp, tile::ConcatOp, tile::ReshapeOp, tile::TransposeOp>(user))
@@ -128,10 +128,10 @@ public:
       sharing.insert(mma);
       for (OpOperand &use : mma.getUses()) {
         Operation *user = use.getOwner();
-        if (auto loop = dyn_cast<scf::ForOp>(user)) {
+        if (auto loop = dyn_cast<LoopLikeOpInterface>(user)) {
           sharing.unionSets(mma, loop.getTiedLoopRegionIterArg(&use));
           sharing.unionSets(mma, loop.getTiedLoopResult(&use));
-        } else if (isa<scf::YieldOp>(user)) {
+        } else if (isYield(user)) {
           sharing.unionSets(mma, user->getParentOp()->getResult(use.getOperandNumber()));
         } else {
           sharing.unionSets(mma, user->getResult(0));
@@ -203,7 +203,7 @@ struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulato
     markAllAnalysesPreserved();
     SmallVector<Value> mmas;
     kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
-      if (auto loop = dyn_cast<scf::ForOp>(op))
+      if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
         llvm::copy_if(loop.getRegionIterArgs(), std::back_inserter(mmas), isInFlight);
       llvm::copy_if(op->getResults(), std::back_inserter(mmas), isInFlight);
     });

@@ -1,11 +1,18 @@
 // Holds a kernel's threads, shared memory and registers to its target's limits.
-// Needs: roles split, layouts assigned, shared memory and registers allocated. Leaves: the same IR.
-// Refuses: whatever does not fit, item by item.
+//
+//     %ring = pipe.ring [!x, !x] depth 32     error: this kernel needs 279040 bytes of shared
+//     memory
+//                                             note: 262144 bytes: 32 slots of 8192 bytes for b, a
+//
+// Needs: roles split, layouts assigned, shared memory and registers allocated.
+// Leaves: the same IR.
+// Refuses: whatever does not fit, item by item. For registers that is only what no order of
+// instructions could fit; ptxas judges the rest.
 
-#include "Flights.h"
 #include "Roles.h"
 
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Liveness.h"
 #include "gemmc/Passes.h"
 
 namespace gemmc {
@@ -34,86 +41,57 @@ static LogicalResult verifyThreads(func::FuncOp kernel) {
     error << " with `ctas_per_sm` = " << ctas;
   for (RoleOp role : kernel.getOps<RoleOp>())
     error.attachNote(role.getLoc())
-        << role.getWarps() * kWarpThreads
-        << " threads: " << (role.isConsumer() ? "the consumer" : "a producer");
+        << role.getWarps() * kWarpThreads << " threads: " << role.describe();
   return error;
 }
 
 static LogicalResult verifySharedMemory(func::FuncOp kernel) {
   SharedMemoryMap map(kernel);
+  int64_t bytes = getPlacedBytes(kernel).value_or(map.layOut());
   int64_t limit = getSharedMemoryLimit(kernel), ctas = getCtasPerSm(kernel);
-  if (map.bytes <= limit)
+  if (bytes <= limit)
     return success();
-  InFlightDiagnostic error = refuse(kernel, {Refusal::SharedMemory, map.bytes, limit})
-                             << "this kernel needs " << map.bytes
+  InFlightDiagnostic error = refuse(kernel, {Refusal::SharedMemory, bytes, limit})
+                             << "this kernel needs " << bytes
                              << " bytes of shared memory, but the limit is " << limit;
   if (limit < getTarget(kernel).getSharedMemoryLimit(ctas))
     error << ", by the target's `max_shared_memory`";
   else
     error << " on " << getTarget(kernel).name
           << (ctas > 1 ? " with `ctas_per_sm` = " + std::to_string(ctas) : "");
-  int64_t rest = map.bytes;
-  llvm::stable_sort(map.allocations,
-                    [](const Allocation &a, const Allocation &b) { return a.bytes > b.bytes; });
-  for (const Allocation &allocation : map.allocations) {
-    error.attachNote(allocation.owner->getLoc())
-        << allocation.bytes << " bytes: " << allocation.description;
-    rest -= allocation.bytes;
+  int64_t rest = bytes;
+  SmallVector<SharedMemoryMap::Allocation> allocations = map.getAllocations();
+  llvm::stable_sort(allocations, [](const auto &a, const auto &b) {
+    return a.footprint.bytes > b.footprint.bytes;
+  });
+  for (SharedMemoryMap::Allocation &allocation : allocations) {
+    SharedMemoryOpInterface owner = allocation.owners.front();
+    if (allocation.footprint.bytes > 0)
+      error.attachNote(owner.getLoc())
+          << allocation.footprint.bytes << " bytes: " << owner.describeMemory();
+    rest -= allocation.footprint.bytes;
   }
   error.attachNote() << rest << " bytes: barriers and padding";
   error.attachNote() << "use smaller tiles, fewer `stages` or less `staging`";
   return error;
 }
 
-namespace {
-/// Finds the MMAs in flight where they take the most registers.
-struct PeakFinder : FlightFlow {
-  LogicalResult started(MmaStartOp start, const Flights &flights) override {
-    int64_t total = 0;
-    for (const Flight &flight : flights)
-      total += getRegisterCount(flight.value.getType());
-    if (total > registers) {
-      registers = total;
-      peak = flights;
-    }
+static LogicalResult verifySumsFit(func::FuncOp kernel, RoleOp consumer) {
+  RegisterPeak peak = Liveness(kernel).getSumPeak();
+  int64_t needed = peak.registers + kSpareRegisters, limit = getRegisterLimit(consumer);
+  if (!peak.op || needed <= limit)
     return success();
-  }
-
-  int64_t registers = 0;
-  Flights peak;
-};
-} // namespace
-
-static LogicalResult verifyAccumulatorsFit(func::FuncOp kernel, RoleOp consumer) {
-  PeakFinder finder;
-  if (failed(finder.run(kernel)) || finder.peak.empty())
-    return success();
-  int64_t warps = countWarps(kernel), ctas = getCtasPerSm(kernel);
-  int64_t limit =
-      consumer.getRegisters().value_or(getTarget(kernel).getRegisterLimit(warps * ctas));
-  limit = std::min(limit, getTarget(kernel).getRegisterLimit(1));
-  int64_t sums = std::max<int64_t>(getAccumulatorRegisters(kernel) - finder.registers, 0);
-  int64_t needed = finder.registers + sums + kSpareRegisters;
-  if (needed <= limit)
-    return success();
-
-  InFlightDiagnostic error = refuse(finder.peak.back().start, {Refusal::Registers, needed, limit})
+  InFlightDiagnostic error = refuse(peak.op, {Refusal::Registers, needed, limit})
                              << "each consumer thread needs " << needed
                              << " registers while its MMAs run, but the limit is " << limit;
   if (!consumer.getRegisters())
-    error << " with " << warps * ctas << " warps on an SM";
+    error << " with " << countWarps(kernel) * getCtasPerSm(kernel) << " warps on an SM";
   error << ", so the kernel spills or serializes";
-  for (const Flight &flight : finder.peak)
-    error.attachNote(flight.start->getLoc())
-        << getRegisterCount(flight.value.getType()) << " registers: an MMA in flight";
-  if (sums > 0)
-    error.attachNote() << sums << " registers: sums that are kept meanwhile";
+  noteLiveTiles(error, peak);
   error.attachNote() << kSpareRegisters << " registers: the least that ptxas needs beside them";
-  StringRef outcome = finder.registers + kSpareRegisters > limit
-                          ? "run every wgmma of this kernel one at a time (C7511 or C7512)"
-                          : "spill the sums to memory";
-  error.attachNote() << "ptxas would " << outcome
-                     << "; use smaller tiles, more `warpgroups` or fewer MMAs in flight";
+  error.attachNote() << "ptxas would spill, or run every wgmma of this kernel one at a time (C7511 "
+                        "or C7512); "
+                     << adviseOnRegisters(consumer);
   return error;
 }
 
@@ -122,9 +100,7 @@ static LogicalResult verifyInstructionsFit(func::FuncOp kernel) {
   int64_t warps = countWarps(kernel) * getCtasPerSm(kernel);
   int64_t limit = getTarget(kernel).getRegisterLimit(warps);
   auto verify = [&](MmaStartOp mma) -> WalkResult {
-    std::optional<MmaTiling> tiling =
-        MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
-                       tile::Schedule::of(mma).warpgroups.value_or(1));
+    std::optional<MmaTiling> tiling = mma.getTiling();
     int64_t own = tiling ? tiling->width * kMmaRows / kWarpgroupThreads : 0;
     if (own + kSpareRegisters <= limit)
       return success();
@@ -160,7 +136,7 @@ struct VerifyBudget : gemmc::impl::VerifyBudgetBase<VerifyBudget> {
     markAllAnalysesPreserved();
     FailureOr<RoleOp> consumer = verifyRoles(kernel);
     if (failed(consumer) || failed(verifyThreads(kernel)) || failed(verifySharedMemory(kernel)) ||
-        failed(verifyInstructionsFit(kernel)) || failed(verifyAccumulatorsFit(kernel, *consumer)) ||
+        failed(verifyInstructionsFit(kernel)) || failed(verifySumsFit(kernel, *consumer)) ||
         failed(verifyTilesFit(kernel)))
       signalPassFailure();
   }

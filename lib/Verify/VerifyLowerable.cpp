@@ -1,12 +1,18 @@
 // Checks what lowering takes for granted, so that hand-written pipe IR cannot crash or fool it.
-// Needs: planning done. Leaves: the same IR. Runs even under --unsafe-skip-verifiers.
-// Refuses: roles that do not fit the CTA, layouts that disagree, and transfers that no instruction
-// can make.
+//
+//     %t = tile.slice %sum dim 1 at 4     error: 'tile.slice' op would move elements between
+//     threads
+//
+// Needs: planning done.
+// Leaves: the same IR. It runs even under --unsafe-skip-verifiers.
+// Refuses: roles that do not fit the CTA, memory that has no place, layouts that disagree, and
+// transfers that no instruction can make.
 
 #include "Roles.h"
 
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Gathers.h"
+#include "gemmc/Analysis/Layouts.h"
 #include "gemmc/Analysis/Scalars.h"
 #include "gemmc/Analysis/Transfers.h"
 #include "gemmc/Passes.h"
@@ -65,7 +71,50 @@ static LogicalResult verifyRegisters(func::FuncOp kernel, RoleOp consumer) {
   return success();
 }
 
-static bool isTile(Value value) { return isa<TensorType, tile::InFlightType>(value.getType()); }
+/// Only exchanges may overlap, and pipe-verify-rings then proves that they take turns.
+static LogicalResult verifyPlaces(func::FuncOp kernel) {
+  struct Span {
+    int64_t begin, end;
+    Operation *owner;
+    bool mayOverlap;
+  };
+  SmallVector<Span> spans;
+  auto addSpans = [&](SharedMemoryOpInterface owner) -> WalkResult {
+    PlaceAttr place = owner.getPlaceAttr();
+    Footprint footprint = owner.getFootprint();
+    constexpr int64_t maxOffset = 1 << 30;
+    auto suits = [&](int64_t offset, int64_t alignment) {
+      return offset >= 0 && offset < maxOffset && offset % alignment == 0;
+    };
+    if (!place || !suits(place.getBuffers(), footprint.alignment) ||
+        !suits(place.getBarriers(), kBarrierBytes))
+      return owner.emitOpError("needs a `place`, with its buffers on a multiple of ")
+             << footprint.alignment << " bytes and its barriers on one of " << kBarrierBytes;
+    spans.push_back({place.getBuffers(), place.getBuffers() + footprint.bytes, owner,
+                     owner->hasTrait<SyncsConsumer>()});
+    spans.push_back({place.getBarriers(), place.getBarriers() + footprint.barriers * kBarrierBytes,
+                     owner, false});
+    return success();
+  };
+  if (kernel.walk(addSpans).wasInterrupted())
+    return failure();
+  llvm::erase_if(spans, [](const Span &span) { return span.begin == span.end; });
+  llvm::stable_sort(spans, [](const Span &a, const Span &b) { return a.begin < b.begin; });
+  // The spans that reach furthest so far: of all, and of those that nothing may overlap.
+  const Span *furthest = nullptr, *furthestExclusive = nullptr;
+  for (const Span &span : spans) {
+    if (const Span *other = span.mayOverlap ? furthestExclusive : furthest;
+        other && other->end > span.begin) {
+      InFlightDiagnostic error = span.owner->emitOpError("has a `place` that is already in use");
+      error.attachNote(other->owner->getLoc())
+          << "this uses it; delete any `place`, and all are chosen again";
+      return error;
+    }
+    furthest = furthest && furthest->end > span.end ? furthest : &span;
+    furthestExclusive = span.mayOverlap ? furthestExclusive : &span;
+  }
+  return success();
+}
 
 static LogicalResult expectLayout(Operation *op, Value value, const std::optional<Layout> &expected,
                                   StringRef what) {
@@ -88,36 +137,55 @@ static LogicalResult expectProjections(Operation *op, Value whole) {
 }
 
 static LogicalResult verifyLayouts(Operation *op) {
-  if (auto store = dyn_cast<tile::StoreOp>(op))
+  if (auto store = dyn_cast<tile::StoreOpInterface>(op))
     return expectProjections(op, store.getValue());
   if (op->getNumResults() != 1 || !isTile(op->getResult(0)) || op->getNumRegions() > 0 ||
       isa<WarpReduceOp>(op))
     return success();
   Value result = op->getResult(0);
-  if (!isa<tile::SliceOp, tile::ConcatOp, tile::TransposeOp, tile::ReshapeOp>(op))
+  if (!op->hasTrait<tile::Rearranges>() || isa<tile::BroadcastOp>(op))
     return expectProjections(op, result);
+  return expectLayout(op, result, getRearrangedLayout(op, getLayout(op->getOperand(0))),
+                      "a result");
+}
 
-  ArrayRef<int64_t> shape = tile::getShape(result.getType());
-  Layout source = getLayout(op->getOperand(0));
-  std::optional<Layout> expected;
-  if (auto slice = dyn_cast<tile::SliceOp>(op)) {
-    if (slice.getOffset() % source.getPeriod(slice.getDim()) == 0)
-      expected = source.resized(slice.getDim(), shape[slice.getDim()]);
-  } else if (auto concat = dyn_cast<tile::ConcatOp>(op)) {
-    expected = source.resized(concat.getDim(), shape[concat.getDim()]);
-  } else if (auto transpose = dyn_cast<tile::TransposeOp>(op)) {
-    expected = source.permuted(transpose.getOrder());
-  } else {
-    expected = source.reshaped(shape);
-  }
-  return expectLayout(op, result, expected, "a result");
+static LogicalResult verifyRegisterSets(func::FuncOp kernel) {
+  DenseMap<uint64_t, int64_t> sizes;
+  auto verify = [&](MmaStartOp mma) -> WalkResult {
+    std::optional<uint64_t> set = mma.getRegisterSet();
+    int64_t registers = getRegisterCount(mma.getType());
+    if (set && (mma.getAcc() || sizes.try_emplace(*set, registers).first->second != registers))
+      return mma.emitOpError("can have a `register_set` only if it starts from zero, and is as "
+                             "large as the others in that set");
+    return success();
+  };
+  return failure(kernel.walk(verify).wasInterrupted());
+}
+
+static LogicalResult verifyHold(HoldOp hold) {
+  auto canFetch = [&](Operation *user) {
+    auto copy = dyn_cast<CopyOp>(user);
+    return copy && canFetchFromLanes(hold, copy.getBuffer().getType());
+  };
+  if (getRole(hold).getThreads() % kWarpThreads != 0 || !canComputePointwise(hold.getIndex()) ||
+      hold.getIndex().getDefiningOp<HoldOp>() || getLayoutAttr(hold.getType()) ||
+      !getLongDim(hold) || !llvm::all_of(hold->getUsers(), canFetch))
+    return hold.emitOpError("needs whole warps, an index tile that a producer can compute, and "
+                            "copies that gather whole rows by it");
+  return success();
+}
+
+static LogicalResult verifyOwners(Operation *op, int64_t owners, int64_t expected) {
+  if (owners != expected)
+    return op->emitOpError("needs `owners` to be ")
+           << expected << ": `split_k`, or 1 if the consumer's warps wait for each other";
+  return success();
 }
 
 static LogicalResult verifyMma(MmaStartOp mma) {
   if (!isa<BufferType>(mma.getLhs().getType()) || !isa<BufferType>(mma.getRhs().getType()))
     return mma.emitOpError("needs operands in shared memory");
-  std::optional<MmaTiling> tiling = MmaTiling::get(tile::getShape(mma.getType()), mma.getSwap(),
-                                                   tile::Schedule::of(mma).warpgroups.value_or(1));
+  std::optional<MmaTiling> tiling = mma.getTiling();
   if (!tiling)
     return mma.emitError("the schedule's warpgroups cannot cover this MMA");
   for (bool isLhs : {true, false}) {
@@ -145,13 +213,12 @@ static LogicalResult verifyTma(Operation *op, const tile::Access &access, Buffer
 static LogicalResult verifyCopy(CopyOp copy) {
   BufferType buffer = copy.getBuffer().getType();
   for (Value index : copy.getIndices())
-    if (isTile(index) && !canComputePointwise(index))
+    if (isTile(index) && !index.getDefiningOp<HoldOp>() && !canComputePointwise(index))
       return copy.emitError("a producer cannot compute this copy's index tile");
-  auto role = copy->getParentOfType<RoleOp>();
-  if (copy.getTransfer() == tile::Transfer::Dsm && !role.getForwards())
-    return copy.emitError("a dsm copy needs a producer that `forwards`");
-  if (role.getForwards() && !copy.usesTma())
-    return copy.emitError("a producer that `forwards` can copy only by TMA");
+  RoleOp role = getRole(copy);
+  if (!copy.usesTma() && llvm::any_of(copy.getField().getRingOp().getForwardedFills(),
+                                      [&](CopyOp fill) { return role->isAncestor(fill); }))
+    return copy.emitError("a producer that has dsm copies can copy only by TMA");
   if (copy.usesTma()) {
     if (role.getThreads() != 1)
       return copy.emitError("a producer that issues TMA copies must have 1 thread");
@@ -171,7 +238,7 @@ static LogicalResult verifyStagedStore(StagedStoreOp store) {
   auto staging = store.getStaging().getDefiningOp<StagingOp>();
   BufferType share = store.getShare();
   Layout layout = getLayout(store.getValue());
-  int64_t warps = tile::Schedule::of(store).getConsumerWarps();
+  int64_t warps = getConsumerWarps(store);
   if (warps % staging.getWarps() != 0)
     return staging.emitError("teams of ") << staging.getWarps() << " warps do not divide the "
                                           << "consumer's " << warps;
@@ -192,33 +259,29 @@ static LogicalResult verifyClusterSum(ClusterSumOp sum) {
   tile::Schedule schedule = tile::Schedule::of(sum);
   if (schedule.splitK.value_or(1) == 1)
     return sum.emitOpError("needs a schedule whose `split_k` is 2 or more");
-  auto loop = dyn_cast<scf::ForOp>(sum->getParentOp());
+  auto loop = dyn_cast<WorkOp>(sum->getParentOp());
   auto differs = [&](Operation *op) {
     return isa<OwnsSumOp>(op) || isClusterRank(op, schedule.cluster.size());
   };
-  if (!loop || !isa<RoleOp>(loop->getParentOp()) || controlDependsOn(sum, differs))
-    return sum.emitOpError("must stand directly in the work loop, whose trips all CTAs make");
+  if (!loop || controlDependsOn(sum, differs))
+    return sum.emitOpError("must stand directly in the work loop, whose iterations all CTAs make");
   // The protocol leaves a barrier waiting, or unsignalled, if `again` is ever wrong.
   auto test = sum.getAgain().getDefiningOp<arith::CmpIOp>();
   auto next = test ? test.getLhs().getDefiningOp<arith::AddIOp>() : nullptr;
-  auto same = [](Value a, Value b) {
-    Operation *x = a.getDefiningOp(), *y = b.getDefiningOp();
-    return isEqualConstantIntOrValue(a, b) ||
-           (isa_and_nonnull<ClusterCountOp>(x) && isa_and_nonnull<ClusterCountOp>(y));
-  };
   auto adds = [&](Value a, Value b) {
-    return a == loop.getInductionVar() && same(b, loop.getStep());
+    return a == loop.getItem() && b.getDefiningOp<ClusterCountOp>();
   };
   if (!next || test.getPredicate() != arith::CmpIPredicate::slt ||
-      !same(test.getRhs(), loop.getUpperBound()) ||
+      !isEqualConstantIntOrValue(test.getRhs(), loop.getCount()) ||
       !(adds(next.getLhs(), next.getRhs()) || adds(next.getRhs(), next.getLhs())))
-    return sum.emitOpError("needs `again` to be the work loop's position + step < bound");
+    return sum.emitOpError("needs `again` to be the work loop's item + pipe.cluster_count < count");
   return success();
 }
 
-static LogicalResult verifyOperation(Operation *op, int64_t threads) {
-  if (op->getNumResults() == 1 && isAddressTile(op->getResult(0)) && op->getParentOfType<RoleOp>())
-    return success();
+static LogicalResult verifyOperation(Operation *op, int64_t threads, int64_t sumOwners) {
+  auto lacksLayout = [](Value value) { return isTile(value) && !getLayoutAttr(value.getType()); };
+  if (!isa<CopyOp, MmaStartOp>(op) && llvm::any_of(op->getOperands(), lacksLayout))
+    return op->emitOpError("takes a tile with no layout");
   for (Value result : llvm::make_filter_range(op->getResults(), isTile)) {
     LayoutAttr layout = getLayoutAttr(result.getType());
     if (!layout ||
@@ -232,14 +295,27 @@ static LogicalResult verifyOperation(Operation *op, int64_t threads) {
       .Case<MmaStartOp>(verifyMma)
       .Case<CopyOp>(verifyCopy)
       .Case<StagedStoreOp>(verifyStagedStore)
-      .Case<ClusterSumOp>(verifyClusterSum)
-      .Case([](RoleOp role) -> LogicalResult {
-        if (role.getForwards() && (role.isConsumer() || role.getThreads() != 1))
-          return role.emitError("only a producer of 1 thread `forwards`");
+      .Case([&](ClusterSumOp sum) {
+        return success(succeeded(verifyClusterSum(sum)) &&
+                       succeeded(verifyOwners(sum, sum.getOwners(), sumOwners)));
+      })
+      .Case([&](OwnsSumOp owns) { return verifyOwners(owns, owns.getOwners(), sumOwners); })
+      .Case([](MmaAwaitOp await) -> LogicalResult {
+        if (!await.getPending())
+          return await.emitOpError("needs a `pending` count");
+        return verifyLayouts(await);
+      })
+      .Case([](AcquireOp acquire) -> LogicalResult {
+        return acquire.getBytes() ? success() : acquire.emitOpError("needs its `bytes`");
+      })
+      .Case([](ForwardOp forward) -> LogicalResult {
+        CopyOp fill = forward.getField().getRingOp().getFills()[forward.getField().getIndex()];
+        if (!fill || fill.getTransfer() != tile::Transfer::Dsm)
+          return forward.emitOpError("needs a field that a dsm copy fills");
         return success();
       })
       .Case([](RingOp ring) -> LogicalResult {
-        if (!ring.getDepth() || !ring.getFullArrivals() || !ring.getEmptyArrivals())
+        if (!ring.getOwner().getDepth() || !ring.getFullArrivals() || !ring.getEmptyArrivals())
           return ring.emitOpError("needs a `depth`, `full_arrivals` and `empty_arrivals`");
         return success();
       })
@@ -257,12 +333,21 @@ struct VerifyLowerable : gemmc::impl::VerifyLowerableBase<VerifyLowerable> {
     func::FuncOp kernel = getOperation();
     markAllAnalysesPreserved();
     FailureOr<RoleOp> consumer = verifyRoles(kernel);
+    DenseSet<Operation *> addressing = findAddressOps(kernel);
+    int64_t sumOwners =
+        syncsConsumerWarps(kernel) ? 1 : tile::Schedule::of(kernel).splitK.value_or(1);
     auto verify = [&](Operation *op) -> WalkResult {
-      return verifyOperation(op, consumer->getThreads());
+      if (auto hold = dyn_cast<HoldOp>(op))
+        return verifyHold(hold);
+      // A producer computes an index tile an element at a time, with no layout.
+      if (addressing.contains(op) && !getLayoutAttr(op->getResult(0).getType()))
+        return success();
+      return verifyOperation(op, consumer->getThreads(), sumOwners);
     };
     if (failed(consumer) || failed(verifyWarps(kernel)) ||
         failed(verifyRegisters(kernel, *consumer)) ||
-        kernel.walk<WalkOrder::PreOrder>(verify).wasInterrupted())
+        kernel.walk<WalkOrder::PreOrder>(verify).wasInterrupted() ||
+        failed(verifyRegisterSets(kernel)) || failed(verifyPlaces(kernel)))
       signalPassFailure();
   }
 };

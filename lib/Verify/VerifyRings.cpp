@@ -1,15 +1,21 @@
-// Proves, for every trip count, that the roles neither deadlock nor race on their rings.
-// Needs: roles split, counts derived. Leaves: the same IR.
-// Refuses: counts that do not match the copies and roles, multicast that differs among peers, and
-// whatever Turns.cpp and Progress.cpp cannot prove.
+// Proves, for every iteration count, that the roles neither deadlock nor race on shared memory.
+//
+//     %f = pipe.mma.start %x[0, 0], ...
+//     pipe.release %ring[%slot]           error: this releases a slot that an MMA may still be
+//     reading %d = pipe.mma.await %f
+//
+// Needs: roles split, counts derived.
+// Leaves: the same IR.
+// Refuses: counts that do not match the copies and roles, multicast that differs among the CTAs of
+// a cluster, and whatever Turns.cpp (one role) and Progress.cpp (each pair of roles) cannot prove.
 
 #include "Rings.h"
 #include "Roles.h"
 
+#include "gemmc/Analysis/Protocols.h"
 #include "gemmc/Analysis/Scalars.h"
 #include "gemmc/Passes.h"
 
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace gemmc {
@@ -24,8 +30,8 @@ using namespace gemmc::pipe;
 static SmallVector<Operation *> getUsers(RingOp ring) {
   SmallVector<Operation *> users;
   tile::getKernel(ring).walk([&](Operation *op) {
-    Operation *user = isa<CopyOp>(op) ? cast<CopyOp>(op).getBuffer().getDefiningOp() : op;
-    if (llvm::is_contained(user->getOperands(), ring.getResult()))
+    Operation *user = isa<CopyOp>(op) ? cast<CopyOp>(op).getField() : op;
+    if (!isa<RingOp>(op) && llvm::is_contained(user->getOperands(), ring.getResult()))
       users.push_back(op);
   });
   return users;
@@ -42,23 +48,41 @@ std::string gemmc::describe(RingOp ring) {
   return names.empty() ? "the ring" : "the ring of " + llvm::join(names, ", ");
 }
 
-std::string gemmc::describe(RoleOp role) {
-  return role.isConsumer() ? "the consumer" : "producer " + std::to_string(*role.getProducer());
+/// Checks that the roles that use a ring are those that it names.
+static LogicalResult verifyRolesOf(RingOp ring) {
+  if (!ring.getProducers() || !ring.getConsumers())
+    return ring.emitError("this ring needs its `producers` and `consumers`");
+  SmallVector<RoleOp> producers = getProducers(ring), consumers = getConsumers(ring);
+  DenseSet<Operation *> active;
+  for (Operation *user : getUsers(ring)) {
+    RoleOp role = getRole(user);
+    if (!isa<RingStepOpInterface>(user) || role.getForwarder())
+      continue;
+    if (!llvm::is_contained(role.isConsumer() ? consumers : producers, role))
+      return user->emitError("the ring does not name ") << role.describe() << " among its roles";
+    if (role.isConsumer() && ring.getProducers()->empty())
+      return user->emitError("deadlock: the consumer waits here on a ring that no producer fills");
+    active.insert(role);
+  }
+  if (producers.size() != ring.getProducers()->size() ||
+      consumers.size() != ring.getConsumers()->size() ||
+      llvm::any_of(producers, [&](RoleOp role) { return !active.contains(role); }))
+    return ring.emitError("deadlock: this ring names a role that never uses it");
+  RingOp owner = ring.getOwner();
+  if (owner != ring && (producers != getProducers(owner) || consumers != getConsumers(owner) ||
+                        !ring.getForwardedFills().empty() || !owner.getForwardedFills().empty()))
+    return ring.emitError("rings that share their slots need the same roles, and no dsm copy");
+  return success();
 }
 
-static RoleOp getRole(Operation *op) { return op->getParentOfType<RoleOp>(); }
-
-static FailureOr<RingUse> survey(RingOp ring) {
-  RingUse use;
-  use.fills.resize(ring.getFields().size());
+static FailureOr<SmallVector<CopyOp>> findFills(RingOp ring) {
+  SmallVector<CopyOp> fills(ring.getFields().size());
   for (Operation *user : getUsers(ring)) {
-    if (isa<AcquireOp>(user))
-      use.producers.insert(getRole(user));
     auto copy = dyn_cast<CopyOp>(user);
     if (!copy)
       continue;
-    int64_t field = copy.getBuffer().getDefiningOp<FieldOp>().getIndex();
-    CopyOp &first = use.fills[field];
+    int64_t field = copy.getField().getIndex();
+    CopyOp &first = fills[field];
     first = first ? first : copy;
     if (getRole(first) != getRole(copy) || first.usesTma() != copy.usesTma()) {
       InFlightDiagnostic error = copy.emitError("field ") << field;
@@ -76,15 +100,10 @@ static FailureOr<RingUse> survey(RingOp ring) {
       return error;
     }
   }
-  if (use.producers.empty())
-    for (Operation *user : ring->getUsers())
-      if (isa<WaitOp>(user))
-        return user->emitError(
-            "deadlock: the consumer waits here on a ring that no producer fills");
-  if (CopyOp *missing = llvm::find(use.fills, CopyOp());
-      !use.producers.empty() && missing != use.fills.end())
-    return ring.emitError("no producer fills field ") << missing - use.fills.begin();
-  return use;
+  if (CopyOp *missing = llvm::find(fills, CopyOp());
+      !ring.getProducers()->empty() && missing != fills.end())
+    return ring.emitError("no producer fills field ") << missing - fills.begin();
+  return fills;
 }
 
 static LogicalResult verifyCount(Operation *op, StringRef name, std::optional<int64_t> given,
@@ -99,19 +118,14 @@ static LogicalResult verifyCount(Operation *op, StringRef name, std::optional<in
   return error;
 }
 
-static LogicalResult verifyCounts(RingOp ring, const RingUse &use) {
-  if (!ring.getDepth())
+static LogicalResult verifyCounts(RingOp ring, ArrayRef<CopyOp> fills) {
+  if (!ring.getOwner().getDepth())
     return ring.emitError("this ring has no `depth`");
-  if (use.producers.empty())
+  if (ring.getProducers()->empty())
     return success();
-  tile::Schedule schedule = tile::Schedule::of(ring);
-  int64_t threads = 0, peers = ring.getMulticast() ? computeProduct(schedule.cluster) : 1;
-  for (RoleOp role : use.producers)
-    threads += role.getThreads();
-  if (failed(verifyCount(ring, "full_arrivals", ring.getFullArrivals(), threads,
+  if (failed(verifyCount(ring, "full_arrivals", ring.getFullArrivals(), countFullArrivals(ring),
                          "one for each thread of the ring's producers")) ||
-      failed(verifyCount(ring, "empty_arrivals", ring.getEmptyArrivals(),
-                         schedule.getConsumerWarps() * peers,
+      failed(verifyCount(ring, "empty_arrivals", ring.getEmptyArrivals(), countEmptyArrivals(ring),
                          "one for each consumer warp of each CTA that shares the ring")))
     return failure();
   for (Operation *user : getUsers(ring)) {
@@ -119,7 +133,7 @@ static LogicalResult verifyCounts(RingOp ring, const RingUse &use) {
     if (!acquire)
       continue;
     int64_t bytes = 0;
-    for (CopyOp fill : use.fills)
+    for (CopyOp fill : fills)
       if (fill.usesTma() && getRole(fill) == getRole(acquire))
         bytes += fill.getBuffer().getType().getBytes();
     if (failed(verifyCount(acquire, "bytes", acquire.getBytes(), bytes,
@@ -131,7 +145,7 @@ static LogicalResult verifyCounts(RingOp ring, const RingUse &use) {
 
 static LogicalResult verifyMulticast(RingOp ring) {
   SmallVector<int64_t> cluster = tile::Schedule::of(ring).cluster;
-  auto differsAmongPeers = [&](Operation *op) {
+  auto differsAmongCtas = [&](Operation *op) {
     auto rank = dyn_cast<ClusterRankOp>(op);
     return rank && rank.getAxis() < cluster.size() && cluster[rank.getAxis()] > 1;
   };
@@ -142,10 +156,10 @@ static LogicalResult verifyMulticast(RingOp ring) {
       return copy.emitError("a multicast copy needs a `multicast` ring, or it could overwrite a "
                             "slot that another CTA is reading");
     if (ring.getMulticast() && !isa<FieldOp>(user) && (!copy || axis) &&
-        controlDependsOn(user, differsAmongPeers))
+        controlDependsOn(user, differsAmongCtas))
       return user->emitError(
           "deadlock: the CTAs that share a multicast ring must make the same "
-          "trips, but a loop or branch around this depends on pipe.cluster_rank");
+          "iterations, but a loop or branch around this depends on pipe.cluster_rank");
     auto differs = [&](Value index) {
       return dependsOn(index, [&](Operation *op) { return isClusterRank(op, *axis); });
     };
@@ -157,18 +171,41 @@ static LogicalResult verifyMulticast(RingOp ring) {
   return success();
 }
 
-static LogicalResult verifyDrains(RingOp ring, const RingUse &use) {
+static LogicalResult verifyDrains(RingOp ring) {
   SmallVector<Operation *> drains = llvm::filter_to_vector(getUsers(ring), llvm::IsaPred<DrainOp>);
-  if (drains.empty() && ring.getMulticast() && !use.producers.empty())
+  SmallVector<RoleOp> producers = getProducers(ring);
+  if (drains.empty() && ring.getMulticast() && !ring.getReuses() && !producers.empty())
     return ring.emitError("a multicast ring needs a pipe.drain at the end of one of its producers, "
-                          "or a CTA could exit while its peers still arrive on its barriers");
+                          "or a CTA could exit while others still arrive on its barriers");
   for (Operation *drain : drains) {
     Operation *next = drain;
-    while (isa_and_nonnull<DrainOp>(next))
+    while (isa_and_nonnull<DrainOp, FlushOp, RecordOp>(next))
       next = next->getNextNode();
-    if (next || !use.producers.contains(getRole(drain)) || drain != drains.front())
+    if (next || !llvm::is_contained(producers, getRole(drain)) || drain != drains.front() ||
+        ring.getReuses())
       return drain->emitError("a ring is drained once, at the end of one of its producers");
   }
+  return success();
+}
+
+/// Checks that a producer with dsm copies has a forwarder, which takes the same turns.
+static LogicalResult verifyForwarder(RoleOp producer, ArrayRef<RingOp> rings) {
+  SmallVector<RingOp> forwarded = llvm::filter_to_vector(rings, [&](RingOp ring) {
+    return llvm::any_of(ring.getForwardedFills(),
+                        [&](CopyOp fill) { return producer->isAncestor(fill); });
+  });
+  for (RoleOp role : tile::getKernel(producer).getOps<RoleOp>()) {
+    if (role.getForwarder() != producer.getProducer())
+      continue;
+    auto isStray = [&](FollowOp follow) {
+      return WalkResult(success(llvm::is_contained(forwarded, follow.getRingOp())));
+    };
+    if (role.walk(isStray).wasInterrupted())
+      return role.emitError("a forwarder follows only rings that its producer fills by dsm");
+    return verifyProgress(producer, role, forwarded, /*cannotBlock=*/true);
+  }
+  if (!forwarded.empty())
+    return producer.emitError("a producer with dsm copies needs a forwarder");
   return success();
 }
 
@@ -176,31 +213,42 @@ static LogicalResult verifyRings(func::FuncOp kernel) {
   FailureOr<RoleOp> consumer = verifyRoles(kernel);
   if (failed(consumer))
     return failure();
-  RingUses uses;
+  RingFills fills;
   for (RingOp ring : kernel.getOps<RingOp>()) {
-    FailureOr<RingUse> use = survey(ring);
-    if (failed(use) || failed(verifyCounts(ring, *use)) || failed(verifyMulticast(ring)) ||
-        failed(verifyDrains(ring, *use)))
+    if (failed(verifyRolesOf(ring)))
       return failure();
-    uses[ring] = std::move(*use);
+    FailureOr<SmallVector<CopyOp>> own = findFills(ring);
+    if (failed(own) || failed(verifyCounts(ring, *own)) || failed(verifyMulticast(ring)) ||
+        failed(verifyDrains(ring)))
+      return failure();
+    fills[ring] = std::move(*own);
   }
 
-  FailureOr<SlotCounts> consuming = verifyTurns(*consumer, uses);
-  if (failed(consuming))
-    return failure();
+  DenseMap<Operation *, SlotCounts> held;
   for (RoleOp role : kernel.getOps<RoleOp>()) {
-    if (role.isConsumer())
-      continue;
-    FailureOr<SlotCounts> producing = verifyTurns(role, uses);
-    if (failed(producing))
+    FailureOr<SlotCounts> counts = verifyTurns(role, fills);
+    if (failed(counts))
       return failure();
-    SmallVector<RingOp> rings = llvm::filter_to_vector(
-        kernel.getOps<RingOp>(), [&](RingOp ring) { return uses[ring].producers.contains(role); });
+    held[role] = std::move(*counts);
+    if (Operation *copy = findUnflushedCopy(role))
+      return copy->emitError("this copy may still be using shared memory when its CTA exits; end "
+                             "the role with a pipe.flush");
+    auto isFollowed = [&](RoleOp other) { return other.getProducer() == role.getForwarder(); };
+    if (role.getForwarder() && llvm::none_of(kernel.getOps<RoleOp>(), isFollowed))
+      return role.emitError("this forwarder has no producer");
+  }
+  for (RoleOp role : kernel.getOps<RoleOp>()) {
+    if (!role.getProducer())
+      continue;
+    SmallVector<RingOp> rings = llvm::filter_to_vector(kernel.getOps<RingOp>(), [&](RingOp ring) {
+      return !ring.getReuses() && llvm::is_contained(getProducers(ring), role);
+    });
     // On a single ring both roles can wait at once only if, between them, they hold every slot.
     bool cannotBlock =
-        rings.size() == 1 &&
-        producing->lookup(rings[0]) + consuming->lookup(rings[0]) < int64_t(*rings[0].getDepth());
-    if (failed(verifyProgress(role, *consumer, rings, cannotBlock)))
+        rings.size() == 1 && held.at(role).lookup(rings[0]) + held.at(*consumer).lookup(rings[0]) <
+                                 int64_t(*rings[0].getDepth());
+    if (failed(verifyProgress(role, *consumer, rings, cannotBlock)) ||
+        failed(verifyForwarder(role, rings)))
       return failure();
   }
   return success();

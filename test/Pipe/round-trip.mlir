@@ -75,12 +75,50 @@ func.func @operations(%a: !a, %n: i32, %ok: i1)
     %part = pipe.mma.await %second pending 0 : !d
     %tile = pipe.read %x[%n, %n] block [2, 1] : !x -> tensor<64x64xbf16>
     pipe.release %ring[%slot]
-    %sum = pipe.cluster_sum %part again %ok : !d
-    %owns = pipe.owns_sum
+    %sum = pipe.cluster_sum %part again %ok owners 2 : !d
+    %owns = pipe.owns_sum owners 2
     %top = pipe.warp_reduce %sum max dim 1 : !d -> !rows
     %shared = pipe.share %tile : tensor<64x64xbf16> -> !pipe.buffer<64x64xbf16, minor 0>
     pipe.staged_store %tile, %a[%id, %n] along [0, 1] through %staging as !x map %map until %n dim 0
         when %owns evict last : tensor<64x64xbf16>, !a
+  }
+  return
+}
+
+// CHECK-LABEL: func.func @choices
+func.func @choices(%a: !a, %log: memref<?x?x?xi64>, %n: i32, %rows: tensor<64x1xi32>, %tile: !d) {
+  // CHECK: %[[RING:.*]] = pipe.ring [{{.*}}] depth 2 producers [0] consumers [0] {place = #pipe.place<buffers = 0, barriers = 16384>}
+  // CHECK: pipe.ring [{{.*}}] reuses %[[RING]]
+  %ring = pipe.ring [!x] depth 2 producers [0] consumers [0] {place = #pipe.place<buffers = 0, barriers = 16384>}
+  %second = pipe.ring [!x] reuses %ring
+  // CHECK: pipe.role forwarder 0 threads 1 {
+  // CHECK-NEXT: pipe.follow
+  // CHECK: pipe.forward
+  pipe.role forwarder 0 threads 1 {
+    %slot = pipe.follow %ring
+    %x = pipe.field %ring[%slot] 0 : !x
+    pipe.forward %x : !x
+  }
+  // CHECK: pipe.hold %arg3 : tensor<64x1xi32>
+  // CHECK-NEXT: pipe.work %[[ITEM:.*]] in %arg2 iter_args(%{{.*}} = %arg2) -> (i32) attributes {pipelined} {
+  // CHECK-NEXT: pipe.grid_wait once
+  // CHECK-NEXT: pipe.yield %[[ITEM]] : i32
+  pipe.role producer 0 threads 32 {
+    %held = pipe.hold %rows : tensor<64x1xi32>
+    %last = pipe.work %item in %n iter_args(%previous = %n) -> (i32) attributes {pipelined} {
+      pipe.grid_wait once
+      pipe.yield %item : i32
+    }
+  }
+  // CHECK: pipe.pin %arg4
+  // CHECK-NEXT: pipe.barrier after_tma_stores
+  // CHECK-NEXT: pipe.record %arg1 "store" end
+  // CHECK-NEXT: pipe.flush
+  pipe.role threads 128 {
+    %pinned = pipe.pin %tile : !d
+    pipe.barrier after_tma_stores
+    pipe.record %log "store" end : memref<?x?x?xi64>
+    pipe.flush
   }
   return
 }

@@ -3,9 +3,7 @@
 // CHECK-LABEL: @clusters_take_items_in_turn
 // CHECK: tile.require {{.*}} "has 2^30 or more items of work"
 // CHECK: pipe.grid at_most %[[ITEMS:.*]]
-// CHECK-DAG: %[[ID:.*]] = pipe.cluster_id
-// CHECK-DAG: %[[COUNT:.*]] = pipe.cluster_count
-// CHECK: scf.for %[[ITEM:.*]] = %[[ID]] to %[[ITEMS]] step %[[COUNT]]
+// CHECK: pipe.work %[[ITEM:.*]] in %[[ITEMS]]
 // CHECK: tile.store %arg0, %arg1{{ ?}}[%[[ITEM]]] :
 func.func @clusters_take_items_in_turn(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {
   tile.work (%i) in (%n) {
@@ -63,6 +61,20 @@ func.func @constant_counts_overflow(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i
 func.func @count_read_on_the_device_fills_the_gpu(%counts: memref<4xi32>, %t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) {
   %count = tile.load %counts[%n] : memref<4xi32> -> i32
   tile.work (%i) in (%count) {
+    tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @loop_takes_its_own_fields
+// CHECK-SAME: tile.schedule = #tile.schedule<stages = 2>
+// CHECK: pipe.work {{.*}} {tile.chosen = #tile.schedule<unroll = 2>, tile.schedule = #tile.schedule<band = 4>}
+func.func @loop_takes_its_own_fields(%t: tensor<8xf32>, %a: memref<64xf32>, %n: i32) attributes {
+    tile.schedule = #tile.schedule<stages = 2, band = 4>, tile.chosen = #tile.schedule<unroll = 2>} {
+  // expected-warning @below {{`band` has no effect: the work loop has only one axis}}
+  tile.work (%i) in (%n) {
     tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
   }
   return

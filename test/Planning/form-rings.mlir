@@ -1,10 +1,10 @@
-// RUN: %through-pipe-form-rings %s --split-input-file --verify-diagnostics | FileCheck %s
+// RUN: gemm-opt --pipe-form-rings --mlir-print-local-scope %s --split-input-file --verify-diagnostics | FileCheck %s
 
 !a = memref<?x?xbf16>
 !x = tensor<64x64xbf16>
 !d = tensor<64x64xf32>
 // CHECK-LABEL: @loads_of_one_block_share_a_slot
-// CHECK: %[[RING:.*]] = pipe.ring [!pipe.buffer<64x64xbf16, minor 1, swizzle 128>, !pipe.buffer<{{[^>]*}}>]{{$}}
+// CHECK: %[[RING:.*]] = pipe.ring [!pipe.buffer<64x64xbf16, minor 1, swizzle 128>, !pipe.buffer<{{[^>]*}}>] producers [0] consumers [0]
 // CHECK: %[[EMPTY:.*]] = pipe.acquire %[[RING]] producer 0
 // CHECK-COUNT-2: pipe.copy tma
 // CHECK: pipe.publish %[[RING]][%[[EMPTY]]]
@@ -14,12 +14,12 @@
 func.func @loads_of_one_block_share_a_slot(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
-    %x = tile.load %a[%m, %c0] : !a -> !x
-    %w = tile.load %a[%m, %c64] : !a -> !x
-    %d = tile.dot %x, %w, %zero : !x, !x -> !d
+    %x = tile.load %a[%m, %c0] by tma : !a -> !x
+    %w = tile.load %a[%m, %c64] by tma : !a -> !x
+    %mma = pipe.mma.start %x[0, 0], %w[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+    %d = pipe.mma.await %mma : !d
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
   }
   return
@@ -38,12 +38,12 @@ func.func @loads_of_one_block_share_a_slot(%a: !a, %out: memref<?x64xf32>, %n: i
 func.func @tma_and_threads_have_a_producer_each(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
-    %x = tile.load %a[%m, %c0] : !a -> !x
+    %x = tile.load %a[%m, %c0] by tma : !a -> !x
     %w = tile.load %a[%m, %c64] by cp_async : !a -> !x
-    %d = tile.dot %x, %w, %zero : !x, !x -> !d
+    %mma = pipe.mma.start %x[0, 0], %w[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+    %d = pipe.mma.await %mma : !d
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
   }
   return
@@ -61,11 +61,11 @@ func.func @multicast_marks_its_ring(%a: !a, %out: memref<?x64xf32>, %n: i32)
     attributes {tile.schedule = #tile.schedule<cluster = [2], eviction = {arg0 = "last"}>} {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
-    %x = tile.load %a[%c0, %c0] : !a -> !x
-    %d = tile.dot %x, %x, %zero : !x, !x -> !d
+    %x = tile.load %a[%c0, %c0] by multicast : !a -> !x
+    %mma = pipe.mma.start %x[0, 0], %x[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+    %d = pipe.mma.await %mma : !d
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
   }
   return
@@ -88,12 +88,13 @@ func.func @outer_tile_is_held_across_the_loop(%a: !a, %out: memref<?x64xf32>, %n
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
   %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
-    %x = tile.load %a[%m, %c0] : !a -> !x
+    %x = tile.load %a[%m, %c0] by tma : !a -> !x
     %d = scf.for %k = %c0 to %n step %c64 iter_args(%acc = %zero) -> !d : i32 {
-      %w = tile.load %a[%c0, %k] : !a -> !x
-      %next = tile.dot %x, %w, %acc : !x, !x -> !d
+      %w = tile.load %a[%c0, %k] by tma : !a -> !x
+      %mma = pipe.mma.start %x[0, 0], %w[0, 0], %acc depth 64 : !x, !x, !d -> !tile.in_flight<!d>
+      %next = pipe.mma.await %mma : !d
       scf.yield %next : !d
     }
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
@@ -113,8 +114,7 @@ func.func @outer_tile_is_held_across_the_loop(%a: !a, %out: memref<?x64xf32>, %n
 func.func @blocked_load_holds_each_element_once(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
     %x = tile.load %a[%m, %c0] block [32, 1] by staged : !a -> !x
     %d = arith.extf %x : !x to !d
@@ -133,8 +133,7 @@ func.func @blocked_load_holds_each_element_once(%a: !a, %out: memref<?x64xf32>, 
 func.func @block_that_may_straddle_takes_one_more(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
     %x = tile.load %a[%n, %c0] block [32, 1] by staged : !a -> !x
     %d = arith.extf %x : !x to !d
@@ -153,8 +152,7 @@ func.func @block_that_may_straddle_takes_one_more(%a: !a, %out: memref<?x64xf32>
 func.func @unaligned_tile_is_fetched_from_the_multiple_of_16_bytes_before(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
     %x = tile.load %a[%m, %n] by tma : !a -> !x
     %d = arith.extf %x : !x to !d
@@ -175,12 +173,12 @@ func.func @unaligned_tile_is_fetched_from_the_multiple_of_16_bytes_before(%a: !a
 func.func @computed_operand_is_shared(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
-    %x = tile.load %a[%m, %c0] : !a -> !x
+    %x = tile.load %a[%m, %c0] by tma : !a -> !x
     %y = arith.addf %x, %x : !x
-    %d = tile.dot %y, %y, %zero : !x, !x -> !d
+    %mma = pipe.mma.start %y[0, 0], %y[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+    %d = pipe.mma.await %mma : !d
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
   }
   return
@@ -194,22 +192,21 @@ func.func @computed_operand_is_shared(%a: !a, %out: memref<?x64xf32>, %n: i32) {
 func.func @mma_outlives_its_operands(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c64 = arith.constant 64 : i32
-  %zero = arith.constant dense<0.0> : !d
-  tile.work (%i) in (%n) {
+  pipe.work %i in %n {
     %m = arith.muli %i, %c64 : i32
     %some = arith.cmpi slt, %i, %c64 : i32
     %y = arith.constant dense<1.0> : !x
     %f = scf.if %some -> !tile.in_flight<!d> {
       // expected-note @below {{await it in the block that makes this load}}
-      %x = tile.load %a[%m, %c0] : !a -> !x
-      // expected-error @below {{this MMA is still running when its loop trip or branch ends}}
-      %g = tile.dot_start %x, %x : !x, !x -> !tile.in_flight<!d>
+      %x = tile.load %a[%m, %c0] by tma : !a -> !x
+      // expected-error @below {{this MMA is still running when its loop iteration or branch ends}}
+      %g = pipe.mma.start %x[0, 0], %x[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
       scf.yield %g : !tile.in_flight<!d>
     } else {
-      %g = tile.dot_start %y, %y : !x, !x -> !tile.in_flight<!d>
+      %g = pipe.mma.start %y[0, 0], %y[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
       scf.yield %g : !tile.in_flight<!d>
     }
-    %d = tile.dot_await %f : !d
+    %d = pipe.mma.await %f : !d
     tile.store %d, %out[%m, %c0] : !d, memref<?x64xf32>
   }
   return

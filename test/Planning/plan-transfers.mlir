@@ -1,4 +1,4 @@
-// RUN: %through-pipe-plan-transfers %s --split-input-file --verify-diagnostics | FileCheck %s
+// RUN: gemm-opt --tile-resolve-schedule --tile-distribute-work --tile-expand-dots --pipe-plan-transfers --mlir-print-local-scope %s --split-input-file --verify-diagnostics | FileCheck %s
 
 !a = memref<?x?xbf16>
 !x = tensor<64x64xbf16>

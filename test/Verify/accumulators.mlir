@@ -1,27 +1,63 @@
 // Each misuse of an MMA in flight is an error, and ptxas or the emulator objects to it too.
 // REQUIRES: ptxas
 // RUN: split-file %s %t
-// RUN: sed '/CODE/r %t/back-edge' %S/Inputs/mmas.mlir | %rejected=EDGE
-// RUN: sed '/CODE/r %t/partial-back-edge' %S/Inputs/mmas.mlir | %rejected=PARTIAL
-// RUN: sed '/CODE/r %t/partial-back-edge' %S/Inputs/mmas.mlir | %ptxas-objects=C7514
-// RUN: sed '/CODE/r %t/count' %S/Inputs/mmas.mlir | %rejected=HIGH
-// RUN: sed '/CODE/r %t/count' %S/Inputs/mmas.mlir | %ptxas-objects=C7514
-// RUN: sed '/CODE/r %t/count-on-one-path' %S/Inputs/mmas.mlir | %rejected=HIGH
-// RUN: sed '/CODE/r %t/twice' %S/Inputs/mmas.mlir | %rejected=TWICE
-// RUN: sed '/CODE/r %t/twice' %S/Inputs/mmas.mlir | %ptxas-objects=C7517
-// RUN: sed '/CODE/r %t/never' %S/Inputs/mmas.mlir | %rejected=NEVER
-// RUN: sed '/CODE/r %t/never' %S/Inputs/mmas.mlir | %ptxas-objects=C7517
-// RUN: sed '/CODE/r %t/one-side' %S/Inputs/mmas.mlir | %rejected=SIDE
-// RUN: sed '/CODE/r %t/every-trip' %S/Inputs/mmas.mlir | %rejected=TRIP
-// RUN: sed '/CODE/r %t/select' %S/Inputs/mmas.mlir | %rejected=SELECT
-// RUN: sed '/CODE/r %t/idle-count' %S/Inputs/mmas.mlir | %rejected=IDLE
-// RUN: sed '/CODE/r %t/idle-count' %S/Inputs/mmas.mlir | %ptxas-objects=C7517
-// RUN: sed '/CODE/r %t/idle-retire' %S/Inputs/mmas.mlir | %rejected=IDLE
-// RUN: sed '/CODE/r %t/idle-retire' %S/Inputs/mmas.mlir | %ptxas-objects=C7517
-// RUN: sed '/CODE/r %t/swapped' %S/Inputs/mmas.mlir | %rejected=SWAP
-// RUN: sed '/CODE/r %t/swapped' %S/Inputs/mmas.mlir | %ptxas-objects=COPY
-// RUN: sed '/CODE/r %t/overwritten' %S/Inputs/mmas.mlir | %rejected=OLD
-// RUN: sed '/CODE/r %t/overwritten' %S/Inputs/mmas.mlir | %ptxas-objects=COPY
+// RUN: cat %t/head %t/back-edge %t/tail | %rejected=EDGE
+// RUN: cat %t/head %t/partial-back-edge %t/tail | %rejected=PARTIAL
+// RUN: cat %t/head %t/partial-back-edge %t/tail | %ptxas-objects=C7514
+// RUN: cat %t/head %t/count %t/tail | %rejected=HIGH
+// RUN: cat %t/head %t/count %t/tail | %ptxas-objects=C7514
+// RUN: cat %t/head %t/count-on-one-path %t/tail | %rejected=HIGH
+// RUN: cat %t/head %t/twice %t/tail | %rejected=TWICE
+// RUN: cat %t/head %t/twice %t/tail | %ptxas-objects=C7517
+// RUN: cat %t/head %t/never %t/tail | %rejected=NEVER
+// RUN: cat %t/head %t/never %t/tail | %ptxas-objects=C7517
+// RUN: cat %t/head %t/one-side %t/tail | %rejected=SIDE
+// RUN: cat %t/head %t/every-trip %t/tail | %rejected=TRIP
+// RUN: cat %t/head %t/select %t/tail | %rejected=SELECT
+// RUN: cat %t/head %t/idle-count %t/tail | %rejected=IDLE
+// RUN: cat %t/head %t/idle-count %t/tail | %ptxas-objects=C7517
+// RUN: cat %t/head %t/idle-retire %t/tail | %rejected=IDLE
+// RUN: cat %t/head %t/idle-retire %t/tail | %ptxas-objects=C7517
+// RUN: cat %t/head %t/swapped %t/tail | %rejected=SWAP
+// RUN: cat %t/head %t/swapped %t/tail | %ptxas-objects=COPY
+// RUN: cat %t/head %t/overwritten %t/tail | %rejected=OLD
+// RUN: cat %t/head %t/overwritten %t/tail | %ptxas-objects=COPY
+
+//--- head
+// A consumer that holds one slot. Each case goes between this and the tail, and gives %result.
+!a = memref<64x32xbf16>
+!b = memref<64x32xbf16>
+!out = memref<64x64xf32>
+!x = !pipe.buffer<64x32xbf16, minor 1, swizzle 64>
+!t = tensor<64x64xf32>
+!f = !tile.in_flight<!t>
+func.func @mmas(%a: !a, %b: !b, %out: !out, %n: i32) attributes {
+    tile.schedule = #tile.schedule<warpgroups = 1, dependent_launch = false>} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %odd = arith.trunci %n : i32 to i1
+  pipe.grid at_most %c1
+  %ring = pipe.ring [!x, !x] depth 1
+  pipe.role producer 0 threads 1 {
+    %slot = pipe.acquire %ring producer 0
+    %x = pipe.field %ring[%slot] 0 : !x
+    %w = pipe.field %ring[%slot] 1 : !x
+    pipe.copy tma %a[%c0, %c0] along [0, 1] to %x : !a, !x
+    pipe.copy tma %b[%c0, %c0] along [0, 1] to %w : !b, !x
+    pipe.publish %ring[%slot]
+  }
+  pipe.role threads 128 {
+    %zero = arith.constant dense<0.0> : !t
+    %slot = pipe.wait %ring
+    %x = pipe.field %ring[%slot] 0 : !x
+    %w = pipe.field %ring[%slot] 1 : !x
+
+//--- tail
+    pipe.release %ring[%slot]
+    tile.store %result, %out[%c0, %c0] : !t, !out
+  }
+  return
+}
 
 //--- back-edge
 // EDGE: error: this MMA went round a loop in flight, so it cannot be awaited while a newer one

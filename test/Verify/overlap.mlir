@@ -1,15 +1,51 @@
 // The safe ways to overlap MMAs pass the verifiers, ptxas and the emulator.
 // REQUIRES: ptxas
 // RUN: split-file %s %t
-// RUN: sed '/CODE/r %t/one' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/drained' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/wait-then-issue' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/mixed' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/chain' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/branch-before-wait' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/wait-on-both-sides' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/addend' %S/Inputs/mmas.mlir | %accepted
-// RUN: sed '/CODE/r %t/addend-in-branch' %S/Inputs/mmas.mlir | %accepted
+// RUN: cat %t/head %t/one %t/tail | %accepted
+// RUN: cat %t/head %t/drained %t/tail | %accepted
+// RUN: cat %t/head %t/wait-then-issue %t/tail | %accepted
+// RUN: cat %t/head %t/mixed %t/tail | %accepted
+// RUN: cat %t/head %t/chain %t/tail | %accepted
+// RUN: cat %t/head %t/branch-before-wait %t/tail | %accepted
+// RUN: cat %t/head %t/wait-on-both-sides %t/tail | %accepted
+// RUN: cat %t/head %t/addend %t/tail | %accepted
+// RUN: cat %t/head %t/addend-in-branch %t/tail | %accepted
+
+//--- head
+// A consumer that holds one slot. Each case goes between this and the tail, and gives %result.
+!a = memref<64x32xbf16>
+!b = memref<64x32xbf16>
+!out = memref<64x64xf32>
+!x = !pipe.buffer<64x32xbf16, minor 1, swizzle 64>
+!t = tensor<64x64xf32>
+!f = !tile.in_flight<!t>
+func.func @mmas(%a: !a, %b: !b, %out: !out, %n: i32) attributes {
+    tile.schedule = #tile.schedule<warpgroups = 1, dependent_launch = false>} {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %odd = arith.trunci %n : i32 to i1
+  pipe.grid at_most %c1
+  %ring = pipe.ring [!x, !x] depth 1
+  pipe.role producer 0 threads 1 {
+    %slot = pipe.acquire %ring producer 0
+    %x = pipe.field %ring[%slot] 0 : !x
+    %w = pipe.field %ring[%slot] 1 : !x
+    pipe.copy tma %a[%c0, %c0] along [0, 1] to %x : !a, !x
+    pipe.copy tma %b[%c0, %c0] along [0, 1] to %w : !b, !x
+    pipe.publish %ring[%slot]
+  }
+  pipe.role threads 128 {
+    %zero = arith.constant dense<0.0> : !t
+    %slot = pipe.wait %ring
+    %x = pipe.field %ring[%slot] 0 : !x
+    %w = pipe.field %ring[%slot] 1 : !x
+
+//--- tail
+    pipe.release %ring[%slot]
+    tile.store %result, %out[%c0, %c0] : !t, !out
+  }
+  return
+}
 
 //--- one
 %result = scf.for %i = %c0 to %n step %c1 iter_args(%sum = %zero) -> (!t) : i32 {

@@ -1,14 +1,14 @@
 // Roles may run ahead of each other and carry slots round loops, but never wait for each other.
 // REQUIRES: ptxas
 // RUN: split-file %s %t
-// RUN: cat %t/head %t/ahead | %accepted
-// RUN: cat %t/head %t/ahead | sed 's/depth 2/depth 1/' | %rejected=SHALLOW
-// RUN: cat %t/head %t/ahead | sed 's/depth 2/depth 1/' | %emulator-objects=HANG
-// RUN: cat %t/head %t/crossed | %rejected=CROSSED
-// RUN: cat %t/head %t/crossed | %emulator-objects=HANG
-// RUN: cat %t/head %t/crossed | sed 's/depth 1/depth 2/' | %accepted
-// RUN: cat %t/head %t/branches | %accepted
-// RUN: cat %t/head %t/branches | sed '/inner/s/%few/%odd/' | %rejected=BRANCH
+// RUN: cat %t/head %t/two-slots %t/ahead | %accepted
+// RUN: cat %t/head %t/one-slot %t/ahead | %rejected=SHALLOW
+// RUN: cat %t/head %t/one-slot %t/ahead | %emulator-objects=HANG
+// RUN: cat %t/head %t/one-slot %t/crossed | %rejected=CROSSED
+// RUN: cat %t/head %t/one-slot %t/crossed | %emulator-objects=HANG
+// RUN: cat %t/head %t/two-slots %t/crossed | %accepted
+// RUN: cat %t/head %t/branches %t/same-branches | %accepted
+// RUN: cat %t/head %t/branches %t/other-branches | %rejected=BRANCH
 // RUN: cat %t/head %t/stall | %rejected=STALL
 // RUN: cat %t/head %t/stall | %emulator-objects=HANG
 // RUN: cat %t/head %t/constant | %accepted
@@ -30,9 +30,14 @@ func.func @turns(%a: !a {tile.name = "a"}, %n: i32) attributes {
   %few = arith.cmpi slt, %n, %c2 : i32
   pipe.grid at_most %c1
 
+//--- one-slot
+  %ring = pipe.ring [!x] depth 1
+
+//--- two-slots
+  %ring = pipe.ring [!x] depth 2
+
 //--- ahead
 // SHALLOW: error: possible deadlock: the consumer waits here for a full slot of the ring of `a`
-  %ring = pipe.ring [!x] depth 2
   pipe.role producer 0 threads 1 {
     scf.for %i = %c0 to %n step %c1 : i32 {
       %s = pipe.acquire %ring producer 0
@@ -61,20 +66,19 @@ func.func @turns(%a: !a {tile.name = "a"}, %n: i32) attributes {
 // CROSSED: error: deadlock: the consumer waits here for producer 0 to publish a slot of the ring of `a`
 // CROSSED-NEXT: pipe.wait %late
 // CROSSED: note: producer 0 waits here for the consumer to release a slot
-// CROSSED-NEXT: %t = pipe.acquire %early
+// CROSSED-NEXT: %t = pipe.acquire %ring
 // CROSSED: note: that ring has 1 slot(s); add more, or use the rings in the same order in both roles
-  %early = pipe.ring [!x] depth 1
   %late = pipe.ring [!x] depth 1
   pipe.role producer 0 threads 1 {
     scf.for %i = %c0 to %n step %c1 : i32 {
-      %s = pipe.acquire %early producer 0
-      %sx = pipe.field %early[%s] 0 : !x
+      %s = pipe.acquire %ring producer 0
+      %sx = pipe.field %ring[%s] 0 : !x
       pipe.copy tma %a[%c0, %c0] along [0, 1] to %sx : !a, !x
-      pipe.publish %early[%s]
-      %t = pipe.acquire %early producer 0
-      %tx = pipe.field %early[%t] 0 : !x
+      pipe.publish %ring[%s]
+      %t = pipe.acquire %ring producer 0
+      %tx = pipe.field %ring[%t] 0 : !x
       pipe.copy tma %a[%c0, %c0] along [0, 1] to %tx : !a, !x
-      pipe.publish %early[%t]
+      pipe.publish %ring[%t]
       %u = pipe.acquire %late producer 0
       %ux = pipe.field %late[%u] 0 : !x
       pipe.copy tma %a[%c0, %c0] along [0, 1] to %ux : !a, !x
@@ -85,17 +89,16 @@ func.func @turns(%a: !a {tile.name = "a"}, %n: i32) attributes {
     scf.for %i = %c0 to %n step %c1 : i32 {
       %u = pipe.wait %late
       pipe.release %late[%u]
-      %s = pipe.wait %early
-      pipe.release %early[%s]
-      %t = pipe.wait %early
-      pipe.release %early[%t]
+      %s = pipe.wait %ring
+      pipe.release %ring[%s]
+      %t = pipe.wait %ring
+      pipe.release %ring[%t]
     }
   }
   return
 }
 
 //--- branches
-// BRANCH: error: cannot prove that {{.*}} this branch has no counterpart
   %ring = pipe.ring [!x] depth 1
   pipe.role producer 0 threads 1 {
     %both = arith.andi %odd, %few : i1
@@ -106,13 +109,26 @@ func.func @turns(%a: !a {tile.name = "a"}, %n: i32) attributes {
       pipe.publish %ring[%s]
     }
   }
+
+//--- same-branches
   pipe.role threads 128 {
     scf.if %odd {
       pipe.grid_wait
-      scf.if %few { // inner
+      scf.if %few {
         %s = pipe.wait %ring
         pipe.release %ring[%s]
       }
+    }
+  }
+  return
+}
+
+//--- other-branches
+// BRANCH: error: cannot prove that {{.*}} this branch has no counterpart
+  pipe.role threads 128 {
+    scf.if %odd {
+      %s = pipe.wait %ring
+      pipe.release %ring[%s]
     }
   }
   return

@@ -1,5 +1,5 @@
-// The shared memory and registers that a kernel takes. Planning and verifying share these
-// functions, so a choice is made knowing that it fits.
+// How a kernel's shared memory and registers are shared out, and the limits on them. Planning and
+// verifying use the same functions, so a choice is made knowing that it fits.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"
@@ -8,7 +8,7 @@
 
 namespace gemmc {
 
-inline constexpr int64_t kBarrierBytes = 8;
+using pipe::kBarrierBytes;
 /// What ptxas needs beside the accumulators, or it serializes wgmma (C7512).
 inline constexpr int64_t kSpareRegisters = 26;
 
@@ -16,40 +16,40 @@ inline constexpr int64_t kSpareRegisters = 26;
 Target getTarget(Operation *op);
 const Measurements &getMeasurements(Operation *op);
 
-/// The most that the kernel may take, given its target, `ctas_per_sm` and --max-shared-memory.
+/// The most that the kernel may take, given its target and `ctas_per_sm`.
 int64_t getSharedMemoryLimit(func::FuncOp kernel);
 
-/// The shared memory that one operation owns.
-struct Allocation {
-  Operation *owner;
-  int64_t bytes;
-  int64_t alignment;
-  /// Barriers are kept together after all buffers, so that they cause no padding.
-  int64_t barriers;
-  /// In the user's terms, for messages.
-  std::string description;
-  int64_t offset = 0;
-  int64_t barrierOffset = 0;
-};
+/// Lays out a kernel's shared memory. A ring with no depth counts as one slot.
+class SharedMemoryMap {
+public:
+  /// Memory that one operation owns, or that several use in turn.
+  struct Allocation {
+    SmallVector<pipe::SharedMemoryOpInterface, 1> owners;
+    pipe::Footprint footprint;
+    int64_t offset = 0, barrierOffset = 0;
+  };
 
-/// Where everything lies in a kernel's shared memory. A ring with no depth counts as one slot.
-struct SharedMemoryMap {
   explicit SharedMemoryMap(func::FuncOp kernel);
-  const Allocation &at(Operation *owner) const;
 
+  /// Measures the owners again, as after a change of a ring's depth, and returns the total bytes.
+  int64_t layOut();
+  /// In order of their offsets.
+  SmallVector<Allocation> getAllocations();
+  /// Gives each owner its `place`.
+  void record();
+
+private:
+  /// In program order.
   SmallVector<Allocation> allocations;
-  int64_t bytes = 0;
+  SmallVector<size_t> order;
 };
 
-/// One copy into each field that is filled by dsm. Each such field has a third barrier in every
-/// slot, on which the CTA's own part lands.
-SmallVector<pipe::CopyOp> getForwardedCopies(pipe::RingOp ring);
-/// One slot's buffers and barriers.
-int64_t getSlotBytes(pipe::RingOp ring);
-/// Where a field's first buffer lies in its ring; the buffers of later slots follow it.
-int64_t getFieldOffset(pipe::RingOp ring, int64_t field);
-/// How many CTAs along `split_k` receive sums: all of them, or only the first.
-int64_t getSumOwners(func::FuncOp kernel);
+/// The bytes that the owners' places reach, where all have one.
+std::optional<int64_t> getPlacedBytes(func::FuncOp kernel);
+
+/// Whether some operation makes consumer warps wait for each other, which they can do only if all
+/// of them run it.
+bool syncsConsumerWarps(func::FuncOp kernel);
 
 /// How a CTA's registers are shared out.
 struct RegisterPlan {
@@ -57,22 +57,25 @@ struct RegisterPlan {
   int64_t warps;
   int64_t consumer;
   int64_t producer;
-  /// Whether the roles trade registers with setmaxnreg, which takes whole warpgroups.
+  /// Whether the roles reallocate registers with setmaxnreg, which takes whole warpgroups.
   bool traded;
 
   /// What a producer that only issues copies usually needs for its address arithmetic.
   static constexpr int64_t kUsualProducer = 40;
 
-  /// Trades only where the consumer cannot otherwise have `wanted`.
+  /// Reallocates only where the consumer cannot otherwise have `wanted`.
   static RegisterPlan get(const Target &target, const tile::Schedule &schedule,
                           int64_t producerWarps, int64_t wanted, int64_t producer = kUsualProducer);
 };
 
-/// What a consumer thread holds while MMAs run: their accumulators, and the sums carried round
-/// them.
-int64_t getAccumulatorRegisters(func::FuncOp kernel);
-
-/// The registers that a tile or an MMA in flight takes in each thread, by its layout.
-int64_t getRegisterCount(Type type);
+/// The warps that a CTA of a kernel with roles launches with.
+int64_t countWarps(func::FuncOp kernel);
+/// The most registers that a thread of `role` can use.
+int64_t getRegisterLimit(pipe::RoleOp role);
+/// The changes that would leave the consumer more registers, as a sentence for its author.
+std::string adviseOnRegisters(pipe::RoleOp consumer);
+/// The schedule of a kernel with that of its work loop, before or after roles are split. With
+/// `onlyRequests`, the author's part of it.
+tile::Schedule getWholeSchedule(func::FuncOp kernel, bool onlyRequests = false);
 
 } // namespace gemmc

@@ -12,7 +12,14 @@ bool isPointwise(Operation *op);
 /// Whether all the steps that make `tile` are pointwise.
 bool canComputePointwise(Value tile);
 
-/// Whether `tile` serves only to address copies into a ring.
-bool isAddressTile(Value tile);
+/// The operations in `root` whose tiles serve only to address copies into a ring.
+DenseSet<Operation *> findAddressOps(Operation *root);
+
+/// The only dimension along which `tile` varies, if there is just one.
+std::optional<int64_t> getLongDim(Value tile);
+
+/// Whether a copy into `buffer` can take `index` from a pipe.hold: the vectors that a warp copies
+/// at once must all need elements from the same register.
+bool canFetchFromLanes(Value index, pipe::BufferType buffer);
 
 } // namespace gemmc

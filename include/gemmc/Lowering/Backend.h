@@ -6,12 +6,9 @@
 
 namespace gemmc {
 
-/// On a lowered kernel: its launch plan, as JSON.
-inline constexpr llvm::StringLiteral kLaunchPlanAttr = "launch_plan";
-
 void registerBackendDialects(mlir::DialectRegistry &registry);
 
-/// The passes from pipe-lower-to-nvvm's output to the LLVM and NVVM dialects alone.
+/// The passes from thread-to-nvvm's output to the LLVM and NVVM dialects alone.
 void addLlvmConversion(mlir::OpPassManager &passes);
 
 enum class Assembly : uint8_t { Llvm, Ptx };

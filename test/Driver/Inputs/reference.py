@@ -48,7 +48,7 @@ def main():
     parser.add_argument("--docs", type=Path, default=ROOT / "docs/dialects")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    for dialect in ("Tile", "Pipe"):
+    for dialect in ("Tile", "Pipe", "Thread"):
         path, text = options.docs / f"{dialect.lower()}.md", page(options.build, dialect)
         if options.write:
             path.write_text(text)

@@ -1,0 +1,25 @@
+// What operations do to the registers of tiles that have layouts.
+#pragma once
+
+#include "dialects/Pipe/Pipe.h"
+
+namespace gemmc {
+
+/// For an operation that Rearranges: the layout of its result, given that of its operands. Nothing
+/// if it would move elements between threads, or if it is a broadcast, which could have several.
+std::optional<pipe::Layout> getRearrangedLayout(Operation *op, const pipe::Layout &source);
+/// The other way round.
+std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &result);
+
+/// For an operation that Rearranges: where each register of its result is, among those of all its
+/// operands in turn.
+SmallVector<int64_t> getSourceRegisters(Operation *op);
+
+/// A load with a `block` reads element (start + coordinate) / block, where `divisor` divides start.
+/// Gives the granule to which the register's part of a coordinate along `dim` can be rounded down
+/// with no change to that, so that the registers of one granule can share a load.
+int64_t getGranule(const pipe::Layout &layout, int64_t dim, int64_t divisor, int64_t block);
+/// Those of each dimension of a tile.load or a pipe.read; nothing for any other operation.
+std::optional<pipe::Coordinates> getLoadGranules(Operation *op);
+
+} // namespace gemmc

@@ -1,0 +1,88 @@
+#include "gemmc/Analysis/Layouts.h"
+
+#include "gemmc/Analysis/Scalars.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+#include <numeric>
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+/// The layout of one side of a slice, concat or reshape, given that of the other.
+static std::optional<Layout> resize(Operation *op, const Layout &layout, Value side) {
+  ArrayRef<int64_t> shape = tile::getShape(side.getType());
+  if (isa<tile::ReshapeOp>(op))
+    return layout.reshaped(shape);
+  auto slice = dyn_cast<tile::SliceOp>(op);
+  int64_t dim = slice ? slice.getDim() : cast<tile::ConcatOp>(op).getDim();
+  if (slice && slice.getOffset() % layout.getPeriod(dim) != 0)
+    return std::nullopt;
+  return layout.resized(dim, shape[dim]);
+}
+
+std::optional<Layout> gemmc::getRearrangedLayout(Operation *op, const Layout &source) {
+  if (isa<tile::BroadcastOp>(op))
+    return std::nullopt;
+  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+    return source.permuted(transpose.getOrder());
+  return resize(op, source, op->getResult(0));
+}
+
+std::optional<Layout> gemmc::getSourceLayout(Operation *op, const Layout &result) {
+  if (isa<tile::BroadcastOp>(op))
+    return result.projected(tile::getShape(op->getOperand(0).getType()));
+  if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+    return result.permuted(invertPermutationVector(transpose.getOrder()));
+  return resize(op, result, op->getOperand(0));
+}
+
+SmallVector<int64_t> gemmc::getSourceRegisters(Operation *op) {
+  Layout from = getLayout(op->getOperand(0));
+  if (isa<tile::ReshapeOp>(op))
+    return llvm::to_vector(llvm::seq(from.getRegisterCount()));
+  Coordinates shape = from.getShape();
+  SmallVector<int64_t> sources;
+  for (Coordinates place : getLayout(op->getResult(0)).getRegisterCoordinates()) {
+    int64_t part = 0;
+    if (auto slice = dyn_cast<tile::SliceOp>(op))
+      place[slice.getDim()] += slice.getOffset();
+    else if (auto concat = dyn_cast<tile::ConcatOp>(op))
+      part = place[concat.getDim()] / shape[concat.getDim()];
+    else if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+      applyPermutationToVector(place, invertPermutationVector(transpose.getOrder()));
+    // getRegister ignores what lies beyond the source, which is how it is broadcast and joined.
+    sources.push_back(part * from.getRegisterCount() + from.getRegister(place));
+  }
+  return sources;
+}
+
+int64_t gemmc::getGranule(const Layout &layout, int64_t dim, int64_t divisor, int64_t block) {
+  // The granule must not cut a digit: each then lies wholly inside it, or steps by multiples of it.
+  int64_t granule = std::gcd(divisor, block);
+  SmallVector<Digit> digits = layout.getDigits(dim);
+  for (Digit digit : llvm::reverse(digits))
+    if (!digit.isRegister() && granule % (digit.step * digit.size) != 0)
+      granule = std::gcd(granule, digit.step);
+  return granule;
+}
+
+std::optional<Coordinates> gemmc::getLoadGranules(Operation *op) {
+  if (!isa<tile::LoadOp, ReadOp>(op))
+    return std::nullopt;
+  Layout layout = getLayout(op->getResult(0));
+  Coordinates granules(layout.getRank(), 1);
+  auto set = [&](int64_t dim, Value start, int64_t block) {
+    if (dim >= 0 && block > 1)
+      granules[dim] = getGranule(layout, dim, getDivisor(start), block);
+  };
+  if (auto read = dyn_cast<ReadOp>(op)) {
+    for (auto [dim, offset, block] : llvm::enumerate(read.getOffsets(), read.getBlock()))
+      set(dim, offset, block);
+    return granules;
+  }
+  tile::Access access = cast<tile::LoadOp>(op).getAccess();
+  for (auto [index, dim, block] : llvm::zip_equal(access.indices, access.along, access.block))
+    set(dim, index, block);
+  return granules;
+}
