@@ -19,14 +19,11 @@ def linear_gelu(
     b_scale: f32[cdiv(N, 128), cdiv(K, 128)],
     bias: f32[N],
     out: bf16[M, N],
-    *,
-    BM=128,
-    BN=128,
 ):
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for m, n in g.work(g.blocks(M, BM), g.blocks(N, BN)):
+    for m, n in g.work(g.blocks(M), g.blocks(N)):
         acc = g.accumulator(m, n)
-        for k in g.steps(K, 128):
+        for k in g.steps(K, g.auto):
             acc += g.dot(x[m, k], w[n, k].T)
         out[m, n] = g.gelu(acc + bias[n])
 

@@ -20,13 +20,15 @@ def linear_fp8(
     out_scale: f32[M, cdiv(N, 128)],
 ):
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for m, n in g.work(g.blocks(M, 128), g.blocks(N, 128)):
+    for m, n in g.work(g.blocks(M), g.blocks(N)):
         acc = g.accumulator(m, n)
-        for k in g.steps(K, 128):
+        for k in g.steps(K, g.auto):
             acc += g.dot(x[m, k], w[n, k].T)
-        top = g.maximum(abs(acc).max(axis=n), 1e-4)
-        out[m, n] = acc * (E4M3_MAX / top)
-        out_scale[m, n.index] = top / E4M3_MAX
+        # `n // 128` also tells the compiler that the tile's width is a multiple of 128.
+        groups, blocks = n // 128, acc.reshape(m.size, -1, 128)
+        top = g.maximum(abs(blocks).max(axis=2), 1e-4)
+        out[m, n] = (blocks * (E4M3_MAX / top)[:, :, None]).reshape(acc.shape)
+        out_scale[m, groups] = top / E4M3_MAX
 
 
 def main(run=run):

@@ -1,10 +1,28 @@
-"""Compiles the main job, shows what the compiler chose, runs it, and checks the result."""
+"""Compiles a product that names no tile size, shows what the compiler chose, and checks it."""
 
 import numpy as np
 from support import BF16, check, quantised, run
 
-import gemmc
-from gemmc.ops._dense.dense import dense
+import gemmc as g
+from gemmc import bf16, cdiv, e4m3, f32
+
+M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
+
+
+@g.kernel
+def product(
+    a: e4m3[M, K],
+    a_scale: f32[M, cdiv(K, 128)],
+    b: e4m3[N, K],
+    b_scale: f32[cdiv(N, 128), cdiv(K, 128)],
+    out: bf16[M, N],
+):
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    for m, n in g.work(g.blocks(M), g.blocks(N)):
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, g.auto):
+            acc += g.dot(x[m, k], w[n, k].T)
+        out[m, n] = acc
 
 
 def main(run=run, m=512, n=512, k=1024):
@@ -13,10 +31,9 @@ def main(run=run, m=512, n=512, k=1024):
     b, b_scale, w = quantised(rng, n, k, 128)
     a_scale = np.asfortranarray(a_scale)
     out = np.zeros((m, n), BF16)
-    options = {"BM": 128, "BN": 256, "schedule": gemmc.Schedule(cluster=(2, 1))}
 
     print(f"out[{m}, {n}] = a[{m}, {k}] @ b[{n}, {k}].T, in E4M3 with block scales\n")
-    compiled = dense.compile(a, a_scale, b, b_scale, None, out, **options)
+    compiled = product.compile(a, a_scale, b, b_scale, out)
     print(compiled.explanation)
     launch = compiled.plan["launches"][0]
     print(
@@ -24,11 +41,6 @@ def main(run=run, m=512, n=512, k=1024):
         f"{launch['shared_memory']} bytes of shared memory to a CTA, in clusters of "
         f"{launch['cluster']}\n"
     )
-
-    def product(a, a_scale, b, b_scale, out):
-        # gemmc.ops.scaled_mm(a, a_scale, b, b_scale) is this kernel, with its tiles chosen for you.
-        dense(a, a_scale, b, b_scale, None, out, **options)
-
     run(product, a, a_scale, b, b_scale, out)
     check(out, (x @ w.T).astype(BF16).astype(np.float64), tolerance=0)
     return out

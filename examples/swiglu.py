@@ -18,9 +18,9 @@ def swiglu(
     out: bf16[M, F],
 ):
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
-    for m, f in g.work(g.blocks(M, 128), g.blocks(F, 128)):
+    for m, f in g.work(g.blocks(M), g.blocks(F)):
         gate, up = g.accumulator(m, f), g.accumulator(m, f)
-        for k in g.steps(K, 128):
+        for k in g.steps(K, g.auto):
             tokens = x[m, k]
             gate += g.dot(tokens, w[f, k].T)
             up += g.dot(tokens, w[f + F, k].T)

@@ -5,7 +5,8 @@ include "dialects/Tile/Base.td"
 
 // These operations speak to the cost model. Each folds to its plain value before planning.
 
-def Tile_OpenSizeOp : Tile_Op<"open_size", [Pure, HasParent<"::mlir::func::FuncOp">]> {
+// It is not pure, as two that look alike are still chosen apart.
+def Tile_OpenSizeOp : Tile_Op<"open_size", [HasParent<"::mlir::func::FuncOp">]> {
   let summary = "A block size that the compiler may choose";
   let description = [{
     The result is `probe`, and the kernel's tiles are written for that size. A loop whose count is
@@ -27,11 +28,11 @@ def Tile_OpenSizeOp : Tile_Op<"open_size", [Pure, HasParent<"::mlir::func::FuncO
   let hasFolder = 1;
 }
 
-def Tile_ExpectOp : Tile_Op<"expect", [Pure]> {
+def Tile_ExpectOp : Tile_Op<"expect"> {
   let summary = "The usual value of a number that only the GPU knows";
   let description = [{
     The result is `value`. The cost model takes it to be `usual`, which is made from sizes and scalar
-    arguments.
+    arguments. A hint on a `tile.dim` holds for that dimension everywhere.
 
     ```mlir
     %rows = tile.expect %loaded usually %c16

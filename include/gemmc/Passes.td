@@ -23,9 +23,23 @@ def CheckKernel : KernelPass<"tile-check-kernel", "Refuse what the compiler cann
   }];
 }
 
+def HoistScales : KernelPass<"tile-hoist-scales", "Apply scales that do not change along K after the loop"> {
+  let description = [{
+    Does so for a dot with `fast_accum`, which then accumulates on the tensor cores, and for any other
+    where the schedule has `late_scales`.
+  }];
+}
+
 def SimplifyTiles : KernelPass<"tile-simplify", "Fold constants, transposes and repeated work"> {
   let description = [{
     Runs folders, and folds each transpose of a load into that load.
+  }];
+}
+
+def ShiftEdges : KernelPass<"tile-shift-edges", "Move the last tile along each axis back inside its views"> {
+  let description = [{
+    Where the schedule has `shift_edges`, and no result depends on its place in the tile. TMA is slow on
+    rows outside a view.
   }];
 }
 

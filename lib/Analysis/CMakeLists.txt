@@ -1,3 +1,3 @@
-gemmc_mlir_library(GemmcAnalysis Effects.cpp Footprint.cpp Gathers.cpp Layouts.cpp Liveness.cpp
+gemmc_mlir_library(GemmcAnalysis Edges.cpp Effects.cpp Footprint.cpp Gathers.cpp Layouts.cpp Liveness.cpp
   Protocols.cpp  Scalars.cpp Transfers.cpp
   LINK GemmcPipe GemmcTarget MLIRPass)

@@ -1,2 +1,2 @@
-gemmc_mlir_library(GemmcDriver Attempt.cpp Driver.cpp Pipeline.cpp
-  LINK GemmcLowering GemmcPlanning GemmcVerify)
+gemmc_mlir_library(GemmcDriver Attempt.cpp Choices.cpp Driver.cpp Pipeline.cpp Trials.cpp
+  LINK GemmcLowering GemmcModel GemmcPlanning GemmcVerify)

@@ -18,7 +18,9 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
   // Equal indices must be one value before loads are checked against stores.
   passes.addPass(createMergeDuplicates());
   passes.addPass(createCheckKernel());
+  passes.addPass(createHoistScales());
   passes.addPass(createSimplifyTiles());
+  passes.addPass(createShiftEdges());
   passes.addPass(createResolveSchedule());
   passes.addPass(createDistributeWork());
   passes.addPass(createSplitK());

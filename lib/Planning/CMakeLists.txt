@@ -1,8 +1,8 @@
 gemmc_mlir_library(GemmcPlanning
   AllocateRegisters.cpp AllocateSharedMemory.cpp AssignLayouts.cpp Buffers.cpp CheckKernel.cpp
-  Chunks.cpp DeriveCounts.cpp DistributeWork.cpp ExpandDots.cpp FormRings.cpp OverlapEpilogue.cpp
+  Chunks.cpp DeriveCounts.cpp DistributeWork.cpp ExpandDots.cpp FormRings.cpp HoistScales.cpp OverlapEpilogue.cpp
   PipelineMmas.cpp PlanDependentLaunch.cpp PlanStores.cpp PlanTma.cpp PlanTransfers.cpp
-  Relays.cpp ResolveSchedule.cpp Rewriting.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
+  Relays.cpp ResolveSchedule.cpp Rewriting.cpp ShiftEdges.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
   TransferCosts.cpp
   AddForwarders.cpp CheckRequests.cpp HoldIndices.cpp OrderUpdates.cpp PlaceSums.cpp
   RecordTimeline.cpp ReuseRings.cpp

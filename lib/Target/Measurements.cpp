@@ -87,8 +87,12 @@ llvm::Expected<Measurements> Measurements::parse(StringRef text) {
   json::Path::Root root("target");
   json::ObjectMapper fields(*value, root);
   if (!fields.map("target", result.target) || !fields.map("card", result.card) ||
-      !fields.map("tma_box_ns", result.tmaBox) || !fields.map("curves", result.curves))
+      !fields.map("tma_box_ns", result.tmaBox) || !fields.map("curves", result.curves) ||
+      !fields.mapOptional("model", result.model))
     return root.getError();
+  for (const auto &[name, coefficient] : result.model)
+    if (!isTime(coefficient))
+      return llvm::createStringError("its `model` needs a `" + name + "` above 0 and below 1e9");
   if (!Target::find(result.target))
     return llvm::createStringError("its `target` is none of " + Target::listNames());
   auto isControl = [](unsigned char byte) { return byte < ' '; };

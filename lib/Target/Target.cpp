@@ -6,8 +6,11 @@
 using namespace gemmc;
 
 llvm::ArrayRef<Target> Target::all() {
-  static const Target targets[] = {
-      {"h100", 132}, {"h100-pcie", 114, 6640}, {"h200", 132}, {"h800", 132}, {"h20", 78, 1900}};
+  static const Target targets[] = {{"h100", 132},
+                                   {"h100-pcie", 114, 6640, 1800},
+                                   {"h200", 132, 7500, 4350},
+                                   {"h800", 132},
+                                   {"h20", 78, 1900, 3600}};
   return targets;
 }
 

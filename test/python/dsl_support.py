@@ -152,3 +152,15 @@ def matrices(*shapes, dtype=BF16):
     rng = np.random.default_rng(0)
     values = [small_integers(rng, shape, dtype) for shape in shapes]
     return values, [value.astype(np.float64) for value in values]
+
+
+def skip_compiling(monkeypatch, sources):
+    """Kernels are then only traced, into `sources`, and their launches do nothing."""
+
+    class Unlaunched:
+        def launch(self, call, num_sms):
+            pass
+
+    monkeypatch.setattr(g.compiler, "compile_for", lambda source, device: sources.append(source))
+    monkeypatch.setattr(g.runtime, "load", lambda bundle: Unlaunched())
+    monkeypatch.setattr(g.runtime, "written_by", lambda kernel, names: ())

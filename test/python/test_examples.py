@@ -1,7 +1,6 @@
 """The examples, which check themselves against NumPy, and the code in the manual."""
 
 import importlib
-import inspect
 import math
 import re
 import runpy
@@ -13,7 +12,6 @@ import pytest
 from dsl_support import on_emulator, on_gpu, operand
 
 import gemmc
-from gemmc.ops._moe.swiglu import swiglu
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
@@ -71,12 +69,6 @@ def test_the_readme(device):
     y = x @ w.T + 1
     expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
     np.testing.assert_allclose(out.astype(np.float64), expected, rtol=2**-7, atol=1e-3)
-
-
-def test_the_readme_quotes_the_whole_swiglu_kernel():
-    (quoted,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    assert quoted == inspect.getsource(swiglu.__wrapped__)
-    assert len(quoted.splitlines()) < 30
 
 
 @pytest.mark.gpu

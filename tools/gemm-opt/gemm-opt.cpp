@@ -1,6 +1,7 @@
 // Runs single passes as mlir-opt does or, with --emit, the whole compiler.
 
 #include "Export.h"
+#include "Model.h"
 #include "gemmc/Driver/Driver.h"
 #include "gemmc/Lint/CudaTools.h"
 #include "gemmc/Lint/MachineReport.h"
@@ -25,7 +26,7 @@ using namespace gemmc;
 namespace cl = llvm::cl;
 
 namespace {
-enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle, Export };
+enum class Output : uint8_t { None, Pipe, Llvm, Ptx, Cubin, Plan, Bundle, Export, Choices };
 
 cl::OptionCategory category("gemmc options");
 cl::opt<Output> emit(
@@ -37,7 +38,8 @@ cl::opt<Output> emit(
         clEnumValN(Output::Cubin, "cubin", "machine code"),
         clEnumValN(Output::Plan, "plan", "the launch plan"),
         clEnumValN(Output::Bundle, "bundle", "the last three and --explain's text, in folder -o"),
-        clEnumValN(Output::Export, "export", "cubin, PTX, plan and a C header, in folder -o")));
+        clEnumValN(Output::Export, "export", "cubin, PTX, plan and a C header, in folder -o"),
+        clEnumValN(Output::Choices, "choices", "only the cost model's short list, as JSON")));
 cl::opt<bool> explain("explain", cl::desc("Print each choice made, and why"), cl::cat(category));
 cl::opt<bool> report("report", cl::desc("Print what ptxas made of each loop"), cl::cat(category));
 cl::opt<std::string> target("target", cl::desc("h100, h100-pcie, h200, h800 or h20"),
@@ -177,9 +179,18 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     refusal = refusal ? refusal : Refusal::of(diagnostic);
     return failure();
   });
+  if (emit == Output::Choices) {
+    FailureOr<std::string> choices = emitChoices(text, file->getBufferIdentifier(), context, flags);
+    if (failed(choices) && refusal)
+      (void)write(output, refusal->toJson());
+    return failed(choices) ? failure() : write(output, *choices);
+  }
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  FailureOr<Compiled> compiled;
+  FailureOr<std::string> estimate;
   if (module)
+    estimate = consultModel(*module, flags, explain);
+  FailureOr<Compiled> compiled;
+  if (succeeded(estimate))
     compiled = compileOrLeaveReproducer(*module, flags);
   if (failed(compiled)) {
     if (refusal && emit == Output::Bundle && succeeded(makeFolder("bundle", output)))
@@ -187,6 +198,7 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     return failure();
   }
 
+  compiled->explanation += *estimate;
   // With nothing else to write, the explanation and the report are the output.
   raw_ostream &notes = emit == Output::None ? llvm::outs() : llvm::errs();
   if (explain)

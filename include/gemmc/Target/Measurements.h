@@ -4,6 +4,7 @@
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,8 @@ struct Measurements {
   /// The nanoseconds that an SM's TMA unit takes for each box, however small.
   double tmaBox;
   std::vector<Curve> curves;
+  /// The cost model's coefficients, by name. A file may leave out any or all of them.
+  std::map<std::string, double> model;
 
   /// Those of one card, which stand in for every target that has none of its own.
   static const Measurements &getBuiltIn();

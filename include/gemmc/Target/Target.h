@@ -14,6 +14,10 @@ struct Target {
   int64_t sms;
   /// Multiply-adds of one-byte elements that one SM does in a nanosecond, by its data sheet.
   double productsPerNs = 7500;
+  /// The best rate from memory: measured on the H100 and H200, and scaled from the others' data
+  /// sheets.
+  double bytesPerNs = 3150;
+  int64_t l2Bytes = 50 << 20;
   int64_t sharedMemoryPerSm = 233472;
   /// What the driver keeps for itself out of each CTA's share.
   int64_t reservedSharedMemory = 1024;

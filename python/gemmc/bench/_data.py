@@ -60,6 +60,19 @@ class Pool:
         shape = cdiv(rows, BLOCK), cdiv(k, BLOCK)
         return self._matrices("weight scales", count, *shape, self._scales)
 
+    def row_scales(self, count: int, rows: int, operand: str) -> list[torch.Tensor]:
+        """FP32 [rows, 1]. Each `operand` has memory of its own."""
+        return self._matrices(f"row scales of {operand}", count, rows, 1, self._scales)
+
+    def normal(self, count: int, rows: int, k: int, operand: str) -> list[torch.Tensor]:
+        """BF16 [rows, k]. Each `operand` has memory of its own."""
+
+        def draw(size: int) -> torch.Tensor:
+            options = {"generator": self._random, "device": self._device}
+            return torch.randn(size, dtype=torch.bfloat16, **options)
+
+        return self._matrices(f"normal {operand}", count, rows, k, draw)
+
     def outputs(self, count: int, rows: int, columns: int) -> list[torch.Tensor]:
         """BF16 [rows, columns], not initialised."""
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..jit.autotune._timing import Call
+from ..lang._dtypes import bf16, e4m3, f32
+from ..lang._sizes import cdiv
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:
@@ -69,6 +71,13 @@ def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
             ops = importlib.import_module("gemmc.ops")
             for n, k in dict.fromkeys(shape[1:] for shape in shapes):
                 ops.precompile(n, k, constant_weights=constant)
+    if "gemmc_open" in names:
+        from ._readme import linear
+
+        for n, k in dict.fromkeys(shape[1:] for shape in shapes):
+            depth = cdiv(k, 128)
+            operands = e4m3[128, k], f32[depth, 128].T, e4m3[n, k], f32[cdiv(n, 128), depth]
+            linear.precompile(*operands, f32[n], bf16[128, n])
 
 
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
@@ -98,6 +107,14 @@ def _gemmc(sets: Sequence[DenseSet], constant_weights: bool = False) -> dict[str
         scaled_mm(x.a, x.a_scale, x.b, x.b_scale, out=x.out, constant_weights=constant_weights)
 
     return {"default": _rotating(sets, run)}
+
+
+def _readme(sets: Sequence[DenseSet]) -> dict[str, Call]:
+    """The kernel adds a bias, which the peers do not. It is zero, so that the results agree."""
+    from ._readme import linear
+
+    bias = sets[0].b_scale.new_zeros(len(sets[0].b))
+    return {"default": _rotating(sets, lambda x: linear(*x[:4], bias, x.out))}
 
 
 def _deepgemm(sets: Sequence[DenseSet]) -> dict[str, Call]:
@@ -152,6 +169,7 @@ def _unscaled(sets: Sequence[DenseSet]) -> dict[str, Call]:
 _VARIANTS: dict[str, Callable[[Sequence[DenseSet]], dict[str, Call]]] = {
     "gemmc": _gemmc,
     "gemmc_constant": functools.partial(_gemmc, constant_weights=True),
+    "gemmc_open": _readme,
     "deepgemm": _deepgemm,
     "cublaslt": _cublaslt,
     "triton": _triton,

@@ -18,6 +18,9 @@ Shape = tuple[int, ...]
 
 KINDS = {
     "dense": "._dense",
+    "bf16": "._bf16",
+    "channel": "._channel",
+    "channel_fast": "._channel_fast",
     "scales32": "._scales32",
     "wgrad": "._wgrad",
     "contig": "._contig",
@@ -34,6 +37,7 @@ KINDS = {
 LABELS = {
     "gemmc": "gemmc",
     "gemmc_constant": "gemmc, constant weights",
+    "gemmc_open": "gemmc, the README's kernel",
     "deepgemm": "DeepGEMM",
     "cublaslt": "cuBLASLt",
     "triton": "Triton",
@@ -41,7 +45,7 @@ LABELS = {
     "unscaled": "unscaled FP8",
     "bf16": "cuBLAS BF16",
 }
-OURS = ("gemmc", "gemmc_constant")
+OURS = ("gemmc", "gemmc_constant", "gemmc_open")
 PEERS = ("deepgemm", "cublaslt", "triton", "torch")
 # These do another job, so they are shown but never count as the fastest peer.
 REFERENCES = ("unscaled", "bf16")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ..bench._work import BenchError
 from ..jit.autotune._timing import Call, race
 from ..lang._schedule import Schedule
-from ..ops._dense._cost import usable_sms
 from ..runtime import Device, torch_dtype
 from . import _probes
 from ._probes import DEPTH, KEYS
@@ -94,7 +93,9 @@ class _Probes:
 
     def tile(self, curve: Curve, shape: tuple[int, int], *, alone: bool) -> Trial:
         """One cluster with one slot shows the latency, and all with many the throughput."""
-        clusters = 1 if alone else usable_sms(self.sms, curve.ctas) // curve.ctas
+        # A cluster stays inside one group of SMs, so those of 4 and 8 reach only 120 in 132.
+        reached = self.sms if curve.ctas <= 2 else self.sms * 120 // 132
+        clusters = 1 if alone else reached // curve.ctas
         schedule = Schedule(
             warpgroups=2,
             cluster=(1, curve.ctas),

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from ..lang._schedule import Schedule
 from ..lang._sizes import cdiv
-from ..ops._dense.dense import dense as dense_kernel
 from ..ops._indexer import indexer
 from ..runtime import torch_dtype
 from . import _workloads
+from ._kernels import linear
 from ._trials import Trial, aligned_to
 
 _HEADS, _DEPTH = 64, 128
@@ -58,8 +58,8 @@ def dense(
     expected = x @ w.T + added if bias else x @ w.T
     operands = aligned_to(a, align_a), a_scale, aligned_to(b, align_b), b_scale
     arguments = *operands, added if bias else None, expected.bfloat16()
-    constants = {"BM": tile[0], "BN": tile[1]}
-    return Problem(Trial(dense_kernel, arguments, Schedule(**schedule), constants), 5, expected)
+    constants = {"BM": tile[0], "BN": tile[1], "BK": 128}
+    return Problem(Trial(linear, arguments, Schedule(**schedule), constants), 5, expected)
 
 
 def product(

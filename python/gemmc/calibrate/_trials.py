@@ -15,6 +15,7 @@ from .. import runtime
 from .._errors import CompileError
 from ..jit._kernel import Kernel
 from ..lang._schedule import Schedule
+from ..ops._op import prepare
 
 TRANSFERS = ("tma", "multicast", "dsm", "cp_async", "staged", "direct")
 
@@ -46,7 +47,9 @@ class Built(NamedTuple):
 def _build(trial: Trial) -> Built:
     call = runtime.bind(*trial.arguments)
     try:
-        loaded = trial.kernel._prepare(call, trial.arguments, trial.constants, trial.schedule, None)
+        loaded = prepare(
+            trial.kernel, call, trial.arguments, trial.constants, None, schedule=trial.schedule
+        )
     except CompileError as error:
         if not error._refusal:
             raise

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .. import runtime
 from .._errors import ArgumentError
-from ..jit import _target, _timeline
+from ..jit import _timeline
 from ..jit._export import write_set
 from ..jit._header import checked_name
 from ..lang._dtypes import bf16, e4m3, f32
 from ..lang._layouts import MAX_ALIGNMENT
 from ..lang._schedule import count_in
-from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
-from ..ops._dense import _choosing
-from ..ops._options import FP8, REAL, SCALE, dtype_among
-
-# Where the choice of tiles is looked up. Any M takes that of the next of these.
-_ROWS = (*range(1, 64), *range(64, 1024, 16), *range(1024, 16385, 128))
+from ..ops._dense.matmul import matmul
+from ..ops._options import FP8, REAL, SCALE, dtype_among, switch
 
 
 def scaled_mm(
@@ -54,30 +48,21 @@ def scaled_mm(
         dtype_among(scale_dtype, SCALE, "scale_dtype"),
     )
     result, depth = dtype_among(out_dtype, REAL, "out_dtype"), cdiv(k, 128)
-    bias = runtime.bind(None).arguments[0]
-    if bias_dtype is not None:
-        bias = stand_in(dtype_among(bias_dtype, REAL, "bias_dtype")[n], "bias")
+    bias = None if bias_dtype is None else dtype_among(bias_dtype, REAL, "bias_dtype")[n]
 
-    def arguments(m: int) -> list[runtime.Argument]:
-        # A whole number of TMA's units, so that each layout is the same for every M.
-        m = cdiv(m, MAX_ALIGNMENT) * MAX_ALIGNMENT
-        a_scale = scale[m, depth] if row_major_scales else scale[depth, m].T
-        inputs = operand[m, k], a_scale, operand[n, k], scale[cdiv(n, 128), depth]
-        return [*(stand_in(tensor, "") for tensor in inputs), bias, stand_in(result[m, n], "")]
-
-    problem = _choosing._Problem(
-        arguments(1), _target.OFFLINE, constant_weights, num_sms, batch_invariant
-    )
-
-    def variant(m: int) -> tuple[Any, ...]:
-        return tuple(_choosing._forms(arguments(m))), next(iter(problem.rank(m)))
-
-    variants = {m: variant(m) for m in _ROWS}
-    examples = {key: m for m, key in variants.items()}
+    # A whole number of TMA's units, so that each layout is the same for every M.
+    m = MAX_ALIGNMENT
+    a_scale = scale[m, depth] if row_major_scales else scale[depth, m].T
+    tensors = operand[m, k], a_scale, operand[n, k], scale[cdiv(n, 128), depth], bias, result[m, n]
+    keywords = {
+        "CONSTANT_WEIGHTS": switch(constant_weights, "constant_weights"),
+        "batch_invariant": switch(batch_invariant, "batch_invariant"),
+        "num_sms": num_sms,
+    }
+    selection = matmul(False)._selection(matmul(False)._describe(tensors, None, keywords))
+    short_list = selection.short_list
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        built = pool.map(lambda key: problem.build(key[0], problem.rank(examples[key])), examples)
-        code = dict(zip(examples, map(runtime.bundle_of, built), strict=True))
-    bundles = list(dict.fromkeys(code.values()))
-    runs = itertools.groupby(_ROWS, lambda m: bundles.index(code[variants[m]]))
-    ends, table = zip(*((max(rows), index) for index, rows in runs), strict=True)
-    return write_set(folder, name, bundles, {"a.0": ends[:-1]}, table, {"a.0": 1})
+        bundles = [
+            built.bundle for built in pool.map(selection.build, range(len(short_list.choices)))
+        ]
+    return write_set(folder, name, bundles, short_list.limits, short_list.table, {"a.0": 1})

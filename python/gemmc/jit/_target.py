@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from .. import compiler
+from .. import compiler, runtime
 from .._errors import ArgumentError
 from ..lang._schedule import count_in
-from ..runtime import EMULATOR, Device
+from ..runtime import EMULATOR, Device, _emulate
 
 _SMS = {"h100": 132, "h100-pcie": 114, "h200": 132, "h800": 132, "h20": 78}
 _MAX_FILE_BYTES = 1 << 20
@@ -86,3 +87,15 @@ def restricted(device: Device) -> Device:
         if target.max_shared_memory:
             device = device._replace(shared_memory=min(target.max_shared_memory, most))
     return device
+
+
+def default_device(index: int | None) -> tuple[Device, bool]:
+    """The device to build for, and whether it is a GPU that kernels can be loaded onto."""
+    if index is not None:
+        return runtime.gpu(count_in("device", index, 0, 2**31 - 1)), True
+    if _emulate.current.get() is not None:
+        return runtime.EMULATOR, False
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return runtime.gpu(torch.cuda.current_device()), True
+    return (runtime.gpu(), True) if runtime.has_gpu() else (OFFLINE, False)

@@ -16,6 +16,7 @@ from .._errors import ArgumentError
 from ..lang._dtypes import i64
 from ..lang._function import trace_function
 from ..lang._layouts import Layout
+from ..lang._open import OpenSizes
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Form, Parameter, Signature
 from ..lang._sizes import Size
@@ -65,6 +66,8 @@ def trace_recorded(
     forms: Sequence[Form],
     constants: Mapping[str, Any],
     schedule: Schedule,
+    open_sizes: OpenSizes,
+    chosen: Schedule,
 ) -> str:
     """As `trace_function`, with the log as one more argument, which `function` never sees."""
     extended = copy.copy(signature)
@@ -75,6 +78,8 @@ def trace_recorded(
         [*forms, _LOG_LAYOUT],
         constants,
         _RecordedSchedule(**schedule._given()),
+        open_sizes,
+        chosen,
     )
 
 

@@ -65,15 +65,19 @@ def trace_function(
     forms: Sequence[Form],
     constants: Mapping[str, Any],
     schedule: Schedule,
-    open_sizes: OpenSizes | None = None,
+    open_sizes: OpenSizes,
+    chosen: Schedule,
 ) -> str:
-    """The kernel in the tile dialect. `open_sizes` gives them their values, and records them."""
+    """The kernel in the tile dialect.
+
+    `schedule` is the author's, and `chosen` the compiler's. `open_sizes` gives them their values.
+    """
     pairs = list(zip(signature.parameters, forms, strict=True))
-    attribute = schedule._mlir(
-        [parameter.name for parameter, _ in pairs if parameter.shape],
-        [parameter.name for parameter, form in pairs if form is None],
-    )
-    trace = _trace.Trace(signature.location, sys._getframe(), open_sizes or OpenSizes())
+    tensors = [parameter.name for parameter, _ in pairs if parameter.shape]
+    absent = [parameter.name for parameter, form in pairs if form is None]
+    spelled = {"schedule": schedule._mlir(tensors, absent), "chosen": chosen._mlir(tensors, absent)}
+    attribute = ", ".join(f"tile.{name} = {text}" for name, text in spelled.items() if text)
+    trace = _trace.Trace(signature.location, sys._getframe(), open_sizes)
     trace.sizes.update(signature.constant_sizes(constants))
     location = trace.loc(signature.location)
     with trace.active():
@@ -94,7 +98,7 @@ def trace_function(
         if trace.work is None:
             raise _trace.error(f"`{signature.name}` has no `work` loop")
     arguments = ",\n".join(f"    {text} {location}" for _, text in declared if text)
-    attributes = attribute and f"\n    attributes {{tile.schedule = {attribute}}}"
+    attributes = attribute and f"\n    attributes {{{attribute}}}"
     return (
         f"func.func @{_trace.quote(signature.name)}(\n{arguments}){attributes} {{\n"
         f"{trace.root.text()}  return {location}\n}} {location}\n{trace.location_aliases()}"

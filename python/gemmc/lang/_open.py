@@ -65,6 +65,7 @@ class Marker:
     """Grows as the kernel divides its blocks into groups."""
     scalar: Tile | None = None
     """The `tile.open_size`, if this trace is a probe."""
+    is_used: bool = False
 
 
 class OpenSizes:
@@ -106,6 +107,11 @@ class OpenSizes:
     def finish(self) -> None:
         """Completes the markers, whose limits are known only once the whole kernel is traced."""
         for line, marker in self._lines:
+            if not marker.is_used:
+                raise _trace.error(
+                    f"`{marker.name}` is open, but no loop runs over blocks of that size; if the "
+                    "kernel uses it otherwise, list its choices, as in `auto(64, 128)`"
+                )
             head, _, location = line.text.rpartition(" loc(")
             among = f"among {list(marker.allowed.choices)} " if marker.allowed.choices else ""
             line.text = f"{head}{among}multiple_of {marker.multiple_of} loc({location}"
@@ -114,7 +120,10 @@ class OpenSizes:
 def divisor(size: int) -> Any:
     """What a loop's length is divided by to count its blocks."""
     marker = size.marker if isinstance(size, OpenSize) else None
-    return marker.scalar if marker and marker.scalar is not None else int(size)
+    if marker is None or marker.scalar is None:
+        return int(size)
+    marker.is_used = True
+    return marker.scalar
 
 
 def in_groups(size: int, unit: int) -> int:
@@ -129,8 +138,8 @@ def in_groups(size: int, unit: int) -> int:
 def expect(value: Any, usual: Any) -> Any:
     """`value`, with a hint that it is usually about `usual`, for the choice of open sizes.
 
-    It serves a count or a bound that is read from memory. `usual` is computed from sizes, constants
-    and scalar arguments. A wrong hint costs only speed.
+    It serves a count or a bound that is read from memory, or a dynamic size. `usual` is computed
+    from sizes, constants and scalar arguments. A wrong hint costs only speed.
     """
     actual = _arithmetic.integer(value, "what `expect` describes")
     hint = _arithmetic.integer(usual, "the usual value")

@@ -1,7 +1,7 @@
 """Ready-made operations on PyTorch tensors, or under `gemmc.emulate()` on CPU data."""
 
 from . import _dense, _grouped, _indexer, _moe, _quantize, _training
-from ._dense._choosing import precompile
+from ._dense._precompile import precompile
 from ._op import traceable as _traceable
 
 grouped_scaled_mm = _traceable(_grouped.grouped_scaled_mm)

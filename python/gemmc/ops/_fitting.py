@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from .. import compiler, runtime
 from .._errors import CompileError
 from ..jit import _target
 from ..jit._kernel import Kernel, remember
+from ..jit._source import Choice
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Form
 from ..runtime import Device
-from ._op import Launcher
 
 _Choice = TypeVar("_Choice")
 
@@ -46,11 +46,11 @@ def _load(
 ) -> runtime.Kernel:
     """An op's unrolling is worth less than its tiles, so it gives way if registers run out."""
     try:
-        return kernel._load(forms, constants, schedule, device)
+        return kernel._load_choice(kernel._source(forms, constants, schedule), Choice(), device)
     except CompileError as error:
         if _kind_of(error) != "registers" or (schedule.unroll or 1) == 1:
             raise
-    return kernel._load(forms, constants, dataclasses.replace(schedule, unroll=None), device)
+    return _load(kernel, forms, constants, dataclasses.replace(schedule, unroll=None), device)
 
 
 def first_that_fits(
@@ -88,35 +88,3 @@ def restricted(device: Device) -> tuple[Device, bool]:
     """The device as the active targets describe it, and whether they cap its shared memory."""
     described = _target.restricted(device)
     return described, described.shared_memory < device.shared_memory
-
-
-class FirstThatRuns(Generic[_Choice]):
-    """For an op of several kernels: settles, at its first call, on a choice whose kernels fit."""
-
-    def __init__(
-        self, op: str, choices: Callable[[], Iterable[_Choice]], num_sms: int | None
-    ) -> None:
-        self._op, self._choices, self._num_sms = op, choices, num_sms
-        self._settled: tuple[Launcher, _Choice] | None = None
-
-    def run(self, body: Callable[[Launcher, _Choice], None]) -> None:
-        """`body` must write no result before its last kernel."""
-        if self._settled is not None:
-            body(*self._settled)
-            return
-        refusal = f"`{self._op}` has no tiles for this call"
-        for choice in self._choices():
-            launcher = Launcher(self._num_sms)
-            try:
-                body(launcher, choice)
-            except CompileError as error:
-                cause = str(error).partition("error: ")[2].partition("\n")[0]
-                if _kind_of(error) not in ("registers", "shared_memory"):
-                    raise
-                if _kind_of(error) == "registers":
-                    compiler._warn(f"{self._op} passes over its best tiles: {cause}")
-                refusal = str(error)
-            else:
-                self._settled = launcher, choice
-                return
-        raise CompileError(refusal)

@@ -28,7 +28,7 @@ from ..jit import _target
 from ..jit._kernel import Kernel, remember
 from ..lang._schedule import Schedule, count_in
 from ..lang._signature import Signature
-from ..runtime import Argument, Call, Device, bind
+from ..runtime import Call, Device, bind
 from ..runtime._eager import mark_written, needs_dispatcher
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -116,11 +116,6 @@ class _Nothing:
 NOTHING: Launchable = _Nothing()
 """For a call whose result is empty."""
 
-Choose = Callable[
-    [Kernel, Sequence[Argument], Mapping[str, Any], Device, int | None], runtime.Kernel
-]
-"""Picks a kernel's tiles and schedule for some arguments and constants, and compiles it."""
-
 
 def prepare(
     kernel: Kernel,
@@ -130,13 +125,9 @@ def prepare(
     num_sms: int | None,
     *,
     schedule: Schedule | None = None,
-    choose: Choose | None = None,
 ) -> runtime.Kernel:
     """`kernel`, compiled for `call`, which binds `arguments`."""
-    if choose is None:
-        return kernel._prepared(call, arguments, constants, schedule, num_sms).loaded
-    device = runtime.device_of(call, kernel._signature.names)
-    return choose(kernel, call.arguments, constants, device, num_sms)
+    return kernel._prepared(call, arguments, constants, schedule, num_sms).loaded
 
 
 class Launcher:

@@ -115,7 +115,8 @@ def _value(text: str, on_gpu: bool) -> Any:
 
 def _record(trial: Trial) -> dict[str, Any]:
     outcome = {"microseconds": trial.microseconds, "failure": trial.failure}
-    return Candidate(trial.constants, trial.schedule).as_json() | outcome
+    sizes = {"sizes": trial.sizes} if trial.sizes else {}
+    return Candidate(trial.constants, trial.schedule).as_json() | sizes | outcome
 
 
 def _tune_kernel(options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -136,7 +137,7 @@ def _row(outcome: Outcome) -> str:
     figures = f"{default.failure or 'right':>28}"
     if outcome.gap is not None:
         figures = f"{default.microseconds:10.2f}{best.microseconds:10.2f}{outcome.gap:8.1%}"
-    tiles = [str(Candidate(trial.constants, trial.schedule)) for trial in (default, best)]
+    tiles = [str(trial._candidate) for trial in (default, best)]
     sizes = "".join(f"{size:7}" for size in outcome.shape)
     return f"{sizes}{figures}  {' -> '.join(dict.fromkeys(tiles))}"
 
@@ -168,7 +169,10 @@ def _show(path: str) -> None:
         print(f"{entry['kernel']} on {entry['gpu']}")
         for name, value in sorted(entry["arguments"].items()) + sorted(entry["given"].items()):
             print(f"  {name}: {value}")
-        settings = sorted(entry["constants"].items()) + sorted(entry["schedule"].items())
+        chosen = entry.get("chosen", {"constants": {}, "sizes": [], "schedule": {}})
+        settings = sorted((chosen["constants"] | entry["constants"]).items())
+        settings += [("sizes", chosen["sizes"])] * bool(chosen["sizes"])
+        settings += sorted((chosen["schedule"] | entry["schedule"]).items())
         print("  winner:", " ".join(f"{name}={value}" for name, value in settings) or "as written")
 
 

@@ -12,10 +12,12 @@ from ..jit.autotune._rig import Expected, Rig
 from ..jit.autotune._search import Builder, Progress, Search, Trial
 from ..jit.autotune._space import Candidate
 from ..lang._dtypes import bf16, e4m3, f32
+from ..lang._schedule import Schedule
 from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
-from ..ops._dense import _choosing, _selection
-from ..ops._dense.dense import dense
+from ..ops._dense.matmul import matmul
+
+_RANKED = 16
 
 Shape = tuple[int, ...]
 _Jobs = dict[Candidate, "Future[compiler.Bundle]"]
@@ -46,7 +48,7 @@ class _DenseRig(Rig):
             if emulated
             else _data.dense_sets(pool, m, n, k)
         )
-        super().__init__([(*x[:4], None, x.out) for x in sets], rotation, None)
+        super().__init__([(*x[:4], None, x.out, None) for x in sets], rotation, None)
         self._out = sets[0].out
         self._expected = Expected(_data.dense_reference(sets[0]), "bf16")
 
@@ -57,29 +59,19 @@ class _DenseRig(Rig):
         return count and f"it differs from the FP64 product in {count}"
 
 
-def _submit(
-    builder: Builder, shape: Shape, device: runtime.Device, constant: bool
-) -> tuple[_Jobs, list[Candidate]]:
-    """The compiles for a shape, and the candidates in the order that the op tries them."""
+def _submit(builder: Builder, shape: Shape, device: runtime.Device, constant: bool) -> _Jobs:
+    """The compiles for a shape. The first is of the choice that the op makes."""
     m, n, k = shape
-    depth = cdiv(k, 128)
-    tensors = e4m3[m, k], f32[depth, m].T, e4m3[n, k], f32[cdiv(n, 128), depth], bf16[m, n]
-    arguments = [stand_in(tensor, "") for tensor in tensors]
-    arguments[1] = arguments[1]._replace(strides=(1, cdiv(m, 4) * 4))
-    arguments.insert(4, runtime.bind(None).arguments[0])
-    forms = _choosing._forms(arguments)
-    options = _choosing._Problem(arguments, device, constant, None, False).options
-
-    def candidate(choice: _selection.Choice) -> Candidate:
-        return Candidate({"BM": choice.bm, "BN": choice.bn, "BK": choice.bk}, choice.schedule)
-
-    ranked = list(map(candidate, _selection.rank(m, n, k, **options)))
-    offered = map(candidate, _selection.candidates(m, n, k, **options))
-    jobs = {
-        c: builder.submit(forms, c.constants | {"CONSTANT_WEIGHTS": constant}, c.schedule)
-        for c in (*ranked[:1], *offered)
+    depth, kernel = cdiv(k, 128), matmul(False)
+    a_scale = stand_in(f32[m, depth], "")._replace(strides=(1, cdiv(m, 4) * 4))
+    tensors = e4m3[m, k], a_scale, e4m3[n, k], f32[cdiv(n, 128), depth], None, bf16[m, n]
+    request = kernel._describe(tensors, None, {"CONSTANT_WEIGHTS": constant}, device)
+    selection = kernel._selection(request)
+    default = selection.choose(request.point)
+    return {
+        Candidate({}, Schedule(), choice): builder.submit(request.source, choice)
+        for choice in (default, *selection.rank(request.point, _RANKED))
     }
-    return jobs, ranked
 
 
 def tune_dense(
@@ -88,18 +80,15 @@ def tune_dense(
     from ..bench._data import Pool
 
     pool = Pool("cpu" if device.emulated else "cuda")
-    with Builder(dense, device) as builder:
+    with Builder(device) as builder:
         # Later shapes compile while earlier ones are timed.
         submitted = [_submit(builder, shape, device, constant_weights) for shape in shapes]
-        for shape, (jobs, ranked) in zip(shapes, submitted, strict=True):
+        for shape, jobs in zip(shapes, submitted, strict=True):
             title = " x ".join(map(str, shape))
             search = Search(_DenseRig(pool, shape, device.emulated), Progress(title, progress))
             search.heat(jobs)
-            default = next((c for c in ranked if c in jobs and not jobs[c].exception()), None)
+            default = next((c for c in jobs if not jobs[c].exception()), None)
             if default is None:
                 raise CompileError(f"`scaled_mm` has no tiles for {title}")
             search.final([default])
-            time, failure = search.time_of(default), search.failures.get(default)
-            yield Outcome(
-                shape, Trial(default.constants, default.schedule, time, failure), search.trials()
-            )
+            yield Outcome(shape, search.trial_of(default), search.trials())

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import BF16, Problem, assert_exact, embedded, on_emulator, unwritten
 from test_examples import ROOT, run_page
 
 import gemmc as g
 from gemmc.calibrate import _cases, _check, _cli, _probes
-from gemmc.ops._dense.dense import dense
 from gemmc.ops._indexer.indexer import Tiling, paged_logits
 
 SAMPLE = ROOT / "test/data/target-v1.json"

@@ -10,6 +10,7 @@ import re
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import (
     BF16,
     E4M3,
@@ -24,7 +25,6 @@ from dsl_support import (
 
 import gemmc as g
 from gemmc import Schedule
-from gemmc.ops._dense.dense import dense
 
 DRAWS = int(os.environ.get("GEMMC_TEST_DRAWS", "12"))
 SCHEDULES = [

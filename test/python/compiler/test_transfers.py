@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import BF16, Problem, assert_exact, unwritten
 from indexer_support import Contiguous, Paged
 
 import gemmc as g
 from gemmc import compiler
 from gemmc.lang._schedule import _PER_ARGUMENT
-from gemmc.ops._dense.dense import dense
 from gemmc.ops._indexer import indexer
 
 SHARED = ("tma", "multicast", "dsm", "cp_async", "staged", "direct")

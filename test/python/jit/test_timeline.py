@@ -5,12 +5,12 @@ import json
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import M, N, Problem, assert_exact, on_emulator, unwritten
 
 import gemmc as g
 from gemmc import timeline
 from gemmc.jit import _timeline
-from gemmc.ops._dense.dense import dense
 
 SCHEDULE = g.Schedule(in_flight=1, overlap_epilogue=False)
 

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import M, N, Problem, assert_exact, embedded, on_emulator, unwritten
 from test_examples import run_page
 
 import gemmc as g
 from gemmc import f32
+from gemmc.jit._selection import Selection, ShortList
+from gemmc.jit._source import Choice
 from gemmc.jit.autotune import _file, _rig, _search
-from gemmc.ops._dense.dense import dense
 from gemmc.tune import _cli, autotune
 
 SAMPLE = Path(__file__).resolve().parents[2] / "data/tuning-v1.json"
@@ -256,15 +258,14 @@ def test_the_command_line_tunes_a_kernel(clock, tmp_path, capsys):
 
 def test_the_command_line_gives_the_gap_of_scaled_mm(clock, monkeypatch, capsys):
     pytest.importorskip("torch")
-    from gemmc.ops._dense import _selection
-
-    choices = [_selection.Choice(bm, 64, 128, g.Schedule(swap=True)) for bm in (16, 32, 12)]
-    monkeypatch.setattr(_selection, "rank", lambda *sizes, **options: iter(choices[:1]))
-    monkeypatch.setattr(_selection, "candidates", lambda *sizes, **options: choices)
+    few = g.Schedule(swap=True, warpgroups=1)
+    choices = [Choice((), (bm, 64, 128), few) for bm in (16, 32, 12)]
+    monkeypatch.setattr(Selection, "short_list", ShortList(choices, {}, [0]))
+    monkeypatch.setattr(Selection, "rank", lambda *_: choices)
     assert _cli.main(["--dense", "5,64,256", "--emulate"]) == 0
     output = capsys.readouterr()
     assert "3 candidates, 1 refused, 0 wrong" in output.err
-    assert "mean gap 100.0%" in output.out and "-> BM=32" in output.out
+    assert "mean gap 100.0%" in output.out and "-> sizes=[32, 64, 128]" in output.out
 
 
 @pytest.mark.gpu

@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from dense_kernel import dense
 from dsl_support import Problem, on_emulator, unwritten
 from runtime_support import kernel
 
 import gemmc as g
-from gemmc.ops._dense.dense import dense
 from gemmc.runtime import bind
 
 CALLS = Path(__file__).resolve().parents[1] / "library_calls.py"

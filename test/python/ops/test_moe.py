@@ -1,6 +1,5 @@
 """`moe`, against NumPy. With `alpha=0` the sigmoid is exactly a half, and so the layer is exact."""
 
-import itertools
 import re
 
 import numpy as np
@@ -21,7 +20,6 @@ from test_examples import run_page
 
 import gemmc as g
 from gemmc.ops import moe
-from gemmc.ops._moe._moe_tilings import for_experts
 from gemmc.ops._op import Launcher
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
@@ -329,16 +327,6 @@ def test_a_graph_replays_with_new_routes_and_the_same_bits(tokens):
             graph.replay()
             wrong += (out != expected).sum()
         assert wrong == 0
-
-
-@pytest.mark.parametrize("sizes", [(32, 7168, 2048), (256, 7168, 256), (128, 2048, 768)])
-def test_plans_keep_within_the_sms_and_share_rows_evenly(sizes):
-    experts, h, f = sizes
-    for tokens, sms, width in itertools.product((1, 2, 16, 1024, 4096), (1, 3, 132), (f, f + 128)):
-        for plan in for_experts(tokens, 8, experts, None, h + width - f, width, sms):
-            for product, columns in ((plan.first, width), (plan.second, h + width - f)):
-                assert product.peers * (product.schedule.split_k or 1) <= sms
-                assert g.cdiv(columns, product.width) % product.peers == 0
 
 
 def test_the_manual():

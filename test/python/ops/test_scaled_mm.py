@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import (
     BF16,
     E4M3,
@@ -14,15 +15,15 @@ from dsl_support import (
     assert_only_writes,
     embedded,
     on_emulator,
+    skip_compiling,
     slow_loads,
     unwritten,
 )
 
 import gemmc as g
 from gemmc import compiler
-from gemmc.ops import _dense, _fitting, precompile, scaled_mm
-from gemmc.ops._dense import _selection
-from gemmc.ops._dense.dense import dense
+from gemmc.ops import _dense, precompile, scaled_mm
+from gemmc.ops._dense.matmul import matmul
 
 pytestmark = pytest.mark.filterwarnings("error:scaled_mm passes over")
 
@@ -168,7 +169,7 @@ def compiles(monkeypatch):
         return real(source, device)
 
     monkeypatch.setattr(compiler, "compile_for", compile_for)
-    for owner, cache in ((_dense.OP, "_plans"), (_fitting, "_refusals"), (dense, "_variants")):
+    for owner, cache in ((_dense.OP, "_plans"), (matmul(False), "_variants")):
         monkeypatch.setattr(owner, cache, {})
     return seen
 
@@ -193,30 +194,9 @@ def test_a_cap_that_nothing_fits_is_an_error():
         on_emulator(scaled_mm, *Problem.draw(3, 64, 128))
 
 
-def test_a_spill_warns_and_takes_the_next_choice(monkeypatch, compiles):
-    compile_for = compiler.compile_for
-
-    def spilling(source, device):
-        if "tensor<128x128xf32>" in source:
-            raise g.CompileError("dense.py:1:1: error: the kernel spills 8 bytes")
-        return compile_for(source, device)
-
-    monkeypatch.setattr(compiler, "compile_for", spilling)
-    choices = [_selection.Choice(bm, 128, 128, g.Schedule()) for bm in (128, 64)]
-    monkeypatch.setattr(_selection, "rank", lambda *sizes, **options: iter(choices))
-    problem = Problem.draw(133, 128, 128)
-    with pytest.warns(UserWarning, match="passes over tiles of 128 x 128 x 128: the kernel spills"):
-        assert_exact(on_emulator(scaled_mm, *problem), problem.product())
-
-
 @pytest.mark.parametrize("k", [128, 384])
 def test_precompile_covers_every_batch(monkeypatch, compiles, k):
-    class Unlaunched:
-        def launch(self, call, num_sms):
-            pass
-
-    monkeypatch.setattr(compiler, "compile_for", lambda source, device: compiles.append(source))
-    monkeypatch.setattr(g.runtime, "load", lambda bundle: Unlaunched())
+    skip_compiling(monkeypatch, compiles)
     _, _, b, b_scale = Problem.draw(1, 256, k)
     on_emulator(precompile, 256, k)
     built = len(compiles)

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from dsl_support import (
+from dsl_support import skip_compiling, (
     BF16,
     E4M3,
     E5M2,
@@ -213,13 +213,8 @@ def test_empty_sizes(device, m, n, k):
     ids=str,
 )
 def test_precompile_covers_every_batch(monkeypatch, options):
-    class Unlaunched:
-        def launch(self, call, num_sms):
-            pass
-
     sources = []
-    monkeypatch.setattr(compiler, "compile_for", lambda source, device: sources.append(source))
-    monkeypatch.setattr(g.runtime, "load", lambda bundle: Unlaunched())
+    skip_compiling(monkeypatch, sources)
     monkeypatch.setattr(_dense.OP, "_plans", {})
     monkeypatch.setattr(matmul(False), "_variants", {})
     options = dict(options)

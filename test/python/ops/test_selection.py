@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from dense_kernel import dense
 from dsl_support import Problem, assert_exact
+from gemmc.ops._dense.edges import columns_inside, inside
 
 import gemmc as g
 from gemmc.ops._dense import _selection
-from gemmc.ops._dense.dense import dense
-from gemmc.ops._dense.edges import columns_inside, inside
 
 H100 = {
     "sms": 132,

@@ -12,7 +12,7 @@ from ..._errors import ArgumentError, Error
 from ..._types import PLAN_NAMES, any_dtype_name
 from ...lang._dtypes import BY_NAME
 from ...lang._schedule import count_in
-from ...ops._dense._matmul import BLOCK
+from ...ops._dense._recipe import BLOCK
 from ...runtime import Argument, bind
 
 FP4 = "Hopper's tensor cores have no FP4"

@@ -8,7 +8,7 @@ from typing import Any
 from ... import ops, runtime
 from ...lang._schedule import Schedule
 from ...lang._sizes import cdiv
-from ...ops._dense._matmul import BLOCK
+from ...ops._dense._recipe import BLOCK
 from ...ops._fitting import Tiling, usable_sms
 from . import _kernels
 from ._checks import block_of, expect, operand, refuse, tensor, transposed, with_addend

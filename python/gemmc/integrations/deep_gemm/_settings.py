@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ...jit._target import default_device
 from ...lang._schedule import count_in
-from ...ops._dense._choosing import _default_device
 from ...ops._fitting import usable_sms
 from ...ops._options import switch
 
@@ -26,7 +26,7 @@ settings = _Settings()
 
 
 def _all_sms() -> int:
-    return usable_sms(_default_device(None)[0], None)
+    return usable_sms(default_device(None)[0], None)
 
 
 def set_num_sms(num_sms: int) -> None:

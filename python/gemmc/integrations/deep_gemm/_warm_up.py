@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ...ops._dense._matmul import BLOCK
+from ...ops._dense._recipe import BLOCK
 from ...runtime import bind, empty
 from ._checks import with_addend
 from ._layouts import _column_major

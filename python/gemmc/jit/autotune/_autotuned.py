@@ -17,12 +17,15 @@ from ...lang._layouts import Layout
 from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Form
 from .. import _target
-from .._kernel import Kernel
+from .._kernel import Kernel, Prepared, _Request
+from .._source import Choice
 from ._file import TuningFile
 from ._rig import CallRig
 from ._search import Builder, Progress, Search, Trial
 from ._space import Candidate, Space, labels, spelling
 
+# How many of the cost model's best are timed, over all the points of the grids.
+_RANKED = 24
 _REFINEMENTS = 3
 # A refinement that gains less than this may have measured only noise.
 _WORTHWHILE = 0.99
@@ -68,25 +71,23 @@ class Autotuned(Kernel):
         """
         values, given = self._split(arguments, keywords)
         with _searching:
-            trials = _Problem(self, values, given, self._checked(schedule), num_sms).search()
+            trials = _Problem(self, values, given, self._checked(schedule), num_sms).search()[1]
             self._calls.clear()
         return trials
 
-    def _prepare(
+    def _prepared(
         self,
         call: runtime.Call,
         arguments: Sequence[Any],
         keywords: Mapping[str, Any],
-        schedule: Schedule,
+        schedule: Schedule | None,
         num_sms: int | None,
-    ) -> runtime.Kernel:
-        problem = _Problem(self, arguments, keywords, schedule, num_sms)
+    ) -> Prepared:
+        problem = _Problem(self, arguments, keywords, self._checked(schedule), num_sms)
         with _searching:
-            winner = problem.known_winner()
-            if winner is None:
-                best = problem.search()[0]
-                winner = Candidate(best.constants, best.schedule)
-        return problem.load(winner)
+            winner = problem.known_winner() or problem.search()[0]
+        loaded = problem.load(winner)
+        return Prepared(loaded, runtime.written_by(loaded, self._signature.names))
 
 
 class _Problem:
@@ -103,12 +104,16 @@ class _Problem:
         self.kernel, self.values, self.given = kernel, values, given
         self.base, self.num_sms = schedule, num_sms
         self.name = kernel._signature.name
-        call = runtime.bind(*values)
+        if given.get("batch_invariant") and "batch_invariant" not in kernel._signature.constants:
+            raise ArgumentError(
+                f"`{self.name}` is tuned for each size apart, so it cannot be `batch_invariant`"
+            )
+        self.call = call = runtime.bind(*values)
         self.arguments = call.arguments
         self.candidates = kernel._space.candidates(given, schedule)
         if not self.candidates:
             raise ArgumentError(f"no point of the grids of `{self.name}` is a valid Schedule")
-        _, (forms, _) = self._first(self.specialise)
+        _, forms = self._first(self._forms)
         card = runtime.device_of(call, kernel._signature.names)
         self.device = _target.restricted(card)
         limits = {
@@ -139,21 +144,58 @@ class _Problem:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def specialise(self, candidate: Candidate) -> tuple[list[Form], dict[str, Any]]:
-        signature = self.kernel._signature
-        constants = signature.bind(self.values, {**candidate.constants, **self.given})[1]
-        return signature.specialise(self.arguments, constants), constants
+    def _forms(self, candidate: Candidate) -> list[Form]:
+        signature, given = self.kernel._signature, self.kernel._without_options(self.given)
+        constants = signature.bind(self.values, {**candidate.constants, **given})[1]
+        return signature.specialise(self.arguments, constants)
+
+    def request(self, candidate: Candidate) -> _Request:
+        keywords = {**candidate.constants, **self.given, "num_sms": self.num_sms}
+        return self.kernel._request(self.call, self.values, keywords, candidate.schedule)
 
     def load(self, candidate: Candidate) -> runtime.Kernel:
-        return self.kernel._load(*self.specialise(candidate), candidate.schedule, self.device)
+        request = self.request(candidate)
+        if request.source.is_open and candidate.choice == Choice():
+            short_list = self.kernel._selection(request).short_list
+            return self.kernel._load(request, short_list.look_up(request.point))
+        return self.kernel._load_choice(request.source, candidate.choice, self.device)
+
+    def _entrants(self, candidate: Candidate) -> list[Candidate]:
+        """A point of the grids with each of the cost model's best choices for what it leaves open.
+
+        The first is what a call would get with no tuning.
+        """
+        try:
+            request = self.request(candidate)
+            selection, choices = self.kernel._selection(request), [Choice()]
+            if request.source.is_open:
+                choices = [selection.choose(request.point)]
+            # With a grid, a kernel that states its sizes has only the grid's schedules.
+            if request.source.is_open or (self.kernel._space.is_empty and self.kernel._refine):
+                choices += selection.rank(request.point, max(_RANKED // len(self.candidates), 2))
+        except (CompileError, ArgumentError, AssertionError):
+            # Compiling the candidate gives the same error, as its failure.
+            return [candidate]
+        return [Candidate(candidate.constants, candidate.schedule, choice) for choice in choices]
+
+    def _decode(self, entry: Mapping[str, Any]) -> Candidate | None:
+        """The winner in a tuning file, or None if the kernel no longer has such constants."""
+        winner, chosen = self.kernel._space.decode(entry), entry.get("chosen")
+        if winner is None or chosen is None:
+            return winner
+        for probe in self.request(winner).source.probes:
+            if spelling(labels(dict(probe.constants))) == spelling(chosen["constants"]):
+                schedule = Schedule(**chosen["schedule"])
+                choice = Choice(probe.constants, tuple(chosen["sizes"]), schedule)
+                return Candidate(winner.constants, winner.schedule, choice)
+        return None
 
     def known_winner(self) -> Candidate | None:
         """The winner of an earlier search, unless the kernel has changed and now refuses it."""
         winner = self.kernel._winners.get(spelling(self.identity))
-        if winner is None and (entry := self.kernel._file.find(self.identity)):
-            winner = self.kernel._space.decode(entry)
-        if winner is not None:
-            with contextlib.suppress(CompileError, ArgumentError, AssertionError):
+        entry = None if winner else self.kernel._file.find(self.identity)
+        with contextlib.suppress(CompileError, ArgumentError, AssertionError):
+            if winner := winner or (self._decode(entry) if entry else None):
                 self.load(winner)
                 return winner
         if self.device.emulated:
@@ -167,14 +209,14 @@ class _Problem:
         jobs: dict[Candidate, Future[compiler.Bundle]] = {}
         for candidate in candidates:
             try:
-                jobs[candidate] = builder.submit(*self.specialise(candidate), candidate.schedule)
-            except ArgumentError as refusal:
+                jobs[candidate] = builder.submit(self.request(candidate).source, candidate.choice)
+            except (CompileError, ArgumentError, AssertionError) as refusal:
                 jobs[candidate] = Future()
                 jobs[candidate].set_exception(refusal)
         return jobs
 
     def _axes(self, candidate: Candidate) -> int:
-        source = self.kernel._trace(*self.specialise(candidate), candidate.schedule)
+        source = self.request(candidate).source.trace(candidate.choice)
         work = re.search(r"^\s*tile\.work \(([^)]*)\)", source, re.MULTILINE)
         return work[1].count("%") if work else 0
 
@@ -199,21 +241,23 @@ class _Problem:
                 # The losers are about to be unloaded.
                 torch.cuda.synchronize()
 
-    def search(self) -> list[Trial]:
+    def search(self) -> tuple[Candidate, list[Trial]]:
+        """The winner, and every trial from the best."""
         kernel = self.kernel
         kernel._file.read()  # A file that cannot take the winner is better refused now.
         progress = Progress(f"tuning {self.name}", kernel._progress)
         rig = CallRig(kernel._signature.names, self.values, self.num_sms, kernel._check)
         search = Search(rig, progress)
-        with self._on_device(), Builder(kernel, self.device) as builder:
-            search.heat(self._submit(builder, self.candidates))
+        with self._on_device(), Builder(self.device) as builder:
+            entrants = [entrant for point in self.candidates for entrant in self._entrants(point)]
+            search.heat(self._submit(builder, entrants))
             for _ in range(_REFINEMENTS if kernel._refine and search.times else 0):
                 best = search.ranking()[0]
                 near = kernel._space.neighbours(best, self.base, self._axes(best))
                 search.heat(self._submit(builder, (c for c in near if c not in search)))
                 if search.times[search.ranking()[0]] > _WORTHWHILE * search.times[best]:
                     break
-            search.final()
+            search.final(entrants[:1])
         trials = search.trials()
         if trials[0].failure:
             self._first(self.load)  # Raises the compiler's own words if nothing compiles.
@@ -229,7 +273,7 @@ class _Problem:
         if (time := search.time_of(winner)) is not None:
             progress.show(f"{winner} wins with {time:.2f} µs", lasting=True)
             kernel._file.store(self.identity | winner.as_json() | {"microseconds": round(time, 3)})
-        return trials
+        return winner, trials
 
 
 def _kind(form: Form, argument: runtime.Argument) -> str | None:
@@ -258,6 +302,7 @@ def autotune(
 
     Args:
         grids: Each maps constants and fields of Schedule to lists; every combination is tried.
+            For open sizes, and with no grid, the search starts from the cost model's best choices.
         file: Where winners are kept. By default they are in the cache.
         check: Gets the arguments after a candidate ran, and returns false or fails an assertion if
             the result is wrong. By default, each result must be close to the first candidate's.

@@ -13,7 +13,7 @@ from typing import Any
 from ... import compiler
 from ..._errors import ArgumentError
 from ...compiler import _cache
-from ...lang._schedule import Schedule
+from ...lang._schedule import Schedule, count_in
 from ._space import spelling
 
 FORMAT, VERSION = "gemmc-tuning", 1
@@ -49,6 +49,15 @@ def _entries(content: bytes) -> list[Entry]:
             Schedule(**entry["schedule"])
         except (TypeError, ArgumentError) as cause:
             raise ValueError(f"entry {number} has a bad schedule: {cause}") from None
+        if "chosen" in entry:
+            try:
+                chosen = entry["chosen"]
+                Schedule(**chosen["schedule"])
+                spelling(dict(chosen["constants"]))
+                for size in chosen["sizes"]:
+                    count_in("size", size, 1, 2**30)
+            except (TypeError, KeyError, ValueError) as cause:
+                raise ValueError(f"entry {number} has a bad `chosen`: {cause}") from None
     return entries
 
 

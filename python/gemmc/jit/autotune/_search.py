@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,7 @@ from typing import Any
 from ... import _native, compiler, runtime
 from ..._errors import ArgumentError, CompileError, EmulationError
 from ...lang._schedule import Schedule
-from ...lang._signature import Form
-from .._kernel import Kernel, _constants_key
+from .._source import Choice, Source
 from ._rig import Rig
 from ._space import Candidate
 
@@ -33,18 +32,23 @@ class Trial:
     """None if it failed, and on the emulator."""
     failure: str | None
     """Why it was refused, or how its result was wrong."""
+    sizes: tuple[int, ...] = ()
+    """The kernel's open sizes, in the order that it asks for them."""
+
+    @property
+    def _candidate(self) -> Candidate:
+        return Candidate(self.constants, self.schedule, Choice(sizes=self.sizes))
 
     def __str__(self) -> str:
         time = "" if self.microseconds is None else f"{self.microseconds:.2f} µs"
-        candidate = Candidate(self.constants, self.schedule)
-        return f"{time:>11}  {candidate}" + (f"  {self.failure}" if self.failure else "")
+        return f"{time:>11}  {self._candidate}" + (f"  {self.failure}" if self.failure else "")
 
 
 class Builder:
     """Compiles on every core, and each variant once."""
 
-    def __init__(self, kernel: Kernel, device: runtime.Device) -> None:
-        self._kernel, self._device = kernel, device
+    def __init__(self, device: runtime.Device) -> None:
+        self._device = device
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self._jobs: dict[Hashable, Future[compiler.Bundle]] = {}
 
@@ -54,14 +58,11 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def submit(
-        self, forms: Sequence[Form], constants: Mapping[str, Any], schedule: Schedule
-    ) -> Future[compiler.Bundle]:
+    def submit(self, source: Source, choice: Choice) -> Future[compiler.Bundle]:
         def build() -> compiler.Bundle:
-            source = self._kernel._trace(forms, constants, schedule)
-            return compiler.compile_for(source, self._device)
+            return compiler.compile_for(source.trace(choice), self._device)
 
-        key = (tuple(forms), _constants_key(constants), schedule)
+        key = source, choice
         if key not in self._jobs:
             self._jobs[key] = self._pool.submit(build)
         return self._jobs[key]
@@ -159,7 +160,8 @@ class Search:
         ordered = []
         for candidate in self.ranking():
             ordered += [candidate, *(c for c, twin in self._same_as.items() if twin == candidate)]
-        return [
-            Trial(dict(c.constants), c.schedule, self.time_of(c), self.failures.get(c))
-            for c in (*ordered, *self.failures)
-        ]
+        return list(map(self.trial_of, (*ordered, *self.failures)))
+
+    def trial_of(self, candidate: Candidate) -> Trial:
+        outcome = self.time_of(candidate), self.failures.get(candidate)
+        return Trial(*candidate.merged(), *outcome, candidate.choice.sizes)

@@ -13,6 +13,7 @@ from typing import Any
 from ..._errors import ArgumentError
 from ...lang._schedule import Schedule
 from .._kernel import _constants_key
+from .._source import Choice
 
 MAX_CANDIDATES = 4096
 _FIELDS = tuple(field.name for field in dataclasses.fields(Schedule))
@@ -33,12 +34,20 @@ _ALTERNATIVES: dict[str, tuple[Any, ...]] = {
 
 
 class Candidate:
-    """Values for some of a kernel's constants, and a schedule."""
+    """Values for some of a kernel's constants, a schedule, and a choice for whatever is open."""
 
-    def __init__(self, constants: Mapping[str, Any], schedule: Schedule) -> None:
+    def __init__(
+        self, constants: Mapping[str, Any], schedule: Schedule, choice: Choice | None = None
+    ) -> None:
         self.constants = dict(constants)
         self.schedule = schedule
-        self._key = (_constants_key(dict(sorted(constants.items()))), schedule)
+        self.choice = choice or Choice()
+        self._key = (_constants_key(dict(sorted(constants.items()))), schedule, self.choice)
+
+    def merged(self) -> tuple[dict[str, Any], Schedule]:
+        """The constants and the schedule, with the compiler's choices in them."""
+        schedule = dataclasses.replace(self.choice.schedule, **self.schedule._given())
+        return self.constants | dict(self.choice.constants), schedule
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Candidate) and self._key == other._key
@@ -47,11 +56,19 @@ class Candidate:
         return hash(self._key)
 
     def __str__(self) -> str:
-        settings = [*self.constants.items(), *self.schedule._given().items()]
+        constants, schedule = self.merged()
+        sizes = [("sizes", self.choice.sizes)] * bool(self.choice.sizes)
+        settings = [*constants.items(), *sizes, *schedule._given().items()]
         return " ".join(f"{name}={label(value)}" for name, value in settings) or "as written"
 
     def as_json(self) -> dict[str, Any]:
-        return {"constants": labels(self.constants), "schedule": labels(self.schedule._given())}
+        own = {"constants": labels(self.constants), "schedule": labels(self.schedule._given())}
+        chosen = {
+            "constants": labels(dict(self.choice.constants)),
+            "sizes": list(self.choice.sizes),
+            "schedule": labels(self.choice.schedule._given()),
+        }
+        return own if self.choice == Choice() else own | {"chosen": chosen}
 
 
 def label(value: Any) -> Any:
@@ -101,6 +118,10 @@ class Space:
         described = [{n: list(map(label, v)) for n, v in grid.items()} for grid in self._grids]
         self.digest = hashlib.sha256(spelling(described).encode()).hexdigest()[:12]
 
+    @property
+    def is_empty(self) -> bool:
+        return self._grids == [{}]
+
     def _admit(self, name: str, value: Any) -> None:
         if name in self._constants:
             key = _constants_key({name: value})
@@ -149,6 +170,9 @@ class Space:
 def _with(candidate: Candidate, fields: Mapping[str, Any]) -> list[Candidate]:
     """The changed candidate, or nothing if the fields contradict one another."""
     try:
-        return [Candidate(candidate.constants, dataclasses.replace(candidate.schedule, **fields))]
+        schedule = dataclasses.replace(candidate.schedule, **fields)
+        changed = Candidate(candidate.constants, schedule, candidate.choice)
+        changed.merged()
     except ArgumentError:
         return []
+    return [changed]

@@ -12,8 +12,7 @@ from ...runtime import Argument, Call, bind, empty, view_of
 from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
 from .._options import FP8, OUT_DTYPES, dtype_among, quantized_pair, switch
 from .._quantize import empty_quantized
-from ._choosing import chooser
-from ._matmul import BLOCK, NO_OFFSET, Recipe
+from ._recipe import BLOCK, NO_OFFSET, Recipe
 from .matmul import matmul
 
 
@@ -28,6 +27,7 @@ def scaled_mm(
     bias: Any = None,
     activation: str | None = None,
     accumulate: bool = False,
+    fast_accum: bool = False,
     out: Any = None,
     out_dtype: Any = bf16,
     constant_weights: bool = False,
@@ -46,6 +46,8 @@ def scaled_mm(
         bias: `[N]`.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         accumulate: Adds the result to `out`.
+        fast_accum: Lets the tensor cores keep the whole sum, which in FP8 is faster and less
+            exact. The scales must not change along K.
         out: `[M, N]`. It is allocated, with `out_dtype`, if left out. An FP8 result is a tuple of
             the values and their FP32 scales, `[M, ceil(N / 128)]`.
         constant_weights: Promises that no unfinished kernel writes `b`, `b_scale` or `bias`, which
@@ -72,6 +74,7 @@ def scaled_mm(
         scale_offset,
         activation,
         accumulate,
+        fast_accum,
         out_dtype,
         constant_weights,
         batch_invariant,
@@ -115,23 +118,24 @@ def _plan(
     scale_offset: Any,
     activation: Any,
     accumulate: Any,
+    fast_accum: Any,
     out_dtype: Any,
     constant_weights: Any,
     batch_invariant: Any,
     num_sms: Any,
 ) -> Launchable:
-    recipe = Recipe.checked(block, scale_offset, activation, accumulate)
+    recipe = Recipe.checked(block, scale_offset, activation, accumulate, fast_accum)
     a, _, b, _, _, out, _ = call.arguments
     kernel = matmul(len(a.shape) == len(b.shape) == 3)
     check(kernel._signature, call)
     check_out_dtype(out, out_dtype)
     constants = recipe.constants(call.arguments)
     constants["CONSTANT_WEIGHTS"] = switch(constant_weights, "constant_weights")
-    is_invariant, num_sms = switch(batch_invariant, "batch_invariant"), checked_sms(num_sms)
+    constants["batch_invariant"] = switch(batch_invariant, "batch_invariant")
+    num_sms = checked_sms(num_sms)
     if 0 in out.shape:
         return NOTHING
-    choose = chooser(recipe, is_invariant)
-    return prepare(kernel, call, arguments, constants, num_sms, choose=choose)
+    return prepare(kernel, call, arguments, constants, num_sms)
 
 
 OP = Op(scaled_mm, _plan, product_results)

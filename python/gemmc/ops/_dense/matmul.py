@@ -10,7 +10,6 @@ from typing import Any
 import gemmc as g
 
 from .._quantize.quantize import quantized
-from .edges import inside
 
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
 # The shapes of the scales depend on BLOCK and OFFSET. Errors show these names.
@@ -54,21 +53,15 @@ def matmul(batched: bool) -> g.Kernel:
         ACTIVATION: str | None = None,
         ACCUMULATE: bool = False,
         CONSTANT_WEIGHTS: bool = False,
-        BM: int = 128,
-        BN: int = 128,
-        BK: int = 128,
+        FAST_ACCUM: bool = False,
     ) -> None:
-        # A scale that is the same all along K is applied once, after the loop.
-        late = b_scale is not None and BLOCK[1] is None
         x = a if a_scale is None else g.scaled(a, a_scale, (A_ROWS, BLOCK[1]))
-        w = b if b_scale is None or late else g.scaled(b, b_scale, BLOCK, offset=OFFSET)
-        for *i, m, n in g.work(*B, g.blocks(M, BM), g.blocks(N, BN)):
-            m = m if ACCUMULATE else inside(m, M)
+        w = b if b_scale is None else g.scaled(b, b_scale, BLOCK, offset=OFFSET)
+        for *i, m, n in g.work(*B, g.blocks(M), g.blocks(N)):
             acc = g.accumulator(m, n)
-            for k in g.steps(K, BK):
-                acc += g.dot(x[(*i, m, k)], w[(*i, n, k)].T)
-            y = acc * b_scale[(*i, n if BLOCK[0] else 0, 0)] if late else acc
-            y = ACTIVATIONS[ACTIVATION](y if bias is None else y + bias[n])
+            for k in g.steps(K, g.auto):
+                acc += g.dot(x[(*i, m, k)], w[(*i, n, k)].T, fast_accum=FAST_ACCUM)
+            y = ACTIVATIONS[ACTIVATION](acc if bias is None else acc + bias[n])
             if ACCUMULATE:
                 y = y + out[(*i, m, n)]
             if out_scale is not None:

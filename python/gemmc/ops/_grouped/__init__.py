@@ -3,23 +3,23 @@
 # The annotations of `_packed` and `_masked` are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
+import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._errors import ArgumentError
-from ...lang._dtypes import bf16, f32
+from ...jit._kernel import Kernel
+from ...lang._dtypes import BY_NAME, bf16, f32, i32
 from ...lang._schedule import count_in
 from ...lang._signature import Signature
 from ...lang._sizes import cdiv
 from ...runtime import Call, bind, dtype_name, scratch, view_of
 from .._dense import check_out_dtype, product_results
-from .._dense._matmul import BLOCK, NO_OFFSET, Recipe
-from .._fitting import FirstThatRuns
+from .._dense._recipe import BLOCK, NO_OFFSET, Recipe
 from .._op import Launcher, Op, check, checked_sms
 from .._options import FP8, quantized_pair
 from . import tiling as tables
-from ._group_tilings import Tiling, for_call
 from .grouped import AK, WK, WN, G, K, N, R, fp8, grouped, masked, real, scale
 from .tiling import integer
 
@@ -27,6 +27,19 @@ from .tiling import integer
 _WINDOW = 128
 # The fields of a banded table of tiles.
 _BANDED = 5
+# With up to this many groups, each item finds its own tile, which saves the launch that lists them.
+_FEW_GROUPS = 8
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    recipe: Recipe
+    usual_rows: int
+    """Of all the groups together."""
+    height: int
+    """Of a tile. The table of tiles and the product must agree on it."""
+    is_listed: bool
+    launch: Launcher
 
 
 @Signature
@@ -103,7 +116,7 @@ def grouped_scaled_mm(
     arguments = a, a_scale, b, b_scale, bias, values, out_scale, offsets, group_ids, counts
     call = bind(*arguments)
     options = block, scale_offset, activation, accumulate, expected_rows, out_dtype, num_sms
-    recipe, tilings = OP.plan(call, arguments, options)
+    plan = OP.plan(call, arguments, options)
     if call.has_dlpack:
         a, b, group_ids, values = map(view_of, (a, b, group_ids, values))
     if out is None:
@@ -112,22 +125,14 @@ def grouped_scaled_mm(
     groups = b.shape[0]
     if groups == 0 or 0 in values.shape:
         return out
-
-    def run(launch: Launcher, tiling: Tiling) -> None:
-        tiles = _list_tiles(launch, tiling, a, groups, offsets, group_ids, counts)
-        bounds = offsets if counts is None else counts
-        launch(
-            grouped if counts is None else masked,
-            *(a, a_scale, b, b_scale, bias, bounds if tiles is None else None, tiles),
-            *(values, out_scale),
-            BM=tiling.bm,
-            BN=tiling.bn,
-            PEERS=None if tiling.walk == "whole groups" else (tiling.schedule.cluster or (1, 1))[1],
-            RECIPE=recipe,
-            schedule=tiling.schedule,
-        )
-
-    tilings.run(run)
+    tiles = _list_tiles(plan, a, groups, offsets, group_ids, counts) if plan.is_listed else None
+    bounds = None if plan.is_listed else offsets if counts is None else counts
+    plan.launch(
+        plan.kernel,
+        *(a, a_scale, b, b_scale, bias, bounds, tiles, values, out_scale, plan.usual_rows),
+        BM=plan.height,
+        RECIPE=plan.recipe,
+    )
     return out
 
 
@@ -141,11 +146,11 @@ def _plan(
     expected_rows: Any,
     out_dtype: Any,
     num_sms: Any,
-) -> tuple[Recipe, FirstThatRuns[Tiling]]:
-    described = a, a_scale, b, b_scale, _, out, out_scale, *layouts = call.arguments
+) -> _Plan:
+    a, a_scale, b, b_scale, bias, out, out_scale, *layouts = call.arguments
     if sum(groups.kind != "none" for groups in layouts) != 1:
         raise ArgumentError("give exactly one of `offsets`, `group_ids` and `counts`")
-    device = check(_packed if layouts[-1].kind == "none" else _masked, call)
+    check(_packed if layouts[-1].kind == "none" else _masked, call)
     num_sms, recipe = (
         checked_sms(num_sms),
         Recipe.checked(block, scale_offset, activation, accumulate),
@@ -157,27 +162,29 @@ def _plan(
     rows, weights = recipe.scale_shapes(a.shape[-2], *b.shape[1:])
     recipe.check_shape("a_scale", a_scale, (*a.shape[:-2], *rows))
     recipe.check_shape("b_scale", b_scale, (b.shape[0], *weights))
+    offsets, group_ids, counts = (layout if layout.kind != "none" else None for layout in layouts)
+    groups, usual = b.shape[0], math.prod(a.shape[:-1])
     if expected_rows is not None:
-        expected_rows = count_in("expected_rows", expected_rows, 0, sys.maxsize)
+        usual = groups * count_in("expected_rows", expected_rows, 0, sys.maxsize)
+    usual, is_listed = min(usual, 2**31 - 1), bool(group_ids) or groups > _FEW_GROUPS
+    kernel, shape, height = masked if counts else grouped, (*a.shape[:-1], b.shape[1]), 0
+    if groups and 0 not in shape:
+        results: Sequence[Any] = out, out_scale
+        if out.kind == "none":
+            dtype = BY_NAME[dtype_name(out_dtype)]
+            scales = f32[(*shape[:-1], cdiv(shape[-1], 128))]
+            results = dtype[shape], scales if dtype.name in FP8 else None
+        bounds_or_tiles = (None, i32[2, _BANDED]) if is_listed else (offsets or counts, None)
+        arguments = a, a_scale, b, b_scale, bias, *bounds_or_tiles, *results, usual
+        height = kernel.choose(*arguments, RECIPE=recipe, num_sms=num_sms)["BM"]
+    return _Plan(kernel, recipe, usual, height, is_listed, Launcher(num_sms))
 
-    to_fp8 = out.dtype in FP8 or dtype_name(out_dtype) in FP8
-    sms = min(device.sms, num_sms or device.sms)
-    return recipe, FirstThatRuns(
-        "grouped_scaled_mm",
-        lambda: for_call(described, recipe, expected_rows, to_fp8, sms),
-        num_sms,
-    )
 
-
-def _list_tiles(
-    launch: Launcher, tiling: Tiling, a: Any, groups: int, offsets: Any, group_ids: Any, counts: Any
-) -> Any:
-    """Launches the kernels that make the table of tiles, if the product needs one."""
-    rows, height = a.shape[-2], tiling.bm
+def _list_tiles(plan: _Plan, a: Any, groups: int, offsets: Any, group_ids: Any, counts: Any) -> Any:
+    """Launches the kernels that make the table of tiles."""
+    launch, rows, height = plan.launch, a.shape[-2], plan.height
     if group_ids is not None:
         return tiles_by_ids(launch, a, group_ids, groups, height, _BANDED)
-    if tiling.walk != "listed":
-        return None
     most = most_tiles(rows, groups, height) if counts is None else groups * cdiv(rows, height)
     tiles, bounds = scratch(a, (most + 1, _BANDED), "i32"), offsets if counts is None else counts
     launch(tables.tiles_from_bounds, bounds, rows, tiles, BM=height, COUNTED=counts is not None)

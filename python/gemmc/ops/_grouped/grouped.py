@@ -3,6 +3,7 @@
 # A kernel's annotations are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import gemmc as g
 
 from .._dense.matmul import ACTIVATIONS
 from .._quantize.quantize import quantized
-from .tiling import Banded, banded, integer, rows_of, unlisted
+from .tiling import Banded, banded, integer, rows_of, unlisted, usual_tiles
 
 R = g.Size("R", dynamic=True)
 G, N, K = g.Size("G"), g.Size("N"), g.Size("K")
@@ -19,25 +20,19 @@ AK, WN, WK = g.Size("blocks of K"), g.Size("blocks of N"), g.Size("blocks of b's
 fp8 = g.e4m3 | g.e5m2
 scale = g.f32 | g.bf16 | g.e8m0
 real = g.bf16 | g.f16 | g.f32
+HEIGHTS, WIDTHS = g.auto(16, 32, 48, 64, 96, 128, 256), g.auto(64, 128, 256)
 
 
 def items(
-    tiles: Any, bounds: Any, counted: bool, height: int, block: int, peers: int | None
+    tiles: Any, bounds: Any, counted: bool, rows: Any, height: int, block: int
 ) -> Iterator[Any]:
-    """Each group, rows and columns to compute. With no `peers`, a CTA takes a whole group."""
-
-    def rows(group: Any) -> tuple[Any, Any]:
-        return rows_of(bounds, group, R, counted=counted)
-
-    if peers is None:
-        for group, n in g.work(G, g.blocks(N, block)):
-            start, stop = rows(group)
-            for m in g.steps(stop, height, start=start):
-                yield group, m, n
-    elif tiles is None:
-        yield from unlisted(rows, int(G), height, int(N), block, peers)
-    else:
-        yield from banded(tiles, height, int(N), block, peers)
+    """Each group, rows and columns to compute. The groups usually have `rows` rows between them."""
+    g.expect(R, g.cdiv(rows, G) if counted else rows)
+    usual = usual_tiles(rows, G, height)
+    if tiles is not None:
+        return banded(tiles, usual, height, int(N), block)
+    find_rows = functools.partial(rows_of, bounds, rows=R, counted=counted)
+    return unlisted(find_rows, int(G), usual, height, int(N), block)
 
 
 def multiply(
@@ -48,15 +43,12 @@ def multiply(
     `recipe` has the `block`, `offset`, `activation` and `accumulate` of `scaled_mm`.
     """
     a, a_scale, b, b_scale, bias, out, out_scale = views
-    # A scale that is the same all along K is applied once, after the loop.
-    late = recipe.block[1] is None
     x = g.scaled(a, a_scale, (1, recipe.block[1]))
-    w = b if late else g.scaled(b, b_scale, recipe.block, offset=recipe.offset)
+    w = g.scaled(b, b_scale, recipe.block, offset=recipe.offset)
     acc = g.accumulator(rows[-1], n)
-    for k in g.steps(K, 128):
+    for k in g.steps(K, g.auto):
         acc += g.dot(x[(*rows, k)], w[group, n, k].T)
-    y = acc * b_scale[group, n if recipe.block[0] else 0, 0] if late else acc
-    y = ACTIVATIONS[recipe.activation](y if bias is None else y + bias[group, n])
+    y = ACTIVATIONS[recipe.activation](acc if bias is None else acc + bias[group, n])
     if recipe.accumulate:
         y = y + out[(*rows, n)]
     if out_scale is not None:
@@ -75,14 +67,14 @@ def grouped(
     tiles: Banded | None,
     out: (real | fp8)[R, N],
     out_scale: g.f32[R, g.cdiv(N, 128)] | None,
+    usual_rows: g.i32,
     *,
-    BM: int,
-    BN: int,
-    PEERS: int | None,
+    BM: Any = HEIGHTS,
+    BN: Any = WIDTHS,
     RECIPE: Any,
 ) -> None:
     """The groups' rows lie one after another."""
-    for group, m, n in items(tiles, offsets, False, BM, BN, PEERS):
+    for group, m, n in items(tiles, offsets, False, usual_rows, BM, BN):
         multiply((a, a_scale, b, b_scale, bias, out, out_scale), RECIPE, group, (m,), n)
 
 
@@ -97,14 +89,14 @@ def masked(
     tiles: Banded | None,
     out: (real | fp8)[G, R, N],
     out_scale: g.f32[G, R, g.cdiv(N, 128)] | None,
+    usual_rows: g.i32,
     *,
-    BM: int,
-    BN: int,
-    PEERS: int | None,
+    BM: Any = HEIGHTS,
+    BN: Any = WIDTHS,
     RECIPE: Any,
 ) -> None:
     """Each group has room for R rows, and uses the first few."""
-    for group, m, n in items(tiles, counts, True, BM, BN, PEERS):
+    for group, m, n in items(tiles, counts, True, usual_rows, BM, BN):
         # Spelling out that tiles start at multiples of BM lets TMA carry `a_scale`.
         m = g.span(m.start // BM * BM, BM, stop=m.stop)
         multiply((a, a_scale, b, b_scale, bias, out, out_scale), RECIPE, group, (group, m), n)

@@ -39,6 +39,21 @@ def read_tile(tiles: g.View, number: Any, height: int) -> tuple[g.Tile, g.Block]
     return group, g.span(start, height, stop=stop)
 
 
+def usual_tiles(rows: Any, groups: Any, height: int) -> Any:
+    """About how many tiles there are if `groups` share `rows` rows, and not quite equally."""
+    shares = ((75, 0), (92, 0), (108, 1), (125, 3))
+    counts = (g.cdiv(g.cdiv(rows * part, 100 * groups) + more, height) for part, more in shares)
+    return g.minimum(sum(counts) * groups // len(shares), rows)
+
+
+def count_peers(width: int, block: int) -> int:
+    """How many neighbouring blocks of columns make an axis of the work loop to themselves.
+
+    Items along that axis have the same rows, so the compiler can make them a cluster.
+    """
+    return 2 if g.cdiv(width, block) % 2 == 0 else 1
+
+
 def _band_of(first: Any, count: Any, own: Any) -> tuple[Any, Any]:
     """The band of tile `own` of a group whose `count` tiles are numbered from `first`."""
     skipped = own // BAND * BAND
@@ -49,45 +64,44 @@ def _walk(
     total: Any,
     width: int,
     block: int,
-    peers: int,
     find_band: Callable[[Any], tuple[Any, Any, Callable[[Any], tuple[Any, g.Block]]]],
 ) -> Iterator[Any]:
     """Each group, rows and columns: a band's tiles for some columns, then for the next columns.
 
-    `peers` CTAs side by side share each tile's rows. `find_band` gives the band of a tile's number,
-    and a function from a place in that band to its group and rows.
+    `find_band` gives the band of a tile's number, and a function from a place in that band to its
+    group and rows.
     """
-    columns = g.cdiv(width, block)
-    across = g.cdiv(columns, peers)
+    peers = count_peers(width, block)
+    across = g.cdiv(width, block) // peers
     for item, peer in g.work(total * across, peers):
         first, count, find_tile = find_band(item // across)
         count = g.maximum(count, 1)
         place = g.maximum(item - first * across, 0)
         group, m = find_tile(place % count)
         column = place // count * peers + peer
-        if columns % peers:
-            m = g.span(m.start, m.size, stop=g.where(column < columns, m.stop, 0))
-            column = g.minimum(column, columns - 1)
         yield group, m, g.span(column * block, block)
 
 
-def banded(tiles: g.View, height: int, width: int, block: int, peers: int) -> Iterator[Any]:
-    """The work loop over a banded table, and over `width` columns in blocks."""
+def banded(tiles: g.View, usual: Any, height: int, width: int, block: int) -> Iterator[Any]:
+    """The work loop over a banded table, and over `width` columns in blocks.
+
+    The table usually has `usual` tiles.
+    """
 
     def find_band(number: Any) -> Any:
         first, count = tiles[number + 1, 3], tiles[number + 1, 4]
         return first, count, lambda place: read_tile(tiles, first + place, height)
 
-    return _walk(tiles[0, 0], width, block, peers, find_band)
+    return _walk(g.expect(tiles[0, 0], usual), width, block, find_band)
 
 
 def unlisted(
     bounds: Callable[[int], tuple[Any, Any]],
     groups: int,
+    usual: Any,
     height: int,
     width: int,
     block: int,
-    peers: int,
 ) -> Iterator[Any]:
     """As `banded`, for groups so few that each item can look through all their `bounds`."""
 
@@ -110,7 +124,7 @@ def unlisted(
         return first, count, find_tile
 
     total = sum(count_tiles(*bounds(group)) for group in range(groups))
-    return _walk(total, width, block, peers, find_band)
+    return _walk(g.expect(total, usual), width, block, find_band)
 
 
 def write_tiles(tiles: g.View, numbers: g.Tile, wanted: Any, *fields: Any) -> None:

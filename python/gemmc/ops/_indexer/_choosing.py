@@ -7,6 +7,7 @@ from typing import Any
 
 from ... import runtime
 from ..._errors import CompileError
+from ...jit import _source
 from ...jit._kernel import Kernel, remember
 from ...lang._dtypes import BY_NAME, i32
 from ...lang._layouts import MAX_ALIGNMENT, Layout
@@ -34,7 +35,9 @@ def load(
     for i, (name, form) in enumerate(zip(kernel._signature.names, forms, strict=True)):
         if name in _UNALIGNED and isinstance(form, Layout):
             forms[i] = form.aligned_at_most(1)
-    return kernel._load(forms, constants, kernel._checked(schedule), device)
+    return kernel._load_choice(
+        kernel._source(forms, constants, kernel._checked(schedule)), _source.Choice(), device
+    )
 
 
 def load_balance(ranges: Sequence[Any], choice: Choice, device: Device) -> runtime.Kernel:

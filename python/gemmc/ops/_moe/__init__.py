@@ -6,23 +6,22 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..._errors import ArgumentError
 from ...jit import _target as _target
 from ...jit._kernel import remember as remember
+from ...lang._dtypes import e4m3, f32, i32
 from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Signature
 from ...lang._sizes import Size, cdiv
 from ...runtime import Call, bind, dtype_name, empty, scratch, view_of
-from .._fitting import FirstThatRuns
 from .._grouped import most_tiles
 from .._grouped.grouped import fp8, real, scale
 from .._grouped.tiling import integer
 from .._op import Launcher, Op, check, checked_sms
 from .._options import switch
 from . import routing
-from ._moe_tilings import Plan, Product, for_experts
 from .pairs import down_of_pairs, swiglu_of_pairs
 from .routing import E, H, T
 from .swiglu import F, down, swiglu
@@ -30,6 +29,10 @@ from .swiglu import F, down, swiglu
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
 _FEW_PAIRS = 128
 _CHUNK = 128
+# Up to this many pairs, and this many choices for each token, are multiplied one by one.
+_MOST_PAIRS_ALONE, _MOST_CHOICES_ALONE = 32, 16
+# Each block of the hidden width gathers its rows anew. Above this width, a sorted copy is cheaper.
+_MOST_GATHERED_WIDTH = 1024
 # The products that follow it then need to wait only for what it writes.
 _QUANTISING = Schedule(launch_after_wait=True)
 _COUNTING = Schedule(warpgroups=2, ctas_per_sm=3)
@@ -71,24 +74,20 @@ class Layer(NamedTuple):
     expert_map: Any
 
 
-class _Options(NamedTuple):
-    activation: tuple[float, float, float | None]
-    scale_offset: int | None
-    power_of_two: bool
+class Plan(NamedTuple):
+    tokens: Literal["by pairs", "gathered", "sorted"]
+    """Whether each pair is multiplied alone, or else how an expert's tokens come together."""
+    height: int
+    """Of a tile. The routing and both products must agree on it."""
+    usual_pairs: int
+    """Those whose expert is here."""
+    first: dict[str, Any]
+    """The constants of the first product."""
+    launch: Launcher
 
-    def for_first(self, product: Product) -> dict[str, Any]:
-        return {
-            **self._for(product),
-            "ACTIVATION": self.activation,
-            "OFFSET": self.scale_offset,
-            "POWER_OF_TWO": self.power_of_two,
-        }
-
-    def for_second(self, product: Product) -> dict[str, Any]:
-        return {**self._for(product), "BN": product.width, "OFFSET": self.scale_offset or 0}
-
-    def _for(self, product: Product) -> dict[str, Any]:
-        return {"BK": product.depth, "schedule": product.schedule}
+    @property
+    def second(self) -> dict[str, Any]:
+        return {"OFFSET": self.first["OFFSET"] or 0}
 
 
 def moe(
@@ -138,15 +137,13 @@ def moe(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
-    options, tilings = OP.plan(
-        call, layer, (scale_offset, alpha, beta, limit, power_of_two, num_sms)
-    )
+    plan = OP.plan(call, layer, (scale_offset, alpha, beta, limit, power_of_two, num_sms))
     if call.has_dlpack:
         layer = Layer(*map(view_of, layer))
     if out is None:
         out = _results(layer.x)
     if layer.x.shape[0]:
-        tilings.run(lambda launch, plan: _launch(launch, layer, out, plan, options))
+        _launch(layer, out, plan)
     return out
 
 
@@ -163,8 +160,9 @@ def _plan(
     limit: Any,
     power_of_two: Any,
     num_sms: Any,
-) -> tuple[_Options, FirstThatRuns[Plan]]:
-    device, num_sms = check(_layer, call), checked_sms(num_sms)
+) -> Plan:
+    check(_layer, call)
+    num_sms = checked_sms(num_sms)
     layer = Layer(*call.arguments[:-1])
     _check_scales(layer, scale_offset)
     _check_activation(alpha, beta, limit)
@@ -177,13 +175,22 @@ def _plan(
         raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
     activation = float(alpha), float(beta), None if limit is None else float(limit)
     offset = None if scale_offset is None else int(scale_offset)
-    options = _Options(activation, offset, switch(power_of_two, "power_of_two"))
-
-    everywhere = None if layer.expert_map.kind == "none" else layer.expert_map.shape[0]
-    sms = min(device.sms, num_sms or device.sms)
-    return options, FirstThatRuns(
-        "moe", lambda: for_experts(tokens, top, experts, everywhere, h, f, sms), num_sms
-    )
+    rounds = switch(power_of_two, "power_of_two")
+    first = {"ACTIVATION": activation, "OFFSET": offset, "POWER_OF_TWO": rounds}
+    pairs, is_mapped = tokens * top, layer.expert_map.kind != "none"
+    # A pair that is alone reads its weights again if another token has the same expert.
+    is_sparse = tokens <= 1 or pairs <= min(experts // 8, _MOST_PAIRS_ALONE)
+    if tokens == 0 or (is_sparse and not is_mapped and top <= _MOST_CHOICES_ALONE):
+        return Plan("by pairs", cdiv(top, 8) * 8, pairs, first, Launcher(num_sms))
+    usual = cdiv(pairs * experts, max(experts, layer.expert_map.shape[0] if is_mapped else 0))
+    rows = e4m3[2, h], f32[2, cdiv(h, 128)], i32[2]
+    weights = layer.w13, layer.w13_scale, layer.w13_bias
+    hidden = e4m3[2, 128, f], f32[2, 128, cdiv(f, 128)]
+    height = swiglu.choose(*rows, *weights, i32[2, 4], *hidden, usual, num_sms=num_sms, **first)[
+        "BM"
+    ]
+    is_sorted = height >= 64 and f > _MOST_GATHERED_WIDTH
+    return Plan("sorted" if is_sorted else "gathered", height, usual, first, Launcher(num_sms))
 
 
 def _check_scales(layer: Layer, offset: Any) -> None:
@@ -227,60 +234,54 @@ def _quantised_tiles(like: Any, count: int, height: int, width: int) -> tuple[An
     )
 
 
-def _launch(launch: Launcher, layer: Layer, out: Any, plan: Plan, options: _Options) -> None:
+def _launch(layer: Layer, out: Any, plan: Plan) -> None:
     x = layer.x
     count, h = x.shape
     tokens = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32")
     run = _launch_by_pairs if plan.tokens == "by pairs" else _launch_by_experts
-    run(launch, layer, tokens, out, plan, options)
+    run(layer, tokens, out, plan)
 
 
-def _launch_by_pairs(
-    launch: Launcher, layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options
-) -> None:
+def _launch_by_pairs(layer: Layer, tokens: Any, out: Any, plan: Plan) -> None:
     ids = layer.topk_ids
     hidden = _quantised_tiles(layer.x, math.prod(ids.shape), plan.height, layer.w2.shape[2])
-    launch(
+    plan.launch(
         routing.quantise_tokens,
         layer.x,
         *tokens,
         TILE=(1, 1024),
-        POWER_OF_TWO=options.power_of_two,
+        POWER_OF_TWO=plan.first["POWER_OF_TWO"],
         schedule=_QUANTISING,
     )
-    launch(
+    plan.launch(
         swiglu_of_pairs,
         *(*tokens, ids, layer.w13, layer.w13_scale, layer.w13_bias, *hidden),
-        **options.for_first(plan.first),
+        **plan.first,
     )
-    launch(
+    plan.launch(
         down_of_pairs,
         *(*hidden, ids, layer.topk_weights, layer.w2, layer.w2_scale, layer.w2_bias, out),
-        **options.for_second(plan.second),
+        **plan.second,
     )
 
 
-def _launch_by_experts(
-    launch: Launcher, layer: Layer, tokens: Any, out: Any, plan: Plan, options: _Options
-) -> None:
+def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan) -> None:
     pairs, (_, h, f) = math.prod(layer.topk_ids.shape), layer.w2.shape
-    first, second = plan.first, plan.second
-    places, tiles, rows = _route(launch, layer, tokens, plan, options)
+    places, tiles, rows = _route(layer, tokens, plan)
     hidden = _quantised_tiles(layer.x, tiles.shape[0] - 1, plan.height, f)
     results = _rows(layer.x, pairs, h, "bf16")
-    launch(
+    plan.launch(
         swiglu,
-        *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden),
-        PEERS=first.peers,
-        **options.for_first(first),
+        *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden, plan.usual_pairs),
+        BM=plan.height,
+        **plan.first,
     )
-    launch(
+    plan.launch(
         down,
-        *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results),
-        PEERS=second.peers,
-        **options.for_second(second),
+        *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results, plan.usual_pairs),
+        **plan.second,
     )
-    launch(
+    plan.launch(
         routing.combine,
         *(results, places, layer.topk_weights, out),
         TILE=(1, 1024),
@@ -288,38 +289,36 @@ def _launch_by_experts(
     )
 
 
-def _route(
-    launch: Launcher, layer: Layer, tokens: Any, plan: Plan, options: _Options
-) -> tuple[Any, Any, Any]:
+def _route(layer: Layer, tokens: Any, plan: Plan) -> tuple[Any, Any, Any]:
     """Fills `tokens`. Returns each pair's place, the table, and the rows that `swiglu` reads."""
     x, ids, experts = layer.x, layer.topk_ids, layer.w2.shape[0]
     pairs, h, height = math.prod(ids.shape), x.shape[1], plan.height
     places, sources = scratch(x, ids.shape, "i32"), scratch(x, (pairs,), "i32")
     tiles = scratch(x, (most_tiles(pairs, experts, height) + 1, 4), "i32")
     if pairs <= _FEW_PAIRS:
-        launch(
+        plan.launch(
             routing.route_few,
             *(x, *tokens, ids, layer.expert_map, places, sources, tiles),
             BM=height,
             PAIRS=32 if pairs <= 32 else _FEW_PAIRS,
             TILE=(2, 1024),
-            POWER_OF_TWO=options.power_of_two,
+            POWER_OF_TWO=plan.first["POWER_OF_TWO"],
             E=experts,
         )
         return places, tiles, (*tokens, sources)
     below, firsts = (_rows(x, experts + 1, cdiv(pairs, _CHUNK), "i32") for _ in range(2))
     ranks, offsets = scratch(x, ids.shape, "i32"), scratch(x, (experts + 1,), "i32")
-    launch(
+    plan.launch(
         routing.count_pairs,
         *(x, *tokens, ids, layer.expert_map, below, ranks),
         CHUNK=_CHUNK,
         TILE=(4, 1024),
-        POWER_OF_TWO=options.power_of_two,
+        POWER_OF_TWO=plan.first["POWER_OF_TWO"],
         schedule=_COUNTING,
         E=experts,
     )
-    launch(routing.sum_chunks, below, offsets, firsts, E=experts)
-    launch(
+    plan.launch(routing.sum_chunks, below, offsets, firsts, E=experts)
+    plan.launch(
         routing.place_pairs,
         *(ids, layer.expert_map, offsets, firsts, ranks, places, sources, tiles),
         BM=height,
@@ -331,7 +330,7 @@ def _route(
     # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
     count = cdiv(pairs + height, 8) * 8
     rows = _rows(x, count, h, "e4m3"), scratch(x, (count, cdiv(h, 128)), "f32", (1, count))
-    launch(
+    plan.launch(
         routing.sort_tokens,
         *(*tokens, sources, offsets, *rows),
         TILE=(16, 1024),

@@ -11,18 +11,20 @@ tokens must have `launch_after_wait`, and come just before them.
 # A kernel's annotations are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
+from typing import Any
+
 import gemmc as g
 
 from .._grouped.grouped import fp8, real, scale
 from .._grouped.tiling import integer
 from .._quantize.quantize import quantized
 from .routing import TOP, E, H, Scales, T, Values, experts_of
-from .swiglu import WF, F, activated, gate_and_up
+from .swiglu import FIRST, ROWS, WF, F, activated, gate_and_up
 
-P, ROWS = g.Size("P", dynamic=True), g.Size("ROWS")
+P = g.Size("P", dynamic=True)
 
 
-@g.kernel
+@g.kernel(schedule=FIRST)
 def swiglu_of_pairs(
     a: Values,
     a_scale: Scales,
@@ -36,14 +38,13 @@ def swiglu_of_pairs(
     ACTIVATION: tuple[float, float, float | None],
     POWER_OF_TWO: bool = False,
     OFFSET: int | None = None,
-    BK: int = 128,
 ) -> None:
     x, (w1, w3) = g.scaled(a, a_scale, (1, 128)), gate_and_up(b, b_scale, OFFSET)
     for token, choice, f in g.work(T, TOP, g.blocks(F, 128)):
         expert = experts_of(ids, None, token, choice)
         own = (g.iota(ROWS) == choice) & (expert < E)
         gate, up = g.accumulator(ROWS, f), g.accumulator(ROWS, f)
-        for k in g.steps(H, BK):
+        for k in g.steps(H, g.auto):
             tokens = x[g.where(own, token, -1), k]
             gate += g.dot(tokens, w1[expert, f, k].T)
             up += g.dot(tokens, w3[expert, f + F, k].T)
@@ -68,12 +69,11 @@ def down_of_pairs(
     out: real[T, H],
     *,
     OFFSET: int = 0,
-    BN: int,
-    BK: int = 128,
+    BK: Any = g.auto(128, 256),
 ) -> None:
     x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128), offset=(0, OFFSET))
     depth = g.cdiv(F, BK)
-    for token, n in g.work(T, g.blocks(H, BN)):
+    for token, n in g.work(T, g.blocks(H)):
         experts = [experts_of(ids, None, token, choice) for choice in range(TOP)]
         factors = [g.where(e < E, weights[token, c], 0.0) for c, e in enumerate(experts)]
         results = g.accumulator(ROWS, n)

@@ -17,7 +17,7 @@ from typing import Any
 import gemmc as g
 
 from .._grouped.grouped import real
-from .._grouped.tiling import BAND, integer, write_tiles
+from .._grouped.tiling import BAND, count_peers, integer, write_tiles
 from .._quantize.quantize import quantized
 
 T, P, C, R, S = (g.Size(name, dynamic=True) for name in "TPCRS")
@@ -51,14 +51,15 @@ def _list_tiles(
     write_tiles(tiles, number, wanted, expert, start + band * height, number - own + band, stop)
 
 
-def walk(tiles: g.View, height: Any, width: Any, block: int, peers: int) -> Iterator[Any]:
+def walk(tiles: g.View, usual: Any, height: Any, width: Any, block: int) -> Iterator[Any]:
     """The work loop: each tile's number, expert and places, with each block of `width` columns.
 
     A band's tiles take some columns together, so that those weights are read from memory once.
-    `peers`, which divides the count of blocks, is how many CTAs side by side share a tile's rows.
+    The table usually has `usual` tiles.
     """
+    peers = count_peers(width, block)
     across = g.cdiv(width, block) // peers
-    for item, peer in g.work(tiles[0, 0] * across, peers):
+    for item, peer in g.work(g.expect(tiles[0, 0], usual) * across, peers):
         expert, start, first, stop = (tiles[item // across + 1, field] for field in range(4))
         count = g.clamp(g.cdiv(stop - start, height), 1, BAND)
         turn = g.maximum(item - first * across, 0)

@@ -19,7 +19,6 @@ from ...lang._sizes import cdiv as cdiv
 from ...runtime import Argument, Call, bind, empty
 from .._op import NOTHING, Launchable, Op, checked_sms, prepare
 from .._options import FP8, dtype_among, pair_among, quantized_pair, switch
-from ._choosing import choose, is_column_major
 from .quantize import quantizers
 
 _NAMES = ("x", "out[0]", "out[1]")
@@ -163,14 +162,15 @@ def _plan(
     if as_bytes:
         arguments = *arguments[:2], _bytes_of(arguments[2])
         call = bind(*arguments)
-    kernel = quantizers(len(x.shape) == 3, is_column_major(x))[recipe.columns is None]
+    is_column_major = x.strides[-2] == 1 and x.strides[-1] != 1 and min(x.shape[-2:]) > 1
+    kernel = quantizers(len(x.shape) == 3, is_column_major)[recipe.columns is None]
     constants: dict[str, Any] = {"POWER_OF_TWO": recipe.power_of_two or as_bytes}
     if recipe.columns is not None:
         constants |= {"ROWS": recipe.rows, "COLUMNS": recipe.columns}
     kernel._signature.specialise(call.arguments, constants)
     if 0 in scales.shape:
         return NOTHING, False
-    return prepare(kernel, call, arguments, constants, num_sms, choose=choose), as_bytes
+    return prepare(kernel, call, arguments, constants, num_sms), as_bytes
 
 
 OP = Op(quantize, _plan, _results)

@@ -62,6 +62,7 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
     B = (G,) if batched else ()
     # Only a dimension that is compiled in is read in vectors.
     M = g.Size("M", dynamic=not column_major)
+    width, runs = (128, g.auto(8, 16)) if column_major else (g.auto, 1)
 
     @g.kernel
     def quantize_blocks(
@@ -72,11 +73,9 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
         ROWS: int = 1,
         COLUMNS: int = 128,
         POWER_OF_TWO: bool = False,
-        BM: int = 32,
-        BK: int = 128,
-        RUN: int = 1,
+        RUN: Any = runs,
     ) -> None:
-        for *i, m, k in g.work(*B, g.blocks(M, BM), g.blocks(K, BK)):
+        for *i, m, k in g.work(*B, g.blocks(M), g.blocks(K, width)):
             tile = load(x, i, m, k, RUN)
             small, factors = quantized(tile, values.dtype, ROWS, COLUMNS, POWER_OF_TWO)
             values[(*i, m, k)] = small
@@ -89,11 +88,10 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
         scales: scale[(*B, M, 1)],
         *,
         POWER_OF_TWO: bool = False,
-        BM: int = 1,
-        BK: int = 4096,
-        RUN: int = 1,
+        BK: Any = width,
+        RUN: Any = runs,
     ) -> None:
-        for *i, m, _ in g.work(*B, g.blocks(M, BM), 1):
+        for *i, m, _ in g.work(*B, g.blocks(M), 1):
             top = g.var(g.full((m, 1), 0.0))
             for k in g.steps(K, BK):
                 top.set(g.maximum(top, abs(load(x, i, m, k, RUN)).max(axis=1, keepdims=True)))

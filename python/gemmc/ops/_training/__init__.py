@@ -10,7 +10,6 @@ from ...runtime import Call, bind, empty, view_of
 from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
 from .._options import switch
 from . import training
-from ._choosing import choose
 
 
 def weight_gradient(
@@ -72,7 +71,7 @@ def _plan(call: Call, arguments: Sequence[Any], accumulate: Any, num_sms: Any) -
     check(kernel._signature, call)
     if 0 in call.arguments[4].shape:
         return NOTHING
-    return prepare(kernel, call, arguments, constants, num_sms, choose=choose)
+    return prepare(kernel, call, arguments, constants, num_sms)
 
 
 OP = Op(weight_gradient, _plan, _results)

@@ -19,12 +19,10 @@ def weight_gradient(
     b_scale: scale[N, g.cdiv(K, 128)],
     out: g.f32[M, N],
     *,
-    BM: int = 128,
-    BN: int = 128,
     ACCUMULATE: bool = False,
 ) -> None:
     x, y = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (1, 128))
-    for m, n in g.work(g.blocks(M, BM), g.blocks(N, BN)):
+    for m, n in g.work(g.blocks(M), g.blocks(N)):
         acc = g.accumulator(m, n)
         for k in g.steps(K, 128):
             acc += g.dot(x[m, k], y[n, k].T)
@@ -40,12 +38,10 @@ def grouped_weight_gradient(
     out: g.f32[G, M, N],
     block_offsets: g.i32[G + 1],
     *,
-    BM: int = 128,
-    BN: int = 128,
     ACCUMULATE: bool = False,
 ) -> None:
     x, y = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (1, 128))
-    for group, m, n in g.work(G, g.blocks(M, BM), g.blocks(N, BN)):
+    for group, m, n in g.work(G, g.blocks(M), g.blocks(N)):
         first, last = (g.clamp(block_offsets[group + i], 0, g.cdiv(K, 128)) for i in (0, 1))
         acc = g.accumulator(m, n)
         for k in g.steps(last * 128, 128, start=first * 128):

@@ -1,18 +1,16 @@
-"""`scaled_mm` beyond its default recipe: checks the options, and chooses the tiles."""
+"""The options that change what a product computes, and their checks."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._errors import ArgumentError
 from ...lang._dtypes import BY_NAME
-from ...lang._schedule import Schedule, count_in
+from ...lang._schedule import count_in
 from ...lang._sizes import cdiv
 from ...runtime import Argument
 from .._options import FP8, Block, pair_among, switch
-from ._selection import Choice
 from .matmul import ACTIVATIONS
 
 BLOCK, NO_OFFSET = (128, 128), (0, 0)
@@ -27,9 +25,12 @@ class Recipe(NamedTuple):
     offset: tuple[int, int] = NO_OFFSET
     activation: str | None = None
     accumulate: bool = False
+    fast_accum: bool = False
 
     @classmethod
-    def checked(cls, block: Any, offset: Any, activation: Any, accumulate: Any) -> Recipe:
+    def checked(
+        cls, block: Any, offset: Any, activation: Any, accumulate: Any, fast_accum: Any = False
+    ) -> Recipe:
         rows, depth = pair_among(block, (1, 32, 64, 128, None), (32, 64, 128, None), "block")
         if (depth is None and rows not in (1, None)) or (rows is None and depth is not None):
             raise ArgumentError(
@@ -42,7 +43,13 @@ class Recipe(NamedTuple):
         if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
             names = ", ".join(map(repr, ACTIVATIONS))
             raise ArgumentError(f"`activation` must be one of {names}, not {activation!r}")
-        return cls((rows, depth), (along_n, along_k), activation, switch(accumulate, "accumulate"))
+        adds, is_fast = switch(accumulate, "accumulate"), switch(fast_accum, "fast_accum")
+        if is_fast and depth is not None:
+            raise ArgumentError(
+                "`fast_accum` needs scales that do not change along K, so a `block` of (1, None) "
+                f"or (None, None), not {block!r}"
+            )
+        return cls((rows, depth), (along_n, along_k), activation, adds, is_fast)
 
     def scale_shapes(self, m: int, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
         def count(size: int, block: int | None) -> int:
@@ -98,54 +105,5 @@ class Recipe(NamedTuple):
             "OFFSET": self.offset,
             "ACTIVATION": self.activation,
             "ACCUMULATE": self.accumulate,
+            "FAST_ACCUM": self.fast_accum,
         }
-
-
-def rank(
-    recipe: Recipe, arguments: Sequence[Argument], m: int, sms: int, batch_invariant: bool
-) -> Iterator[Choice]:
-    """From the best to the smallest."""
-    a, _, b, b_scale, _, out, _ = arguments
-    *batch, n, k = b.shape
-    count = batch[0] if batch else 1
-    depth = 128 // BY_NAME[a.dtype].itemsize
-    # The scales of an FP8 result need whole blocks of it in a tile.
-    narrow = 128 if out.dtype in FP8 else 64
-    has_scales = b_scale.kind != "none" and recipe.block[1] is not None
-    # A scale holds for this many columns, and this much of K.
-    width = math.gcd(recipe.block[0] or 0, recipe.offset[0]) if has_scales else 256
-    run = math.gcd(recipe.block[1] or 0, recipe.offset[1], depth) if has_scales else depth
-    scales_each_column = width < 8
-
-    def choice(bm: int, bn: int, bk: int = depth, **schedule: Any) -> Choice:
-        return Choice(bm, bn, bk, Schedule(**schedule))
-
-    def tiles(bm: int, bn: int) -> int:
-        return int(count * cdiv(m, bm) * cdiv(n, bn))
-
-    pair = (*[1] * len(batch), 2, 1) if sms > 1 and m > 128 else None
-    if m > 64:
-        if tiles(128, 256) >= 0.8 * sms and width >= 64 and run == depth:
-            yield choice(128, 256, cluster=pair)
-        # Reading the columns' scales is then the limit, and a tall tile shares them.
-        if tiles(256, 64) >= 0.8 * sms and scales_each_column and 2 * run < depth and narrow == 64:
-            yield choice(256, 64, cluster=pair)
-        if tiles(128, 128) >= 0.5 * sms:
-            # All the scales of a step are held in registers at once.
-            bk = min(depth, 2 * run) if scales_each_column else depth
-            yield choice(128, 128, bk, cluster=pair, in_flight=1 if scales_each_column else None)
-    if m > 32:
-        yield choice(64, narrow)
-    else:
-        rows = 16 if m <= 16 or (scales_each_column and run < depth) else 32
-        split = 1
-        while split < 8 and tiles(rows, narrow) * split < sms and k >= 8 * split * depth:
-            split *= 2
-        split = 1 if batch_invariant or sms < 8 else split
-        bk = 2 * depth if run < depth and (rows, narrow) == (16, 64) and k >= 1024 else depth
-        hints = {"b": "first"} if m <= rows else None
-        yield choice(
-            rows, narrow, bk, swap=True, split_k=split, ctas_per_sm=128 // narrow, eviction=hints
-        )
-    for bk in (depth, depth // 2, depth // 4):
-        yield choice(16, narrow, bk, swap=True)

@@ -1,0 +1,305 @@
+// What a candidate asks of one SM. This foresees what planning will make of the schedule, closely
+// enough to rank candidates. Planning has the last word on what fits.
+
+#include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Model/Estimate.h"
+
+using namespace gemmc;
+using namespace gemmc::model;
+using pipe::MmaTiling;
+
+/// What one wgmma sums over, and the widest box of a swizzled tile.
+static constexpr int64_t kMmaDepthBytes = 32, kPanelBytes = 128;
+static constexpr int64_t kMostSlots = 16;
+/// What a warp usually gets for staging its stores, and the least that still serves.
+static constexpr int64_t kUsualStaging = 4096, kLeastStaging = 1024;
+
+Gpu Gpu::of(func::FuncOp kernel) {
+  Target target = getTarget(kernel);
+  return {target, target.sms, tile::getTargetAttr(kernel).getMaxSharedMemory(),
+          &getMeasurements(kernel)};
+}
+
+int64_t Gpu::countUsableSms(int64_t clusterSize) const {
+  // A cluster stays inside one group of SMs. These groups explain how many clusters of 3, 4, 6 and
+  // 8 were seen to run at once on 132 SMs. Clusters of 1 and 2 reach every SM.
+  int64_t reached = 0;
+  for (int64_t group : {18, 18, 16, 16, 16, 16, 16, 8})
+    reached += group - group % clusterSize;
+  int64_t usable = clusterSize > 2 ? std::min(sms, target.sms * reached / 132) : sms;
+  return usable - usable % clusterSize;
+}
+
+namespace {
+class Measurer {
+public:
+  Measurer(const Workload &workload, const Candidate &candidate, const Gpu &gpu)
+      : workload(workload), sizes(candidate.sizes), schedule(candidate.schedule), gpu(gpu),
+        warpgroups(*schedule.warpgroups), threads(warpgroups * pipe::kWarpgroupThreads),
+        swap(*schedule.swap) {}
+
+  std::variant<Demand, Misfit> run() {
+    if (gpu.countUsableSms(schedule.getClusterSize()) == 0)
+      return Misfit{Misfit::Kind::Cluster, schedule.getClusterSize(), gpu.sms};
+    if (std::optional<Misfit> misfit = fitRegisters())
+      return *misfit;
+    demand.bodies.resize(workload.bodies.size());
+    for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
+      for (const Access &access : body.accesses)
+        access.isStore ? addStore(access, iteration) : addLoad(access, body, iteration);
+      for (const Dot &dot : body.dots)
+        addDot(dot, iteration);
+      for (const Arithmetic &arithmetic : body.arithmetic)
+        addArithmetic(arithmetic, iteration);
+      double usual = iteration.exchanges > 0 ? 1 : std::clamp(8 / iteration.groups, 1.0, 4.0);
+      if (iteration.groups > 0 && body.parent != kNone && !body.hasLoops)
+        iteration.unroll = schedule.unroll ? double(*schedule.unroll) : std::floor(usual);
+    }
+    if (std::optional<Misfit> misfit = fitSharedMemory())
+      return *misfit;
+    settleOverlaps();
+    return std::move(demand);
+  }
+
+private:
+  std::optional<MmaTiling> tile(const Dot &dot) const {
+    return MmaTiling::get({dot.sides[0].at(sizes), dot.sides[1].at(sizes)}, swap, warpgroups);
+  }
+
+  int64_t countRegisters(const Shape &shape) const {
+    return int64_t(llvm::divideCeil(shape.count(sizes), threads));
+  }
+
+  /// The rows along wgmma's columns that share a scale.
+  int64_t getScaleWidth(const Dot &dot) const {
+    int64_t rows = dot.scaleRows[!swap];
+    return std::gcd(rows, dot.sides[!swap].at(sizes));
+  }
+
+  int64_t countScaleBlocks(const Dot &dot) const {
+    return dot.depth.at(sizes) / std::gcd(dot.depth.at(sizes), dot.scaleDepth);
+  }
+
+  int64_t countPartialRegisters(int64_t width, int64_t inFlight) const {
+    // Where it must, ptxas reads the scales a few at a time.
+    return inFlight * width / 2 + (hasColumnScales ? width / (schedule.piece ? 16 : 4) : 0);
+  }
+
+  /// What a thread holds in `body`: the variables of the loops round it, and what it makes.
+  int64_t countLiveRegisters(const Body &body) const {
+    int64_t live = 0;
+    for (const Body *outer = &body; outer->parent != kNone; outer = &workload.bodies[outer->parent])
+      for (const Shape &shape : outer->carried)
+        live += countRegisters(shape);
+    for (const Dot &dot : body.dots)
+      live += dot.isFresh ? dot.sides[0].at(sizes) * dot.sides[1].at(sizes) / threads : 0;
+    // Among MMAs, other tiles are loaded a chunk at a time.
+    if (!workload.hasDots())
+      for (const Access &access : body.accesses)
+        live += access.isStore ? 0 : countRegisters(access.shape);
+    return live;
+  }
+
+  std::optional<Misfit> fitRegisters() {
+    int64_t widest = 0, mostBlocks = 1;
+    for (const Body &body : workload.bodies) {
+      for (const Dot &dot : body.dots) {
+        std::optional<MmaTiling> tiling = tile(dot);
+        if (!tiling || dot.depth.at(sizes) * dot.elementBytes % kMmaDepthBytes != 0)
+          return Misfit{Misfit::Kind::Shape};
+        widest = std::max(widest, dot.isScaled ? tiling->width : 0);
+        mostBlocks = std::max(mostBlocks, countScaleBlocks(dot));
+        hasColumnScales |= dot.isScaled && getScaleWidth(dot) < 8;
+      }
+      demand.sumRegisters = std::max(demand.sumRegisters, countLiveRegisters(body));
+    }
+    int64_t producerWarps = workload.hasDots() ? 4 : 0;
+    if ((threads + producerWarps * pipe::kWarpThreads) * *schedule.ctasPerSm >
+            gpu.target.threadsPerSm ||
+        (schedule.piece && (widest == 0 || widest % *schedule.piece != 0)))
+      return Misfit{Misfit::Kind::Shape};
+    limit = RegisterPlan::get(gpu.target, schedule, producerWarps, /*wanted=*/255).consumer;
+    auto need = [&](int64_t width) {
+      return demand.sumRegisters + countPartialRegisters(width, schedule.inFlight.value_or(1)) +
+             kSpareRegisters;
+    };
+    // Narrower pieces would fit more tiles, but each is bound by shared memory.
+    constexpr int64_t narrowest = 32;
+    piece = schedule.piece.value_or(widest);
+    for (int64_t narrower = piece - 8;
+         !schedule.piece && need(piece) > limit && narrower >= narrowest; narrower -= 8)
+      piece = widest % narrower == 0 ? narrower : piece;
+    demand.widerPiece = hasColumnScales && 2 * piece == widest ? widest : 0;
+    // The owner of a split sum loads every CTA's part at once.
+    int64_t parts = *schedule.splitK > 1 ? *schedule.splitK * demand.sumRegisters + 56 : 0;
+    // The columns' scales of all an iteration's blocks of K are read at once.
+    int64_t scales = hasColumnScales ? (mostBlocks - 1) * piece / 4 : 0;
+    demand.registers = std::max(need(piece) + scales, parts);
+    if (demand.registers > limit)
+      return Misfit{Misfit::Kind::Registers, demand.registers, limit};
+    return std::nullopt;
+  }
+
+  void addDot(const Dot &dot, Demand::Iteration &iteration) const {
+    MmaTiling tiling = *tile(dot);
+    int64_t depth = dot.depth.at(sizes), columns = dot.sides[!swap].at(sizes);
+    int64_t elements = dot.sides[swap].at(sizes) * columns;
+    int64_t width = dot.isScaled ? std::min(tiling.width, piece) : tiling.width;
+    double pieces = double(elements) / double(pipe::kMmaRows * width);
+    iteration.tensorNs += double(elements * depth * dot.elementBytes) / gpu.target.productsPerNs;
+    iteration.operandRows +=
+        pieces * double(depth * dot.elementBytes / kMmaDepthBytes * (pipe::kMmaRows + width));
+    iteration.isWide |= dot.elementBytes > 1;
+    for (const Shape &operand : dot.computed) {
+      iteration.exchanges += 1;
+      iteration.exchangedBytes += double(operand.count(sizes) * dot.elementBytes);
+    }
+    if (!dot.isScaled) {
+      iteration.groups += 1;
+      return;
+    }
+    double groups = double(countScaleBlocks(dot)) * pieces / double(warpgroups);
+    int64_t scaleWidth = getScaleWidth(dot);
+    iteration.groups += groups;
+    iteration.promotions += groups * double(width) / 2;
+    if (scaleWidth < 8)
+      iteration.columnScales += groups * double(width) / 4;
+    else if (scaleWidth < width)
+      iteration.blockScales += groups * double(width / scaleWidth - 1);
+  }
+
+  void addArithmetic(const Arithmetic &arithmetic, Demand::Iteration &iteration) const {
+    const Shape &shape = arithmetic.shape;
+    iteration.instructions += arithmetic.instructions * double(countRegisters(shape));
+    for (int dim : arithmetic.reduced) {
+      int64_t length = shape[dim].at(sizes);
+      // A warp holds a few rows of an accumulator, or else a run of up to 256 elements.
+      bool crossesWarps = workload.hasDots() ? (2 * size_t(dim) >= shape.size()) == swap
+                                             : size_t(dim) + 1 < shape.size() || length > 256;
+      iteration.exchanges += length > 1 && crossesWarps;
+    }
+  }
+
+  int64_t getRowBytes(const Access &access) const {
+    return access.elementBytes *
+           (access.contiguous == kNone ? 1 : access.shape[access.contiguous].at(sizes));
+  }
+
+  void addLoad(const Access &access, const Body &body, Demand::Iteration &iteration) const {
+    int64_t bytes = access.shape.count(sizes) * access.elementBytes, rowBytes = getRowBytes(access);
+    bool isInRing = access.feedsMma || (!body.dots.empty() && body.parent != kNone);
+    bool byTma = isInRing && access.isAligned && !access.isGather && rowBytes % 16 == 0;
+    int64_t sharers = 1;
+    for (auto [axis, ctas] : llvm::enumerate(schedule.cluster))
+      if (byTma && access.feedsMma && sharers == 1 && !(access.axes >> axis & 1))
+        sharers = ctas;
+    // Memory moves whole sectors of 32 bytes.
+    double asked = double(bytes) / double(sharers) * std::max(32.0 / double(rowBytes), 1.0);
+    iteration.l2Bytes += asked;
+    if (!(access.axes >> (schedule.cluster.size() - 1) & 1))
+      iteration.neighbourBytes += asked;
+    iteration.isMulticast |= sharers > 1;
+    if (!isInRing) {
+      iteration.directBytes += double(bytes);
+      return;
+    }
+    iteration.ringBytes += double(llvm::alignTo(bytes, 128));
+    if (byTma) {
+      int64_t panel = access.feedsMma ? std::gcd(rowBytes, kPanelBytes) : rowBytes;
+      iteration.boxes += double(rowBytes / panel * llvm::divideCeil(bytes / rowBytes, 256));
+    } else if (!access.feedsMma) {
+      iteration.smallCopies += double(llvm::divideCeil(bytes, 128));
+    } else {
+      bool isVector = access.isAligned && access.contiguous != kNone;
+      LoadKind kind{"mma", isVector ? "cp_async" : "staged", isVector ? 16 : access.elementBytes, 1,
+                    access.isGather};
+      iteration.threadNs += gpu.measurements->estimate(kind, bytes).interval;
+    }
+  }
+
+  void addStore(const Access &access, Demand::Iteration &iteration) const {
+    auto bytes = double(access.shape.count(sizes) * access.elementBytes);
+    int64_t rowBytes = getRowBytes(access);
+    iteration.storedBytes += bytes;
+    iteration.narrowBytes +=
+        rowBytes % 64 == 0 ? 0 : bytes * std::max(32.0 / double(rowBytes), 1.0);
+  }
+
+  int64_t getDepth(const Body &body) const {
+    return body.parent == kNone ? 0 : 1 + getDepth(workload.bodies[body.parent]);
+  }
+
+  std::optional<Misfit> fitSharedMemory() {
+    int64_t deepest = 0, slot = 0, fixed = 0, stored = 0;
+    for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
+      deepest = std::max(deepest, iteration.ringBytes > 0 ? getDepth(body) : 0);
+    for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
+      // Loops that run in turn share their slots.
+      if (getDepth(body) == deepest)
+        slot = std::max(slot, int64_t(iteration.ringBytes));
+      else
+        fixed += int64_t(iteration.ringBytes);
+      fixed += int64_t(iteration.exchangedBytes);
+      stored += workload.hasDots() ? int64_t(iteration.storedBytes) : 0;
+      if (*schedule.splitK > 1 && body.onlyAccumulates)
+        for (const Shape &sum : body.carried)
+          demand.splitElements += double(sum.count(sizes));
+    }
+    int64_t warps = schedule.getConsumerWarps(), splitK = *schedule.splitK;
+    fixed +=
+        int64_t(demand.splitElements) * 4 * (splitK - 1) * llvm::divideCeil(warps, splitK) / warps;
+    slot += 2 * kBarrierBytes;
+
+    int64_t most = gpu.target.getSharedMemoryLimit(*schedule.ctasPerSm);
+    most = std::min(most, gpu.maxSharedMemory.value_or(most));
+    auto countSlots = [&](int64_t staging) {
+      return (most - fixed - std::min(stored, warps * schedule.staging.value_or(staging))) / slot;
+    };
+    // In a short ring, staging gives way to one more slot.
+    int64_t slots = countSlots(kUsualStaging);
+    slots = slots >= 5 ? slots : std::max(countSlots(kUsualStaging / 2), int64_t(0));
+    slots = slots >= 3 ? slots : std::min<int64_t>(countSlots(kLeastStaging), 3);
+    demand.sharedMemory = fixed + slot;
+    int64_t needed = fixed + slot * schedule.stages.value_or(schedule.inFlight.value_or(1));
+    if (needed > most)
+      return Misfit{Misfit::Kind::SharedMemory, needed, most};
+    demand.slots = schedule.stages.value_or(std::clamp<int64_t>(slots, 1, kMostSlots));
+    // Staging gets what is left beside the slots that matter.
+    int64_t staging = most - fixed - slot * std::min<int64_t>(demand.slots, 6);
+    demand.unstaged = stored > staging ? 1 - double(staging) / double(stored) : 0;
+    for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
+      iteration.slots = getDepth(body) == deepest ? double(demand.slots) : 1;
+    return std::nullopt;
+  }
+
+  void settleOverlaps() {
+    bool affordsTwo =
+        demand.slots >= 4 &&
+        demand.sumRegisters + countPartialRegisters(piece, 2) + kSpareRegisters <= limit;
+    demand.inFlight = schedule.inFlight.value_or(affordsTwo ? 2 : 1);
+    // Only stores and what feeds them can move under the next item's MMAs. MMAs that add to their
+    // own sums need a second set of registers for that.
+    const Body &last = workload.bodies.back();
+    int64_t sums = demand.sumRegisters * (piece > 0 ? 1 : 2);
+    demand.overlapsEpilogue = schedule.overlapEpilogue.value_or(true) && last.parent == 0 &&
+                              !last.dots.empty() && *schedule.splitK == 1 &&
+                              workload.bodies[0].dots.empty() && demand.bodies[0].exchanges == 0 &&
+                              demand.bodies[0].storedBytes > 0 &&
+                              sums + piece / 2 + kSpareRegisters <= limit;
+  }
+
+  const Workload &workload;
+  const Sizes &sizes;
+  const tile::Schedule &schedule;
+  const Gpu &gpu;
+  int64_t warpgroups, threads;
+  bool swap, hasColumnScales = false;
+  int64_t limit = 0, piece = 0;
+  Demand demand;
+};
+} // namespace
+
+std::variant<Demand, Misfit> Demand::of(const Workload &workload, const Candidate &candidate,
+                                        const Gpu &gpu) {
+  return Measurer(workload, candidate, gpu).run();
+}

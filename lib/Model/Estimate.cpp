@@ -1,0 +1,201 @@
+// The parts of an SM work at once, so an iteration takes about as long as the busiest of them, or
+// as the waits that one warpgroup makes in turn. A wave of items takes as long as its iterations,
+// or as its bytes take to come from memory. Nothing overlaps perfectly, so where two times overlap
+// they are combined by a norm, which is a little above their maximum.
+
+#include "gemmc/Model/Estimate.h"
+
+#include <cmath>
+
+using namespace gemmc;
+using namespace gemmc::model;
+
+ArrayRef<Coefficients::Entry> Coefficients::getEntries() {
+  static const Entry entries[] = {
+#define COEFFICIENT(member, name) {name, &Coefficients::member},
+#include "gemmc/Model/Coefficients.def"
+#undef COEFFICIENT
+  };
+  return entries;
+}
+
+Coefficients Coefficients::from(const Measurements &measurements) {
+  Coefficients result;
+  for (auto [name, member] : getEntries())
+    for (const Measurements *source : {&Measurements::getBuiltIn(), &measurements})
+      if (auto found = source->model.find(name.str()); found != source->model.end())
+        result.*member = found->second;
+  return result;
+}
+
+/// The norm of order 2^Doublings.
+template <int Doublings, typename... Times> static double overlap(Times... times) {
+  auto raise = [](double time) {
+    for (int step = 0; step < Doublings; ++step)
+      time *= time;
+    return time;
+  };
+  double sum = (raise(times) + ...);
+  for (int step = 0; step < Doublings; ++step)
+    sum = std::sqrt(sum);
+  return sum;
+}
+
+static Estimate longest(std::initializer_list<Estimate> parts) {
+  return *llvm::max_element(
+      parts, [](const Estimate &a, const Estimate &b) { return a.nanoseconds < b.nanoseconds; });
+}
+
+namespace {
+class Estimator {
+public:
+  Estimator(const tile::Schedule &schedule, const Demand &demand, const Launch &launch,
+            const Gpu &gpu, const Coefficients &coefficients)
+      : schedule(schedule), demand(demand), launch(launch), gpu(gpu), c(coefficients),
+        warpgroups(double(*schedule.warpgroups)) {}
+
+  Estimate run() const {
+    // Full waves have as many CTAs on each SM as fit. The last one has what is left.
+    auto crowd = double(*schedule.ctasPerSm);
+    double perWave = launch.sms * crowd, full = std::ceil(launch.items / perWave) - 1;
+    double left = launch.items - full * perWave, memory = getMemoryTime();
+    Estimate last = getWave(left, full, memory), ends{getEnds(), "the launch"};
+    Estimate rest = full > 0 ? getWave(perWave, full, memory) : Estimate{0, ""};
+    // The GPU waits for the longest item, which may come last.
+    last.nanoseconds *= launch.imbalance;
+    rest.nanoseconds *= full;
+    return {rest.nanoseconds + last.nanoseconds + ends.nanoseconds,
+            longest({rest, last, ends}).bound};
+  }
+
+private:
+  /// One iteration, as seen by a CTA that has its SM to itself, and as it loads the SM.
+  struct Times {
+    double alone, load;
+    StringRef bound;
+  };
+
+  Times getIteration(const Demand::Iteration &d, double missingRows, double crowd, double busy,
+                     double drifted) const {
+    double tensor = d.tensorNs * c.tensor;
+    double scales = d.columnScales * c.columnScale + d.blockScales * c.blockScale;
+    double operands = d.operandRows * c.operandRow;
+    double shared = operands + d.ringBytes * c.fillByte + scales * warpgroups;
+    double promoting = (d.promotions + 2 * d.columnScales) * c.promotion;
+    double arithmetic = d.instructions * c.instruction;
+    double stores = d.storedBytes * (c.storeByte + *schedule.swap * c.swappedStoreByte + demand.unstaged * c.unstagedByte) +
+                    d.narrowBytes * c.narrowStoreByte;
+    double exchanges = d.exchanges * c.exchange + d.exchangedBytes * c.exchangeByte;
+    double path =
+        (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box + missingRows * c.missingRow;
+    double threads = d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy;
+
+    // A warpgroup waits for its own MMAs, and then works on their results.
+    double mmas = overlap<3>(tensor, shared);
+    double waits = promoting + scales + d.groups * c.mmaLatency;
+    waits *= demand.inFlight > 1 ? c.exposed + (1 - c.exposed) / d.unroll : 1;
+    double handshake = d.ringBytes > 0 ? c.iteration + c.backEdge / d.unroll : 0;
+    handshake += d.isMulticast * c.multicast;
+    double pipeline = overlap<2>(mmas + c.alternate * waits * (warpgroups - 1),
+                                 mmas / warpgroups + waits + handshake);
+    // The warpgroups do the rest in step with one another, while the tensor cores are idle.
+    double serial = arithmetic * warpgroups + stores + exchanges;
+    serial += d.directBytes > 0 ? c.directLatency : 0;
+
+    // Busy SMs slow one another, through the power limit and through L2.
+    double unthrottled = overlap<2>(pipeline, path) + serial + 1e-9;
+    double heat = tensor * launch.filled * (d.isWide ? c.widePower : c.power) +
+                  (d.ringBytes * c.loadByte + operands) * c.trafficPower;
+    double clock = 1 + busy * heat / unthrottled;
+    double l2 = (d.l2Bytes - d.neighbourBytes * c.neighbours / (1 + c.neighbours)) * c.l2Byte *
+                busy * (1 + c.drift * drifted);
+    double ring = d.ringBytes > 0 ? (c.ringLatency + c.held * pipeline * crowd) / d.slots : 0;
+    double consumer = (pipeline + serial) * clock, loads = overlap<2>(path * clock, l2, threads);
+    double issue = (promoting + arithmetic) * warpgroups * c.issue + (stores + exchanges) * c.crowded;
+    StringRef busiest =
+        longest({{tensor, "the tensor cores"},
+                 {shared, "shared memory"},
+                 {mmas / warpgroups + waits + handshake, "each warpgroup's waits for its MMAs"},
+                 {serial, "the work between MMAs"}})
+            .bound;
+    return {overlap<2>(consumer, loads, ring), overlap<2>(mmas * clock, issue * clock, loads),
+            longest({{consumer, d.groups > 0 ? busiest : "arithmetic, stores and direct loads"},
+                     {l2, "L2"},
+                     {path * clock, "the loads into each SM"},
+                     {threads, "the threads that copy"},
+                     {ring, "the ring's round trip"}})
+                .bound};
+  }
+
+  /// `full` other waves come before or after this one.
+  Estimate getWave(double items, double full, double memory) const {
+    double crowd = std::ceil(items / launch.sms), busy = items / crowd / double(gpu.target.sms);
+    double alone = c.item + getSplitSum(), load = 0, ramp = 0;
+    Estimate slowest{0, "the launch"};
+    for (auto [index, body] : llvm::enumerate(demand.bodies)) {
+      Times times = getIteration(body, launch.missingRows[index], crowd, busy, full / (full + 1));
+      double count = launch.iterations[index];
+      if (index == 0 && demand.overlapsEpilogue)
+        count *= (c.overlapped * full + 1) / (full + 1);
+      alone += count * times.alone;
+      // No MMA starts until the first slot is full, and no load runs under the last one's MMAs.
+      ramp = std::max(ramp, body.ringBytes > 0 && index > 0 ? c.ramp * times.load * crowd : 0);
+      load += count * times.load;
+      slowest = longest({slowest, {count * times.alone, times.bound}});
+    }
+    double compute = crowd > 1 ? overlap<2>(alone, load * crowd) : alone;
+    memory *= items / launch.items * (1 + c.idleSms * (1 - busy));
+    return {overlap<2>(compute, memory) + ramp / (full + 1), memory > compute ? "memory" : slowest.bound};
+  }
+
+  double getSplitSum() const {
+    if (*schedule.splitK == 1)
+      return 0;
+    return c.sum + demand.splitElements * c.sumElement +
+           double(demand.sumRegisters * *schedule.splitK) * c.sumRegister;
+  }
+
+  double getMemoryTime() const {
+    double bytes = 0, room = c.cached * double(gpu.target.l2Bytes);
+    for (const Launch::Traffic &view : launch.traffic) {
+      double missed = view.reuseDistance * view.reuseDistance;
+      missed = view.isEvictedFirst ? 1 : missed / (missed + room * room);
+      double factor = 1 + (view.turns - 1) * missed * c.missed;
+      if (view.isWritten)
+        factor = c.writtenByte;
+      else if (view.readers > 1.5)
+        factor += c.reread + view.isEvictedFirst * c.evicted;
+      else if (!view.isEvictedFirst)
+        factor += c.kept;
+      bytes += view.bytes * (factor + c.shortRow * 128 / std::max(view.rowBytes, 32.0));
+    }
+    return bytes / gpu.target.bytesPerNs * c.memory;
+  }
+
+  /// What comes before the first iteration and after the last.
+  double getEnds() const {
+    double time = c.launch + double(demand.slots) * c.slot;
+    if (launch.hasConstants)
+      time -= c.constant;
+    else if (schedule.prefetch.value_or(0) > 0)
+      time -= c.prefetch;
+    time += (schedule.getClusterSize() > 1) * c.cluster + demand.overlapsEpilogue * c.unusedOverlap;
+    for (const Demand::Iteration &body : demand.bodies)
+      time += body.storedBytes * c.lastStoreByte +
+              (body.promotions + body.instructions) * body.unroll * c.code;
+    return std::max(time, 0.0);
+  }
+
+  const tile::Schedule &schedule;
+  const Demand &demand;
+  const Launch &launch;
+  const Gpu &gpu;
+  const Coefficients &c;
+  double warpgroups;
+};
+} // namespace
+
+Estimate model::estimate(const tile::Schedule &schedule, const Demand &demand, const Launch &launch,
+                         const Gpu &gpu, const Coefficients &coefficients) {
+  return Estimator(schedule, demand, launch, gpu, coefficients).run();
+}

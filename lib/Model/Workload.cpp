@@ -1,0 +1,244 @@
+// Reads a workload off a kernel in the tile dialect.
+
+#include "gemmc/Model/Workload.h"
+
+#include "Blocks.h"
+#include "Scalars.h"
+
+#include "gemmc/Analysis/Scalars.h"
+
+using namespace gemmc;
+using namespace gemmc::model;
+
+static bool isDot(Operation *op) { return op->hasTrait<tile::Dot>(); }
+
+/// Looks through what a copy or a wgmma descriptor can do.
+static Value getSource(Value tile) {
+  while (isa_and_nonnull<tile::TransposeOp, tile::SliceOp>(tile.getDefiningOp()))
+    tile = tile.getDefiningOp()->getOperand(0);
+  return tile;
+}
+
+static std::array<Value, 2> getMatrices(Operation *dot) {
+  return {dot->getOperand(0), dot->getOperand(isa<tile::ScaledDotOp>(dot) ? 2 : 1)};
+}
+
+/// Issue slots for each element. The special-function unit has an eighth of the lanes.
+static double countInstructions(Operation *op) {
+  return TypeSwitch<Operation *, double>(op)
+      .Case<math::ErfOp>([](auto) { return 20; })
+      .Case<arith::DivFOp, math::SqrtOp, arith::FloorDivSIOp, arith::CeilDivSIOp>(
+          [](auto) { return 12; })
+      .Case<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op, math::RsqrtOp, math::TanhOp>(
+          [](auto) { return 6; })
+      .Case<arith::MaximumFOp, arith::MinimumFOp, arith::SelectOp, arith::CmpFOp, arith::CmpIOp,
+            tile::ReduceOp>([](auto) { return 2; })
+      .Case<math::AbsFOp, arith::NegFOp, arith::ConstantOp>([](auto) { return 0; })
+      .Default([](Operation *other) { return other->hasTrait<OpTrait::Elementwise>() ? 1 : 0; });
+}
+
+/// The rows of an operand that share each of these scales; 0 for all of them.
+static int64_t countRowsSharing(Value scales) {
+  int64_t dim = 0;
+  Operation *op = scales.getDefiningOp();
+  for (; isa_and_nonnull<arith::ExtFOp, tile::TransposeOp>(op);
+       op = op->getOperand(0).getDefiningOp())
+    dim = isa<tile::TransposeOp>(op) ? 1 - dim : dim;
+  if (isa_and_nonnull<arith::ConstantOp>(op))
+    return 0;
+  auto load = dyn_cast_or_null<tile::LoadOp>(op);
+  if (!load || load.getAccess().isGather())
+    return 1;
+  tile::Access access = load.getAccess();
+  std::optional<int64_t> viewDim = access.getViewDim(dim);
+  return viewDim ? std::gcd(access.block[*viewDim], getDivisor(access.indices[*viewDim])) : 0;
+}
+
+/// Whether each variable of `loop` only passes through the accumulators of dots.
+static bool onlyAccumulates(scf::ForOp loop) {
+  auto accumulates = [&](BlockArgument carried) {
+    for (Value sum = carried; sum.hasOneUse(); sum = sum.user_begin()->getResult(0)) {
+      OpOperand &use = *sum.use_begin();
+      if (&use == loop.getTiedLoopYieldedValue(carried))
+        return sum != carried;
+      if (!isa<tile::DotOp, tile::ScaledDotOp>(use.getOwner()) ||
+          &use != &use.getOwner()->getOpOperands().back())
+        return false;
+    }
+    return false;
+  };
+  return loop.getNumResults() > 0 && llvm::all_of(loop.getRegionIterArgs(), accumulates);
+}
+
+namespace {
+class Reader {
+public:
+  Reader(Workload &workload, tile::WorkOp work) : workload(workload), work(work), blocks(work) {
+    work.walk([&](Operation *op) {
+      if (isDot(op))
+        for (Value matrix : getMatrices(op))
+          matrices.insert(getSource(matrix));
+    });
+    workload.sizes = blocks.sizes;
+    for (BlockArgument index : work.getBody()->getArguments()) {
+      std::optional<MovableEdge> edge = findMovableEdge(work, index.getArgNumber());
+      workload.axes.push_back(
+          {blocks.getLength(index), edge ? std::optional(edge->alignment) : std::nullopt});
+    }
+    workload.bodies.emplace_back();
+    read(*work.getBody(), 0, 0);
+  }
+
+private:
+  /// `axes` are those of the work loop on which it depends whether, and how often, `block` runs.
+  void read(Block &block, int body, unsigned axes) {
+    for (Operation &op : block) {
+      if (auto loop = dyn_cast<scf::ForOp>(op)) {
+        read(loop, body, axes);
+      } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
+        read(*branch.thenBlock(), body, axes | blocks.getAxes(branch.getCondition()));
+      } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
+        if (isa<TensorType>(load.getType()))
+          add(load.getAccess(), load, body, axes);
+      } else if (auto store = dyn_cast<tile::StoreOp>(op)) {
+        add(store.getAccess(), store.getValue(), body, ~0U).isStore = true;
+      } else if (isDot(&op)) {
+        workload.bodies[body].dots.push_back(readDot(&op));
+      } else if (op.getNumResults() == 1 && isa<TensorType>(op.getResult(0).getType())) {
+        addArithmetic(&op, workload.bodies[body]);
+      }
+    }
+  }
+
+  void read(scf::ForOp loop, int parent, unsigned axes) {
+    int index = int(workload.bodies.size());
+    workload.bodies[parent].hasLoops = true;
+    Body &body = workload.bodies.emplace_back();
+    body.parent = parent;
+    body.length = blocks.getLength(loop.getInductionVar());
+    bool accumulates = onlyAccumulates(loop);
+    for (Value carried : loop.getRegionIterArgs()) {
+      if (!isa<TensorType>(carried.getType()))
+        continue;
+      // An outer loop's variable keeps its registers inside this one.
+      if (!isa<BlockArgument>(loop.getTiedLoopInit(cast<BlockArgument>(carried))->get()))
+        body.carried.push_back(blocks.getShape(carried));
+      workload.sumsAcrossTiles |= !accumulates && getElementTypeOrSelf(carried).isF32();
+    }
+    read(*loop.getBody(), index, axes | body.length.axes);
+    Body &done = workload.bodies[index];
+    done.onlyAccumulates = accumulates && loop->getParentOp() == work && !done.hasLoops &&
+                           llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
+  }
+
+  int getView(Value value) {
+    auto *found = llvm::find_if(workload.views, [&](View &view) { return view.value == value; });
+    if (found != workload.views.end())
+      return int(found - workload.views.begin());
+    tile::Argument view(value);
+    workload.views.push_back(
+        {value, view.getName(), view.isConstant(), view.getType().hasStaticShape()});
+    return int(workload.views.size()) - 1;
+  }
+
+  Access &add(const tile::Access &access, Value tile, int body, unsigned axes) {
+    tile::Argument view(access.view);
+    Access result{getView(access.view), blocks.getShape(access), view.getElementBytes()};
+    result.edges.assign(access.shape.size(), kNone);
+    for (auto [own, value] : llvm::zip_equal(result.shape, blocks.getShape(tile)))
+      own = own.size == kNone ? value : own;
+    for (auto [dim, start] : llvm::enumerate(access.indices)) {
+      axes |= blocks.getAxes(start);
+      if (access.along[dim] < 0)
+        continue;
+      Extent &extent = result.shape[access.along[dim]];
+      extent.written = llvm::divideCeil(extent.written, access.block[dim]);
+      auto index = dyn_cast_or_null<BlockArgument>(blocks.getIndex(access, int64_t(dim)));
+      if (index && index.getOwner() == work.getBody())
+        result.edges[access.along[dim]] = int(index.getArgNumber());
+    }
+    result.isGather = access.isGather();
+    for (auto [dim, extent] : llvm::enumerate(result.shape))
+      if (!result.isGather && !access.getViewDim(int64_t(dim)))
+        extent = {1};
+    result.axes = axes;
+    result.feedsMma = matrices.contains(tile);
+    if (std::optional<int64_t> dim = access.getContiguousTileDim()) {
+      result.contiguous = int(*dim);
+      result.isAligned = view.getRowAlignment(*access.getViewDim(*dim)) % 16 == 0;
+    }
+    return workload.bodies[body].accesses.emplace_back(std::move(result));
+  }
+
+  Dot readDot(Operation *op) {
+    std::array<Value, 2> operands = getMatrices(op);
+    Shape result = blocks.getShape(op->getResult(0)), left = blocks.getShape(operands[0]);
+    Dot dot{{result[0], result[1]},
+            left[1].size == kNone ? blocks.getShape(operands[1])[1] : left[1],
+            tile::getElementBytes(operands[0].getType())};
+    if (auto scaled = dyn_cast<tile::ScaledDotOp>(op)) {
+      int64_t count = std::max(scaled.getLhsScale().getType().getDimSize(1),
+                               scaled.getRhsScale().getType().getDimSize(1));
+      dot.isScaled = true;
+      dot.scaleDepth = count > 1 ? dot.depth.written / count : 0;
+      dot.scaleRows = {countRowsSharing(scaled.getLhsScale()),
+                       countRowsSharing(scaled.getRhsScale())};
+    }
+    dot.isFresh = isa<tile::DotStartOp>(op) ? op->getNumOperands() == 2
+                                            : matchPattern(op->getOperands().back(), m_Constant());
+    for (Value operand : operands)
+      if (!getSource(operand).getDefiningOp<tile::LoadOp>())
+        dot.computed.push_back(blocks.getShape(operand));
+    return dot;
+  }
+
+  void addArithmetic(Operation *op, Body &body) {
+    double instructions = countInstructions(op);
+    if (instructions == 0)
+      return;
+    auto reduce = dyn_cast<tile::ReduceOp>(op);
+    Shape shape = blocks.getShape(reduce ? op->getOperand(0) : op->getResult(0));
+    auto *same = llvm::find_if(body.arithmetic, [&](const Arithmetic &other) {
+      return llvm::equal(other.shape, shape, [](const Extent &a, const Extent &b) {
+        return a.written == b.written && a.size == b.size;
+      });
+    });
+    Arithmetic &total = same != body.arithmetic.end() ? *same : body.arithmetic.emplace_back();
+    total.shape = shape;
+    total.instructions += instructions;
+    if (reduce) {
+      total.reduced.push_back(int(reduce.getDim()));
+      workload.sumsAcrossTiles |= reduce.getCombiner() == tile::Combiner::Sum &&
+                                  getElementTypeOrSelf(reduce.getType()).isF32();
+    }
+  }
+
+  Workload &workload;
+  tile::WorkOp work;
+  Blocks blocks;
+  DenseSet<Value> matrices;
+};
+} // namespace
+
+FailureOr<Workload> Workload::read(func::FuncOp kernel) {
+  auto loops = kernel.getOps<tile::WorkOp>();
+  if (!llvm::hasSingleElement(loops))
+    return kernel.emitError("the cost model needs a kernel with one `tile.work` loop");
+  Workload workload{kernel, tile::Schedule::of(kernel)};
+  Reader reader(workload, *loops.begin());
+  workload.variables = findVariables(workload);
+  return workload;
+}
+
+std::string Variable::getName() const {
+  std::string name = tile::Argument(argument).getName();
+  return dim == kNone ? name : name + "." + std::to_string(dim);
+}
+
+Sizes Workload::getProbes() const {
+  return llvm::map_to_vector<4>(sizes, [](const BlockSize &size) { return size.probe; });
+}
+
+bool Workload::hasDots() const {
+  return llvm::any_of(bodies, [](const Body &body) { return !body.dots.empty(); });
+}
