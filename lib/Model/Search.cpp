@@ -150,8 +150,11 @@ bool Search::add(size_t variant, const Candidate &candidate) {
     choices.push_back({variant, candidate, std::move(*demand)});
     return true;
   }
+  // Shared memory is checked last, so a candidate that lacks only that came nearest.
   auto getExcess = [](const Misfit &misfit) {
-    return misfit.available > 0 ? double(misfit.needed) / double(misfit.available) : INFINITY;
+    return std::pair(misfit.kind != Misfit::Kind::SharedMemory,
+                     misfit.available > 0 ? double(misfit.needed) / double(misfit.available)
+                                          : INFINITY);
   };
   if (const Misfit &misfit = std::get<Misfit>(result);
       choices.empty() && getExcess(misfit) < getExcess(nearest.second))

@@ -299,7 +299,7 @@ class Kernel:
         def find_device() -> Device:
             return runtime.device_of(call, self._signature.names)
 
-        return self._check(call.arguments, arguments, keywords, schedule, find_device)
+        return self._checked_request(call.arguments, arguments, keywords, schedule, find_device)
 
     def _describe(
         self,
@@ -323,9 +323,9 @@ class Kernel:
             gpus = [tensor.device for tensor in described if tensor.device != HOST]
             return runtime.gpu(gpus[0]) if gpus else otherwise
 
-        return self._check(described, values, keywords, schedule, find_device)
+        return self._checked_request(described, values, keywords, schedule, find_device)
 
-    def _check(
+    def _checked_request(
         self,
         described: Sequence[Argument],
         values: Sequence[Any],

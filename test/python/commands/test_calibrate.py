@@ -41,7 +41,7 @@ def slow(*transfers):
 def explain(k=512, bias=None, **schedule):
     tensors = (g.e4m3[512, k], g.f32[k // 128, 512].T, g.e4m3[512, k], g.f32[4, k // 128], bias)
     source = dense.mlir(*tensors, g.bf16[512, 512], BN=128, schedule=g.Schedule(**schedule))
-    device = g.lang._target.restricted(g.runtime.EMULATOR)
+    device = g.jit._target.restricted(g.runtime.EMULATOR)
     return g.compiler.compile_for(source, device).explain
 
 

@@ -12,7 +12,7 @@ M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
 SHIFTED = g.Schedule(shift_edges=True)
 
 
-@pytest.mark.parametrize(("bn", "split"), [(48, 1), (96, 2), (192, 1), (256, 1)])
+@pytest.mark.parametrize(("bn", "split"), [(48, 1), (80, 2), (192, 1), (256, 1)])
 def test_tiles_that_overlap_at_both_edges_agree(device, bn, split):
     problem, out = Problem.draw(133, 264, 512), np.zeros((133, 264), np.float32)
     arguments = *problem, np.arange(264, dtype=np.float32), out

@@ -212,8 +212,10 @@ def test_a_sets_kernels_have_the_same_guards(tmp_path, k, options):
 
 
 def test_a_set_refuses_another_weight_shape(linear):
+    a, a_scale, b, b_scale = Problem.draw(4, 128, 512)
+    inputs = a, np.asfortranarray(a_scale), b, b_scale
     with pytest.raises(g.ArgumentError, match="`b` must have 256 elements"):
-        on_emulator(load(linear, "linear", 1), *Problem.draw(1, 128, 512), unwritten((1, 256)))
+        on_emulator(load(linear, "linear", 4), *inputs, unwritten((4, 256)))
 
 
 @pytest.mark.parametrize("where", ["the emulator", pytest.param("GPU 0", marks=pytest.mark.gpu)])

@@ -42,7 +42,7 @@ def test_each_role_records_each_trip(device, tmp_path):
         whole, *inside = spans[1, f"CTA 1 {role}"]
         counts = collections.Counter(span["name"] for span in inside)
         assert (counts["wait for a full slot"], counts["start MMAs"], counts["store"]) == (5, 5, 1)
-        assert all("dense.py:" in span["args"]["location"] for span in inside)
+        assert all("dense_kernel.py:" in span["args"]["location"] for span in inside)
         times = [whole["ts"], *(t for s in inside for t in (s["ts"], s["ts"] + s["dur"]))]
         assert (np.diff([*times, whole["ts"] + whole["dur"]]) > -1e-6).all() and whole["dur"] > 0
     producer = collections.Counter(span["name"] for span in spans[1, "CTA 0 producer 0"])

@@ -133,12 +133,10 @@ def test_refinement_finds_a_field_that_no_grid_names(clock, tmp_path, monkeypatc
 
 def chosen(tuned, *arguments, **keywords):
     """The BM that a call runs with."""
-    loads, load = [], tuned._load
-    tuned._load = lambda forms, constants, *rest: (
-        loads.append(constants) or load(forms, constants, *rest)
-    )
+    loads, load = [], tuned._load_choice
+    tuned._load_choice = lambda source, *rest: loads.append(source.constants) or load(source, *rest)
     on_emulator(tuned, *arguments, **keywords)
-    del tuned._load
+    del tuned._load_choice
     return loads[-1]["BM"]
 
 

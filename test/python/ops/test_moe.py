@@ -259,7 +259,7 @@ def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, 
         # To be safe, count as written whatever is not the caller's and has not been seen before.
         fresh = [tensor for tensor in tensors if not any(tensor is other for other in seen)]
         seen.extend(fresh)
-        if schedule and schedule.launch_after_wait:
+        if kernel._checked(schedule).launch_after_wait:
             unfinished = fresh
         elif unfinished is not None:
             unfinished += fresh

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from dsl_support import skip_compiling, (
+from dsl_support import (
     BF16,
     E4M3,
     E5M2,
@@ -18,6 +18,7 @@ from dsl_support import skip_compiling, (
     embedded,
     on_emulator,
     powers_of_two,
+    skip_compiling,
     slow_loads,
     small_integers,
     unwritten,
@@ -25,7 +26,6 @@ from dsl_support import skip_compiling, (
 from recipe_support import aligned_columns, assert_same_pair, pair_from, reference_quantize
 
 import gemmc as g
-from gemmc import compiler
 from gemmc.ops import _dense, precompile, quantize, scaled_mm
 from gemmc.ops._dense.matmul import matmul
 

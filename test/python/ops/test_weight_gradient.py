@@ -52,9 +52,9 @@ def test_adds_into_out_for_any_count_of_tokens(device, num_sms):
 
 
 def test_tma_does_the_adding():
-    operand = g.e4m3[256, 512], g.f32[4, 256].T
+    operand = g.e4m3[4096, 512], g.f32[4, 4096].T
     compiled = training.weight_gradient.compile(
-        *operand, *operand, g.f32[256, 256], ACCUMULATE=True
+        *operand, *operand, g.f32[4096, 4096], ACCUMULATE=True
     )
     assert "cp.reduce.async.bulk.tensor" in compiled.ptx and "ld.global" not in compiled.ptx
     assert compiled.plan["arguments"][-1]["access"] == "readwrite"
