@@ -55,17 +55,19 @@ Blocks::Blocks(tile::WorkOp work) : work(work) {
 
 void Blocks::followScalars(Operation *op) {
   unsigned used = 0;
-  for (Value operand : op->getOperands())
-    used |= getAxes(operand);
   // What a branch or a loop gives may depend on anything in it.
+  op->walk([&](Operation *inner) {
+    for (Value operand : inner->getOperands())
+      used |= getAxes(operand);
+  });
   for (Value result : op->getResults())
-    axes[result] = op->getNumRegions() > 0 ? ~0U : used;
+    axes[result] = used;
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
     Value index = loop.getInductionVar();
     slopes[index] = {{index, getConstantIntValue(loop.getStep()).value_or(1)}};
     axes[index] = getAxes(loop.getLowerBound());
     for (Value carried : loop.getRegionIterArgs())
-      axes[carried] = ~0U;
+      axes[carried] = used;
     return;
   }
 

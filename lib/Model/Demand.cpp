@@ -185,10 +185,19 @@ private:
            (access.contiguous == kNone ? 1 : access.shape[access.contiguous].at(sizes));
   }
 
+  /// wgmma transposes a 16-bit operand only in panels of 16 rows. Others are transposed by threads.
+  bool isTransposedByThreads(const Access &access, const Body &body) const {
+    return access.feedsMma && access.contiguous == 0 && access.elementBytes == 2 &&
+           llvm::any_of(body.dots, [&](const Dot &dot) {
+             return dot.sides[!swap].size == access.shape[0].size && tile(dot)->width % 16 != 0;
+           });
+  }
+
   void addLoad(const Access &access, const Body &body, Demand::Iteration &iteration) const {
     int64_t bytes = access.shape.count(sizes) * access.elementBytes, rowBytes = getRowBytes(access);
     bool isInRing = access.feedsMma || (!body.dots.empty() && body.parent != kNone);
-    bool byTma = isInRing && access.isAligned && !access.isGather && rowBytes % 16 == 0;
+    bool isAligned = access.isAligned && !isTransposedByThreads(access, body);
+    bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     int64_t sharers = 1;
     for (auto [axis, ctas] : llvm::enumerate(schedule.cluster))
       if (byTma && access.feedsMma && sharers == 1 && !(access.axes >> axis & 1))
@@ -210,7 +219,7 @@ private:
     } else if (!access.feedsMma) {
       iteration.smallCopies += double(llvm::divideCeil(bytes, 128));
     } else {
-      bool isVector = access.isAligned && access.contiguous != kNone;
+      bool isVector = isAligned && access.contiguous != kNone;
       LoadKind kind{"mma", isVector ? "cp_async" : "staged", isVector ? 16 : access.elementBytes, 1,
                     access.isGather};
       iteration.threadNs += gpu.measurements->estimate(kind, bytes).interval;
