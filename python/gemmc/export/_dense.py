@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
 from ..jit import _timeline
-from ..jit._export import write_set
+from ..jit._export import kernel
 from ..jit._header import checked_name
 from ..lang._dtypes import bf16, e4m3, f32
 from ..lang._layouts import MAX_ALIGNMENT
@@ -54,15 +53,9 @@ def scaled_mm(
     m = MAX_ALIGNMENT
     a_scale = scale[m, depth] if row_major_scales else scale[depth, m].T
     tensors = operand[m, k], a_scale, operand[n, k], scale[cdiv(n, 128), depth], bias, result[m, n]
-    keywords = {
+    keywords: dict[str, Any] = {
         "CONSTANT_WEIGHTS": switch(constant_weights, "constant_weights"),
         "batch_invariant": switch(batch_invariant, "batch_invariant"),
         "num_sms": num_sms,
     }
-    selection = matmul(False)._selection(matmul(False)._describe(tensors, None, keywords))
-    short_list = selection.short_list
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        bundles = [
-            built.bundle for built in pool.map(selection.build, range(len(short_list.choices)))
-        ]
-    return write_set(folder, name, bundles, short_list.limits, short_list.table, {"a.0": 1})
+    return kernel(matmul(False).compile(*tensors, **keywords), folder, name=name)

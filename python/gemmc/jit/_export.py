@@ -7,27 +7,24 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .._errors import ArgumentError, CompileError
 from ..compiler import Bundle
 from ._header import VERSION, Size, checked_name, header, name_for
 from ._kernel import Compiled
+from ._selection import Point, Selection
 
 
-def write_set(
-    folder: str | os.PathLike[str],
-    name: str | None,
-    bundles: Sequence[Bundle],
-    limits: Mapping[str, Sequence[int]],
-    table: Sequence[int],
-    point: Mapping[str, int],
+def _write_short_list(
+    folder: str | os.PathLike[str], name: str | None, selection: Selection, point: Point
 ) -> Path:
-    """Writes a bundle for each entry of a short list, whose `limits` and `table` these are.
-
-    `point` has the sizes of a typical call.
-    """
+    """Builds and writes every kernel of the short list. `point` has the sizes of a typical call."""
+    choices, limits, table = selection.short_list
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        bundles = [built.bundle for built in pool.map(selection.build, range(len(choices)))]
     places = {each["name"]: i for i, each in enumerate(json.loads(bundles[0].plan)["arguments"])}
     sizes = []
     for spelling, ends in limits.items():
@@ -123,10 +120,14 @@ def write(
 def kernel(compiled: Compiled, folder: str | os.PathLike[str], *, name: str | None = None) -> Path:
     """Writes what `Kernel.compile` returned, and returns the path of its C header.
 
+    For a kernel with open sizes it writes the kernels that serve every value of the dynamic sizes.
     `name` begins the files' names and the header's identifiers. By default it is the kernel's.
     """
     if not isinstance(compiled, Compiled):
         raise ArgumentError(f"`compiled` must come from a kernel's `compile`, but is {compiled!r}")
+    name = None if name is None else checked_name(name)
+    if compiled._selection is not None and compiled._point is not None:
+        return _write_short_list(folder, name, compiled._selection, compiled._point)
     return write(
         folder, name, [Bundle(compiled.ptx, json.dumps(compiled.plan), "", compiled.cubin)]
     )

@@ -227,6 +227,34 @@ def test_a_users_kernel_becomes_a_custom_op(place):
     assert (twice(x, y) == 26).all()
 
 
+def test_a_kernel_with_open_sizes_is_one_op_for_every_m(place, monkeypatch):
+    M, K = g.Size("M", dynamic=True), g.Size("K")
+
+    @g.kernel
+    def product(a: g.bf16[M, K], b: g.bf16[64, K], out: g.f32[M, 64]):
+        for m, n in g.work(g.blocks(M, g.auto(8, 128)), g.blocks(64)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, g.auto):
+                acc += g.dot(a[m, k], b[n, k].T)
+            out[m, n] = acc
+
+    op = g.custom_op("tests::product", product, mutates=["out"], batch_invariant=True)
+    a, b = (torch.randn(rows, 2048, device=place).bfloat16() for rows in (150, 64))
+
+    def run(a):
+        out = a.new_empty(len(a), 64, dtype=torch.float32)
+        op(a, b, out)
+        return out
+
+    product.precompile(g.bf16[M, 2048], b, g.f32[M, 64], batch_invariant=True)
+    monkeypatch.setattr(g.compiler, "compile_for", lambda *_: pytest.fail("it compiled"))
+    graph = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    whole = graph(a)
+    torch.testing.assert_close(whole, a.float() @ b.float().T, atol=1e-2, rtol=1e-3)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(graph(a[:3].clone()), whole[:3])
+
+
 def test_a_custom_op_must_own_up_to_its_writes():
     x, y = torch.ones(5, 64), torch.ones(5, 64)
     op = g.custom_op("tests::liar", axpy, mutates=["x"], BM=4)

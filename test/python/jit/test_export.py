@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from dsl_support import Problem, assert_exact, embedded, on_emulator, unwritten
+from dsl_support import BF16, Problem, assert_exact, embedded, on_emulator, unwritten
 from runtime_support import run
 from test_examples import run_page
 
@@ -209,6 +209,59 @@ def test_a_sets_kernels_have_the_same_guards(tmp_path, k, options):
     plans = [json.loads(path.read_text()) for path in tmp_path.glob("*.plan.json")]
     rules = {frozenset((r.get("argument"), r["message"]) for r in p["guards"]) for p in plans}
     assert len(plans) > 1 and len(rules) == 1
+
+
+ROWS, DEPTH = g.Size("M", dynamic=True), g.Size("K")
+
+
+@g.kernel
+def repeated(count: g.i32, a: g.bf16[ROWS, DEPTH], b: g.bf16[256, DEPTH], out: f32[ROWS, 256]):
+    """Its first `count` rows. The tiles depend on an integer, and not on the first argument."""
+    for m, n in g.work(g.blocks(count), g.blocks(256)):
+        acc = g.accumulator(m, n)
+        for k in g.steps(DEPTH, g.auto):
+            acc += g.dot(a[m, k], b[n, k].T)
+        out[m, n] = acc
+
+
+# For each count, it prints which kernel the header launches.
+CHOOSING = r"""
+#include <gemmc/gemmc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#define gemmc_launch(kernel, ...) (printf("%d ", (int)(size_t)(kernel)), GEMMC_OK)
+#include "repeated.h"
+
+int main(int count, char **values) {
+  repeated_kernels kernels;
+  for (size_t i = 0; i < sizeof kernels.kernel / sizeof *kernels.kernel; ++i)
+    kernels.kernel[i] = (gemmc_kernel *)i;
+  for (int i = 1; i < count; ++i) {
+    int64_t sizes[] = {atoi(values[i]), 64};
+    gemmc_argument tensor = {.kind = GEMMC_TENSOR, .sizes = sizes, .rank = 2};
+    gemmc_argument all[] = {{.kind = GEMMC_INTEGER, .integer = sizes[0]}, tensor, tensor, tensor};
+    repeated_launch(&kernels, all, NULL);
+  }
+}
+"""
+
+
+def test_a_kernel_with_open_sizes_is_exported_for_every_size(prefix, tmp_path):
+    def compiled(m):
+        return repeated.compile(m, g.bf16[m, 64], g.bf16[256, 64], f32[m, 256])
+
+    export.kernel(compiled(16), tmp_path)
+    (tmp_path / "main.c").write_text(CHOOSING)
+    flags = f"-I{prefix}/include", "-o", tmp_path / "main"
+    run(os.environ.get("CC", "cc"), tmp_path / "main.c", *flags)
+    counts = 1, 300, 20000
+    chosen = run(tmp_path / "main", *map(str, counts)).stdout.decode().split()
+    assert len(set(chosen)) > 1
+    for m, index in zip(counts, chosen, strict=True):
+        assert (tmp_path / f"repeated.{index}.ptx").read_text() == compiled(m).ptx
+    a, b, out = np.ones((133, 64), BF16), np.ones((256, 64), BF16), unwritten((133, 256))
+    on_emulator(load(tmp_path, "repeated", 133), 133, a, b, out)
+    assert (out == 64).all()
 
 
 def test_a_set_refuses_another_weight_shape(linear):

@@ -18,7 +18,8 @@ def custom_op(
 
     Args:
         mutates: The arguments that the kernel writes. Writing another is an error.
-        keywords: The kernel's constants, `schedule` and `num_sms`, for every call.
+        keywords: The kernel's constants, `schedule`, `num_sms` and `batch_invariant`, for every
+            call.
     """
     from ._kernels import register
 

@@ -43,7 +43,8 @@ def register(
     schedule = constants.pop("schedule", None)
     kernel._checked(schedule)
     num_sms = constants.pop("num_sms", None)
-    if unknown := [constant for constant in constants if constant not in signature.constants]:
+    known = (*signature.constants, "batch_invariant")
+    if unknown := [constant for constant in constants if constant not in known]:
         raise ArgumentError(f"`{signature.name}` has no constant `{unknown[0]}`")
     tensors = [parameter.name for parameter in signature.parameters if parameter.shape]
     if isinstance(mutates, str) or not mutates or not set(mutates) <= set(tensors):
