@@ -43,6 +43,7 @@ from ..integrations.deep_gemm._real import attribute as _real_attribute
 from ..integrations.deep_gemm._real import or_real as _or_real
 from ..integrations.deep_gemm._settings import (
     get_compile_mode,
+    get_deterministic_algorithms,
     get_num_sms,
     get_pdl,
     get_tc_util,
@@ -52,6 +53,7 @@ from ..integrations.deep_gemm._settings import (
     set_num_sms,
     set_pdl,
     set_tc_util,
+    use_deterministic_algorithms,
 )
 from . import utils
 from .utils.layout import *  # noqa: F403
@@ -129,6 +131,7 @@ __all__ = [
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
     "get_compile_mode",
+    "get_deterministic_algorithms",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
     "get_pdl",
@@ -152,6 +155,7 @@ __all__ = [
     "set_tc_util",
     "tf32_hc_prenorm_gemm",
     "transform_sf_into_required_layout",
+    "use_deterministic_algorithms",
     "utils",
 ]
 __all__ += utils.layout.__all__

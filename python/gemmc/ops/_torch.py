@@ -180,7 +180,7 @@ OPS = {
     "scaled_mm": _register_product(_dense.OP, optional=("a_scale", "b_scale")),
     "quantize": _register(_quantize.OP, results=2),
     "weight_gradient": _register(_training.OP),
-    "grouped_scaled_mm": _register_product(_grouped.OP),
+    "grouped_scaled_mm": _register_product(_grouped.OP, optional=("a_scale", "b_scale")),
     "moe": _register(_moe.OP),
     "indexer_logits": _register(_indexer.LOGITS),
     "paged_indexer_logits": _register(_indexer.PAGED),

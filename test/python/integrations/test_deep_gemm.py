@@ -27,6 +27,10 @@ def paired(function):
     return lambda a, sa, b, sb, *rest, **options: function((a, sa), (b, sb), *rest, **options)
 
 
+def forbid_compiling(monkeypatch):
+    monkeypatch.setattr(g.compiler, "compile_for", lambda *_: pytest.fail("serving compiled"))
+
+
 def draw(*shapes, dtype=BF16):
     rng = np.random.default_rng(0)
     return [small_integers(rng, shape, dtype) for shape in shapes]
@@ -336,7 +340,7 @@ def test_a_warm_up_covers_column_major_scales(device, name, monkeypatch):
         device(product, *warm)
     finally:
         dg.set_compile_mode(0)
-    monkeypatch.setattr(g.Kernel, "_trace", lambda *_: pytest.fail("serving compiled a kernel"))
+    forbid_compiling(monkeypatch)
     device(serve, *served)
     assert_exact(warm[4], wide(served[4]))
     if name in ("contiguous", "masked"):

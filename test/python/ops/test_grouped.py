@@ -305,3 +305,14 @@ def test_a_graph_replays_with_new_groups(layout):
         out.fill_(UNTOUCHED)
         graph.replay()
         assert_exact(out.cpu().numpy(), problem.expected())
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+def test_operands_of_16_bits_need_no_scales(device, dtype):
+    rng, offsets = np.random.default_rng(0), np.int32([0, 5, 45])
+    a, b = (small_integers(rng, shape, dtype) for shape in ((45, 80), (2, 72, 80)))
+    out = device(g.ops.grouped_scaled_mm, a, None, b, None, offsets, out_dtype=np.float32)
+    products = a.astype(float) @ b.astype(float).swapaxes(1, 2)
+    assert_exact(out, np.vstack([products[0, :5], products[1, 5:]]))
+    with pytest.raises(g.ArgumentError, match="`a_scale` must be a tensor, but is None"):
+        device(g.ops.grouped_scaled_mm, a.astype(E4M3), None, b.astype(E4M3), None, offsets)

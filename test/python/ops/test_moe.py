@@ -331,3 +331,18 @@ def test_a_graph_replays_with_new_routes_and_the_same_bits(tokens):
 
 def test_the_manual():
     run_page("moe.md", "python")
+
+
+def test_batch_invariance(device):
+    rng, (experts, h, f) = np.random.default_rng(0), (2, 1024, 128)
+    weights = []
+    for rows, columns in ((2 * f, h), (h, f)):
+        weights.append(rng.normal(size=(experts, rows, columns)).astype(E4M3))
+        weights.append(rng.uniform(0.01, 0.1, (experts, rows // 128, columns // 128)).astype("f"))
+    x, factors = rng.normal(size=(70, h)).astype("f"), rng.random((70, 2), "f")
+    ids = np.int32([[0, 1]] * 70)
+    few, many = (
+        device(g.ops.moe, x[:count], ids[:count], factors[:count], *weights, batch_invariant=True)
+        for count in (1, 70)
+    )
+    assert few.any() and (few == many[:1]).all()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import ops
 from ..._errors import ArgumentError
-from ...lang._schedule import Schedule, count_in
-from ...ops._fitting import Tiling
+from ...lang._schedule import count_in
 from . import _kernels
 from ._checks import (
     block_of,
@@ -21,9 +19,8 @@ from ._checks import (
     transposed,
     with_addend,
 )
-from ._launch import bf16_tilings, height_for, launch
 from ._settings import settings
-from ._warm_up import layouts_to_run, warm_up
+from ._warm_up import expect_dense, layouts_to_run, warm_up
 
 _RESULTS = ("bf16", "f32")
 
@@ -53,37 +50,32 @@ def _fp8_gemm(layout: str, usual_dims: str) -> Callable[..., None]:
             *operand(transposed(a, "a") if flips_a else a, "a"),
             *operand(transposed(b, "b") if flips_b else b, "b"),
         )
-        block, sms = block_of(recipe, recipe_a, recipe_b), settings.num_sms
+        block = block_of(recipe, recipe_a, recipe_b)
         is_gradient = block == (1, 128) and tensor(d, "d").dtype == "f32"
         if d is None:
             raise ArgumentError("`d` must be a tensor, but is None")
 
         def product(adds: bool, inputs: Sequence[Any] = operands, out: Any = d) -> None:
             if is_gradient:
-                ops.weight_gradient(*inputs, out=out, accumulate=adds, num_sms=sms)
+                ops.weight_gradient(*inputs, out=out, accumulate=adds, num_sms=settings.num_sms)
             else:
-                ops.scaled_mm(*inputs, block=block, out=out, accumulate=adds, num_sms=sms)
+                ops.scaled_mm(*inputs, block=block, out=out, accumulate=adds, **settings.options())
 
         if settings.compile_mode:
             warm_up(product, operands, d, c, block)
         else:
             with_addend(product, c, d)
+        if layout == "nt" and c is None and not is_gradient:
+            expect_dense(operands[2], operands[3], d, block)
 
     gemm.__name__ = gemm.__qualname__ = f"fp8_fp4_gemm_{layout}"
     return gemm
 
 
 def bf16_any_depth(a: Any, b: Any, d: Any, accumulate: bool) -> None:
-    """`a @ b.T` by one kernel for every K."""
-    m, n = d.shape
-    if m and n:
-        launch(
-            _kernels.bf16_any_depth,
-            (a, b, d),
-            lambda sms: bf16_tilings(128, n, sms, (2, 1)),
-            BM=128,
-            ACCUMULATE=accumulate,
-        )
+    """`a @ b.T` by kernels that serve every K."""
+    if 0 not in d.shape:
+        _kernels.bf16_any_depth(a, b, d, ACCUMULATE=accumulate, **settings.options())
 
 
 def _bf16_gemm(layout: str, usual_dims: str) -> Callable[..., None]:
@@ -97,8 +89,9 @@ def _bf16_gemm(layout: str, usual_dims: str) -> Callable[..., None]:
 
         def product(accumulate: bool) -> None:
             if _compiles_k_in(compiled_dims):
-                sms = settings.num_sms
-                ops.scaled_mm(x, None, w, None, out=d, accumulate=accumulate, num_sms=sms)
+                ops.scaled_mm(x, None, w, None, out=d, accumulate=accumulate, **settings.options())
+                if layout == "nt" and not accumulate:
+                    expect_dense(w, None, d)
             else:
                 expect(d, "d", (tensor(x, "a", 2).shape[0], tensor(w, "b", 2).shape[0]), *_RESULTS)
                 bf16_any_depth(x, w, d, accumulate)
@@ -133,17 +126,9 @@ def fp8_gemm_nt_skip_head_mid(
     m, n = tensor(x, "a[0]", 2).shape[0], tensor(w, "b[0]", 2).shape[0]
     if left + right == 0 or n % (left + right):
         raise ArgumentError(f"`b` has {n} rows, which are not whole heads of {left} + {right}")
-    width = math.gcd(left, right, 128)
-    if width < 8:
+    if left % 8 or right % 8:
         refuse("these `head_splits`", "left and right must be multiples of 8")
     expect(d, "d", (m, n + n // (left + right) * mid), *_RESULTS)
-
-    def tilings(sms: int) -> Iterator[Tiling]:
-        height = height_for(m) if width >= 64 else 64
-        pair = (2, 1) if m > 128 and sms > 1 else None
-        yield Tiling({"BM": height, "BN": width}, Schedule(cluster=pair))
-        yield Tiling({"BM": 64, "BN": min(width, 16)}, Schedule())
-
     if m and n:
         for inputs in layouts_to_run((x, x_scale, w, w_scale)):
-            launch(_kernels.skip_head_mid, (*inputs, d), tilings, SPLITS=(left, mid, right))
+            _kernels.skip_head_mid(*inputs, d, SPLITS=(left, mid, right), **settings.options())

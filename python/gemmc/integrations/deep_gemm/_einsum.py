@@ -6,21 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import ops, runtime
-from ...lang._schedule import Schedule
 from ...lang._sizes import cdiv
 from ...ops._dense._recipe import BLOCK
-from ...ops._fitting import Tiling, usable_sms
 from . import _kernels
 from ._checks import block_of, expect, operand, refuse, tensor, transposed, with_addend
-from ._launch import launch
-from ._settings import settings
+from ._settings import get_num_sms, settings
 from ._warm_up import warm_up
 
 _PROJECT, _PROJECT_BACK, _SUM = "bhr,hdr->bhd", "bhd,hdr->bhr", "bmk,bnk->mn"
-_SUM_TILINGS = (
-    Tiling({"BM": 128, "BN": 128, "BK": 64}, Schedule()),
-    Tiling({"BM": 64, "BN": 64, "BK": 32}, Schedule()),
-)
 
 
 def _by_head(value: Any, name: str) -> Any:
@@ -33,21 +26,19 @@ def _sum_batch(a: Any, b: Any, d: Any, accumulate: bool) -> None:
     expect(a, "a", (batch, m, k), "bf16")
     expect(b, "b", (batch, n, k), "bf16")
     expect(d, "d", (m, n), "bf16", "f32")
-    sms = usable_sms(runtime.device_of(runtime.bind(a, b, d), "abd"), settings.num_sms)
     if m and n:
-        # The result has few tiles, so the batch is shared out to fill the GPU.
-        parts = max(min(sms // (cdiv(m, 128) * cdiv(n, 128)), batch), 1)
+        # The result is small, so the batch is shared out: about 128 x 128 sums for each SM.
+        parts = max(min(get_num_sms() // (cdiv(m, 128) * cdiv(n, 128)), batch), 1)
         sums = runtime.empty(d, (parts, m, n), "f32")
-        launch(_kernels.partial_batch_sums, (a, b, sums), lambda _: _SUM_TILINGS)
+        _kernels.partial_batch_sums(a, b, sums, num_sms=settings.num_sms)
         _kernels.add_parts(sums, d, ACCUMULATE=accumulate, num_sms=settings.num_sms)
 
 
 def _project(operands: tuple[Any, ...], d: Any, c: Any, block: tuple[int, int] = BLOCK) -> None:
-    # Like DeepGEMM, this never splits K, so a token's bits do not depend on the batch.
-    options: dict[str, Any] = {"block": block, "batch_invariant": True, "num_sms": settings.num_sms}
-
     def product(adds: bool, inputs: Sequence[Any] = operands, out: Any = d) -> None:
-        ops.scaled_mm(*inputs, out=_by_head(out, "d"), accumulate=adds, **options)
+        ops.scaled_mm(
+            *inputs, out=_by_head(out, "d"), accumulate=adds, block=block, **settings.options()
+        )
 
     if settings.compile_mode and operands[1] is not None:
         warm_up(product, operands, d, c, block)

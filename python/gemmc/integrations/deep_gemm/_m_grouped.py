@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-from ... import ops, runtime
+from ... import ops
 from ..._errors import ArgumentError
 from ...lang._schedule import count_in
-from ...lang._sizes import cdiv
-from ...ops._grouped import tiles_by_ids
-from ...ops._grouped.tiling import tiles_from_bounds
-from . import _kernels
+from ...ops._options import switch
 from ._checks import (
     block_of,
     expect,
@@ -24,34 +20,33 @@ from ._checks import (
     tensor,
     transposed,
 )
-from ._launch import bf16_tilings, height_for, launch, run
+from ._contiguous import contiguous
 from ._settings import settings
-from ._warm_up import layouts_to_run
+from ._warm_up import expect_contiguous, layouts_to_run
 
-# Groups are often this much larger than expected.
-_MARGIN = 1.3
 _with_former_names = formerly(m_indices="grouped_layout")
 
 
-def _contiguous(
-    product: Callable[[Any], Any],
-    groups: int,
+def _multiply_contiguous(
+    operands: Sequence[Any],
     d: Any,
     grouped_layout: Any,
     use_psum_layout: bool,
     ensure_zero_padding: bool,
+    expected_m: int | None,
 ) -> None:
-    """Calls `product` with the group of each row, and then clears the padding."""
-    (rows, n), sms = tensor(d, "d", 2).shape, settings.num_sms
+    """`expected_m` is only checked: tiles are as high as the groups' alignment allows."""
+    (rows, n), groups = tensor(d, "d", 2).shape, tensor(operands[2], "b", 3).shape[0]
     expect(grouped_layout, "grouped_layout", [groups if use_psum_layout else rows], "i32")
-    ids = grouped_layout
-    if use_psum_layout:
-        ids = runtime.empty(grouped_layout, (rows,), "i32")
-        if rows:
-            _kernels.ids_from_ends(grouped_layout, ids, ALIGNMENT=settings.alignment, num_sms=sms)
-    product(ids)
-    if rows and n and (ensure_zero_padding or not use_psum_layout):
-        _kernels.zero_padding(ids, d, num_sms=sms)
+    if expected_m is not None:
+        count_in("expected_m_for_psum_layout", expected_m, 0, sys.maxsize)
+    layout = (None, grouped_layout) if use_psum_layout else (grouped_layout, None)
+    pads = not use_psum_layout or switch(ensure_zero_padding, "ensure_zero_padding")
+    keywords = {"ALIGNMENT": settings.alignment, "PADS": pads, **settings.options()}
+    if rows and n:
+        for inputs in layouts_to_run(operands) if operands[1] is not None else [operands]:
+            contiguous(*inputs, d, *layout, **keywords)
+        expect_contiguous(operands[2], operands[3], d, use_psum_layout, keywords)
 
 
 @_with_former_names
@@ -75,14 +70,8 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     """
     operands = (*operand(a, "a"), *operand(b, "b"))
     require_usual_block(block_of(recipe, recipe_a, recipe_b))
-
-    def product(ids: Any) -> None:
-        rows, sms = expected_m_for_psum_layout, settings.num_sms
-        for inputs in layouts_to_run(operands):
-            ops.grouped_scaled_mm(*inputs, group_ids=ids, expected_rows=rows, out=d, num_sms=sms)
-
-    groups = tensor(operands[2], "b[0]", 3).shape[0]
-    _contiguous(product, groups, d, grouped_layout, use_psum_layout, ensure_zero_padding)
+    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    _multiply_contiguous(operands, d, grouped_layout, *options)
 
 
 def m_grouped_fp8_fp4_gemm_nt_masked(
@@ -107,24 +96,25 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     """
     if enable_overlap:
         refuse("`enable_overlap`", "its kernels do not signal each finished tile")
-    operands, sms = (*operand(a, "a"), *operand(b, "b")), settings.num_sms
+    operands = (*operand(a, "a"), *operand(b, "b"))
     require_usual_block(block_of(recipe, recipe_a, recipe_b))
+    for inputs in layouts_to_run(operands):
+        _multiply_masked(inputs, d, masked_m, expected_m)
+
+
+def _multiply_masked(operands: Sequence[Any], d: Any, masked_m: Any, expected_m: int) -> None:
     if d is None or masked_m is None:
         raise ArgumentError("`d` and `masked_m` must be tensors, not None")
-    for inputs in layouts_to_run(operands):
-        ops.grouped_scaled_mm(
-            *inputs, counts=masked_m, expected_rows=expected_m, out=d, num_sms=sms
-        )
+    options = settings.options()
+    ops.grouped_scaled_mm(*operands, counts=masked_m, expected_rows=expected_m, out=d, **options)
 
 
-def _bf16_sizes(a: Any, b: Any, d: Any, *, masked: bool) -> tuple[int, int, int]:
-    """The groups, rows and columns."""
+def _check_bf16(a: Any, b: Any, d: Any, *, masked: bool) -> None:
     groups, n, k = tensor(b, "b", 3).shape
     rows, lead = tensor(a, "a", 2 + masked).shape[-2], (groups,) * masked
     expect(a, "a", (*lead, rows, k), "bf16")
     expect(b, "b", (groups, n, k), "bf16")
     expect(d, "d", (*lead, rows, n), "bf16", "f32")
-    return groups, rows, n
 
 
 @_with_former_names
@@ -139,34 +129,17 @@ def m_grouped_bf16_gemm_nt_contiguous(
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     """As `m_grouped_fp8_fp4_gemm_nt_contiguous`, with no scales."""
-    groups, rows, n = _bf16_sizes(a, b, d, masked=False)
-    expected = rows // max(groups, 1)
-    if expected_m_for_psum_layout is not None:
-        name = "expected_m_for_psum_layout"
-        expected = count_in(name, expected_m_for_psum_layout, 0, sys.maxsize)
-    height = height_for(_MARGIN * expected)
-
-    def product(ids: Any) -> None:
-        if groups and rows and n:
-            tiles = tiles_by_ids(run, ids, ids, groups, height)
-            tilings = functools.partial(bf16_tilings, height, n, cluster=(1, 2))
-            launch(_kernels.bf16_contiguous, (a, b, d, tiles), tilings, BM=height)
-
-    _contiguous(product, groups, d, grouped_layout, use_psum_layout, ensure_zero_padding)
+    _check_bf16(a, b, d, masked=False)
+    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    _multiply_contiguous((a, None, b, None), d, grouped_layout, *options)
 
 
 def m_grouped_bf16_gemm_nt_masked(
     a: Any, b: Any, d: Any, masked_m: Any, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
     """As `m_grouped_fp8_fp4_gemm_nt_masked`, with no scales."""
-    groups, rows, n = _bf16_sizes(a, b, d, masked=True)
-    expect(masked_m, "masked_m", [groups], "i32")
-    height = height_for(_MARGIN * count_in("expected_m", expected_m, 0, sys.maxsize))
-    if groups and rows and n:
-        tiles = runtime.empty(masked_m, (groups * cdiv(rows, height) + 1, 3), "i32")
-        tiles_from_bounds(masked_m, rows, tiles, BM=height, COUNTED=True, num_sms=settings.num_sms)
-        tilings = functools.partial(bf16_tilings, height, n, cluster=(1, 2))
-        launch(_kernels.bf16_masked, (a, b, d, tiles), tilings, BM=height)
+    _check_bf16(a, b, d, masked=True)
+    _multiply_masked((a, None, b, None), d, masked_m, expected_m)
 
 
 def m_grouped_fp8_fp4_gemm_nn_contiguous(a: Any, b: Any, *others: Any, **options: Any) -> None:

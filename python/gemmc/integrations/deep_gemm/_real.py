@@ -62,7 +62,7 @@ def _bundled() -> ModuleType | None:
 class _Real:
     def __init__(self, module: ModuleType) -> None:
         self.module = module
-        self._told = dict(_settings_of(type(settings)()))
+        self._told = dict(_settings_of(type(settings)(deterministic=False)))
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Calls one of its functions, under the settings that the caller gave to gemmc."""
@@ -78,6 +78,7 @@ def _settings_of(given: Any) -> Iterator[tuple[str, int]]:
     yield "set_mk_alignment_for_contiguous_layout", given.alignment
     yield "set_tc_util", given.tc_util
     yield "set_pdl", given.pdl
+    yield "use_deterministic_algorithms", given.deterministic
 
 
 _found: dict[Callable[[], ModuleType | None], _Real | None] = {}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from typing import Any
 
-from ...jit._target import default_device
+from ...jit._target import default_device, restricted
 from ...lang._schedule import count_in
-from ...ops._fitting import usable_sms
 from ...ops._options import switch
 
 _USUAL_ALIGNMENT = 128
@@ -20,13 +21,18 @@ class _Settings:
     tc_util: int = 100
     pdl: bool = False
     compile_mode: int = 0
+    deterministic: bool = os.environ.get("GEMMC_DEEP_GEMM_DETERMINISTIC") != "0"
+
+    def options(self) -> dict[str, Any]:
+        """For a call of a kernel or an op."""
+        return {"num_sms": self.num_sms, "batch_invariant": self.deterministic}
 
 
 settings = _Settings()
 
 
 def _all_sms() -> int:
-    return usable_sms(default_device(None)[0], None)
+    return restricted(default_device(None)[0]).sms
 
 
 def set_num_sms(num_sms: int) -> None:
@@ -40,8 +46,17 @@ def get_num_sms() -> int:
     return settings.num_sms or _all_sms()
 
 
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """Whether a row's bits must not depend on M. Turning it off speeds up small products."""
+    settings.deterministic = switch(enabled, "enabled")
+
+
+def get_deterministic_algorithms() -> bool:
+    return settings.deterministic
+
+
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
-    """What each group's first row is a multiple of, with `use_psum_layout`."""
+    """What each group's first row is a multiple of."""
     settings.alignment = count_in("alignment", alignment, 1, _MAX_ALIGNMENT)
 
 

@@ -79,26 +79,31 @@ class Recipe(NamedTuple):
                 f"not {list(scales.shape)}"
             )
 
-    def constants(self, arguments: Sequence[Argument]) -> dict[str, Any]:
-        """Checks what the kernel's annotations cannot say, and gives its constants."""
-        a, a_scale, b, b_scale, _, out, out_scale = arguments
+    def check_operands(self, operands: Sequence[Argument], shapes: Sequence[Sequence[int]]) -> None:
+        """`operands` are `a`, `a_scale`, `b` and `b_scale`, and `shapes` those of the scales."""
+        a, a_scale, b, b_scale = operands
         is_fp8 = a.dtype in FP8
         if b.dtype not in (FP8 if is_fp8 else (a.dtype,)):
             raise ArgumentError(
                 f"`a` is {a.dtype} and `b` is {b.dtype}, but both must be FP8, or both have "
                 "the same 16-bit dtype"
             )
-        self.check_dtypes(a, out, out_scale)
-        *batch, m, k = a.shape
-        is_per_tensor = self.block[1] is None and a_scale.shape == (*batch, 1, 1)
-        shapes = self.scale_shapes(1 if is_per_tensor else m, b.shape[-2], k)
         for name, scales, shape in zip(
             ("a_scale", "b_scale"), (a_scale, b_scale), shapes, strict=True
         ):
             if scales.kind == "none" and is_fp8:
                 raise ArgumentError(f"`{name}` must be a tensor, but is None")
             if scales.kind != "none":
-                self.check_shape(name, scales, (*batch, *shape))
+                self.check_shape(name, scales, tuple(shape))
+
+    def constants(self, arguments: Sequence[Argument]) -> dict[str, Any]:
+        """Checks what the kernel's annotations cannot say, and gives its constants."""
+        a, a_scale, b, _, _, out, out_scale = arguments
+        self.check_dtypes(a, out, out_scale)
+        *batch, m, k = a.shape
+        is_per_tensor = self.block[1] is None and a_scale.shape == (*batch, 1, 1)
+        shapes = self.scale_shapes(1 if is_per_tensor else m, b.shape[-2], k)
+        self.check_operands(arguments[:4], [(*batch, *shape) for shape in shapes])
         return {
             "BLOCK": self.block,
             "A_ROWS": None if is_per_tensor and (m != 1 or self.block[0] is None) else 1,

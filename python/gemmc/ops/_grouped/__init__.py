@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from ..._errors import ArgumentError
 from ...jit._kernel import Kernel
 from ...lang._dtypes import BY_NAME, bf16, f32, i32
-from ...lang._schedule import count_in
+from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Signature
 from ...lang._sizes import cdiv
 from ...runtime import Call, bind, dtype_name, scratch, view_of
 from .._dense import check_out_dtype, product_results
 from .._dense._recipe import BLOCK, NO_OFFSET, Recipe
 from .._op import Launcher, Op, check, checked_sms
-from .._options import FP8, quantized_pair
+from .._options import FP8, quantized_pair, switch
 from . import tiling as tables
-from .grouped import AK, WK, WN, G, K, N, R, fp8, grouped, masked, real, scale
+from .grouped import AK, WK, WN, G, K, N, R, fp8, grouped, masked, operand, real, scale
 from .tiling import integer
 
 # Callers pad each group of the layout by ids to a multiple of this, so tiles restart there.
@@ -33,7 +33,7 @@ _FEW_GROUPS = 8
 
 class _Plan(NamedTuple):
     kernel: Kernel
-    recipe: Recipe
+    keywords: dict[str, Any]
     usual_rows: int
     """Of all the groups together."""
     height: int
@@ -44,10 +44,10 @@ class _Plan(NamedTuple):
 
 @Signature
 def _packed(
-    a: fp8[R, K],
-    a_scale: scale[R, AK],
-    b: fp8[G, N, K],
-    b_scale: scale[G, WN, WK],
+    a: operand[R, K],
+    a_scale: scale[R, AK] | None,
+    b: operand[G, N, K],
+    b_scale: scale[G, WN, WK] | None,
     bias: real[G, N] | None,
     out: (real | fp8)[R, N] | None,
     out_scale: f32[R, cdiv(N, 128)] | None,
@@ -60,10 +60,10 @@ def _packed(
 
 @Signature
 def _masked(
-    a: fp8[G, R, K],
-    a_scale: scale[G, R, AK],
-    b: fp8[G, N, K],
-    b_scale: scale[G, WN, WK],
+    a: operand[G, R, K],
+    a_scale: scale[G, R, AK] | None,
+    b: operand[G, N, K],
+    b_scale: scale[G, WN, WK] | None,
     bias: real[G, N] | None,
     out: (real | fp8)[G, R, N] | None,
     out_scale: f32[G, R, cdiv(N, 128)] | None,
@@ -92,6 +92,7 @@ def grouped_scaled_mm(
     out: Any = None,
     out_dtype: Any = bf16,
     num_sms: int | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`a[rows] @ b[group].T + bias[group]` for each group of rows, in FP8 with block scales.
 
@@ -101,7 +102,7 @@ def grouped_scaled_mm(
 
     Args:
         a: `[R, K]`, or with `counts` `[G, capacity, K]`.
-        a_scale: The shape of `a`, with `ceil(K / 128)` for K.
+        a_scale: The shape of `a`, with `ceil(K / 128)` for K. 16-bit operands may have None.
         b: `[G, N, K]`.
         b_scale: `[G, ceil(N / 128), ceil(K / 128)]`.
         offsets: `[G + 1]`, ascending: group `i` has rows `offsets[i]` up to `offsets[i + 1]`.
@@ -111,12 +112,13 @@ def grouped_scaled_mm(
         bias: `[G, N]`.
         out: The shape of `a`, with N for K. It is allocated, with `out_dtype`, if left out.
         num_sms: The most SMs to use.
+        batch_invariant: Makes the bits of each row independent of the other rows and the groups.
     """
     values, out_scale = quantized_pair(out) if type(out) is tuple else (out, None)
     arguments = a, a_scale, b, b_scale, bias, values, out_scale, offsets, group_ids, counts
     call = bind(*arguments)
     options = block, scale_offset, activation, accumulate, expected_rows, out_dtype, num_sms
-    plan = OP.plan(call, arguments, options)
+    plan = OP.plan(call, arguments, (*options, batch_invariant))
     if call.has_dlpack:
         a, b, group_ids, values = map(view_of, (a, b, group_ids, values))
     if out is None:
@@ -130,8 +132,7 @@ def grouped_scaled_mm(
     plan.launch(
         plan.kernel,
         *(a, a_scale, b, b_scale, bias, bounds, tiles, values, out_scale, plan.usual_rows),
-        BM=plan.height,
-        RECIPE=plan.recipe,
+        **plan.keywords,
     )
     return out
 
@@ -146,6 +147,7 @@ def _plan(
     expected_rows: Any,
     out_dtype: Any,
     num_sms: Any,
+    batch_invariant: Any,
 ) -> _Plan:
     a, a_scale, b, b_scale, bias, out, out_scale, *layouts = call.arguments
     if sum(groups.kind != "none" for groups in layouts) != 1:
@@ -160,14 +162,14 @@ def _plan(
         raise ArgumentError("`accumulate` needs an `out` to add to")
     recipe.check_dtypes(a, out, out_scale)
     rows, weights = recipe.scale_shapes(a.shape[-2], *b.shape[1:])
-    recipe.check_shape("a_scale", a_scale, (*a.shape[:-2], *rows))
-    recipe.check_shape("b_scale", b_scale, (b.shape[0], *weights))
+    recipe.check_operands(call.arguments[:4], [(*a.shape[:-2], *rows), (b.shape[0], *weights)])
+    invariant = switch(batch_invariant, "batch_invariant")
     offsets, group_ids, counts = (layout if layout.kind != "none" else None for layout in layouts)
     groups, usual = b.shape[0], math.prod(a.shape[:-1])
     if expected_rows is not None:
         usual = groups * count_in("expected_rows", expected_rows, 0, sys.maxsize)
     usual, is_listed = min(usual, 2**31 - 1), bool(group_ids) or groups > _FEW_GROUPS
-    kernel, shape, height = masked if counts else grouped, (*a.shape[:-1], b.shape[1]), 0
+    kernel, shape, tile = masked if counts else grouped, (*a.shape[:-1], b.shape[1]), {"BM": 0}
     if groups and 0 not in shape:
         results: Sequence[Any] = out, out_scale
         if out.kind == "none":
@@ -176,8 +178,15 @@ def _plan(
             results = dtype[shape], scales if dtype.name in FP8 else None
         bounds_or_tiles = (None, i32[2, _BANDED]) if is_listed else (offsets or counts, None)
         arguments = a, a_scale, b, b_scale, bias, *bounds_or_tiles, *results, usual
-        height = kernel.choose(*arguments, RECIPE=recipe, num_sms=num_sms)["BM"]
-    return _Plan(kernel, recipe, usual, height, is_listed, Launcher(num_sms))
+        schedule = Schedule(split_k=1) if invariant else None
+        tile = kernel.choose(*arguments, RECIPE=recipe, schedule=schedule, num_sms=num_sms)
+    # A tile's shape changes no bits. Left open, it would have to be one for every call.
+    keywords: dict[str, Any] = (
+        {**tile, "batch_invariant": True} if invariant else {"BM": tile["BM"]}
+    )
+    return _Plan(
+        kernel, keywords | {"RECIPE": recipe}, usual, tile["BM"], is_listed, Launcher(num_sms)
+    )
 
 
 def _list_tiles(plan: _Plan, a: Any, groups: int, offsets: Any, group_ids: Any, counts: Any) -> Any:

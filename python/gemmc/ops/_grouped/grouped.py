@@ -18,6 +18,7 @@ G, N, K = g.Size("G"), g.Size("N"), g.Size("K")
 # The shapes of the scales depend on the recipe.
 AK, WN, WK = g.Size("blocks of K"), g.Size("blocks of N"), g.Size("blocks of b's K")
 fp8 = g.e4m3 | g.e5m2
+operand = fp8 | g.bf16 | g.f16
 scale = g.f32 | g.bf16 | g.e8m0
 real = g.bf16 | g.f16 | g.f32
 HEIGHTS, WIDTHS = g.auto(16, 32, 48, 64, 96, 128, 256), g.auto(64, 128, 256)
@@ -43,8 +44,8 @@ def multiply(
     `recipe` has the `block`, `offset`, `activation` and `accumulate` of `scaled_mm`.
     """
     a, a_scale, b, b_scale, bias, out, out_scale = views
-    x = g.scaled(a, a_scale, (1, recipe.block[1]))
-    w = g.scaled(b, b_scale, recipe.block, offset=recipe.offset)
+    x = a if a_scale is None else g.scaled(a, a_scale, (1, recipe.block[1]))
+    w = b if b_scale is None else g.scaled(b, b_scale, recipe.block, offset=recipe.offset)
     acc = g.accumulator(rows[-1], n)
     for k in g.steps(K, g.auto):
         acc += g.dot(x[(*rows, k)], w[group, n, k].T)
@@ -58,10 +59,10 @@ def multiply(
 
 @g.kernel
 def grouped(
-    a: fp8[R, K],
-    a_scale: scale[R, AK],
-    b: fp8[G, N, K],
-    b_scale: scale[G, WN, WK],
+    a: operand[R, K],
+    a_scale: scale[R, AK] | None,
+    b: operand[G, N, K],
+    b_scale: scale[G, WN, WK] | None,
     bias: real[G, N] | None,
     offsets: integer[G + 1] | None,
     tiles: Banded | None,
@@ -80,10 +81,10 @@ def grouped(
 
 @g.kernel
 def masked(
-    a: fp8[G, R, K],
-    a_scale: scale[G, R, AK],
-    b: fp8[G, N, K],
-    b_scale: scale[G, WN, WK],
+    a: operand[G, R, K],
+    a_scale: scale[G, R, AK] | None,
+    b: operand[G, N, K],
+    b_scale: scale[G, WN, WK] | None,
     bias: real[G, N] | None,
     counts: integer[G] | None,
     tiles: Banded | None,

@@ -6,11 +6,10 @@
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from ..._errors import ArgumentError
-from ...jit import _target as _target
-from ...jit._kernel import remember as remember
 from ...lang._dtypes import e4m3, f32, i32
 from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Signature
@@ -24,7 +23,7 @@ from .._options import switch
 from . import routing
 from .pairs import down_of_pairs, swiglu_of_pairs
 from .routing import E, H, T
-from .swiglu import F, down, swiglu
+from .swiglu import FIRST, F, down, swiglu
 
 # One kernel routes up to this many pairs of token and expert, by comparing each with each.
 _FEW_PAIRS = 128
@@ -84,6 +83,7 @@ class Plan(NamedTuple):
     first: dict[str, Any]
     """The constants of the first product."""
     launch: Launcher
+    batch_invariant: bool = False
 
     @property
     def second(self) -> dict[str, Any]:
@@ -109,6 +109,7 @@ def moe(
     power_of_two: bool = False,
     out: Any = None,
     num_sms: int | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """The weighted sum, for each token, of its experts' SwiGLU networks.
 
@@ -132,12 +133,14 @@ def moe(
         power_of_two: Rounds the scales of the tokens and of the hidden values up to powers of two.
         out: `[T, H]`, which may be `x`. It is allocated, with the dtype of `x`, if left out.
         num_sms: The most SMs to use.
+        batch_invariant: Makes the bits of each token independent of the other tokens.
     """
     layer = Layer(
         x, topk_ids, topk_weights, w2, w2_scale, w13, w13_scale, w2_bias, w13_bias, expert_map
     )
     call = bind(*layer, out)
-    plan = OP.plan(call, layer, (scale_offset, alpha, beta, limit, power_of_two, num_sms))
+    options = scale_offset, alpha, beta, limit, power_of_two, num_sms, batch_invariant
+    plan = OP.plan(call, layer, options)
     if call.has_dlpack:
         layer = Layer(*map(view_of, layer))
     if out is None:
@@ -160,6 +163,7 @@ def _plan(
     limit: Any,
     power_of_two: Any,
     num_sms: Any,
+    batch_invariant: Any,
 ) -> Plan:
     check(_layer, call)
     num_sms = checked_sms(num_sms)
@@ -176,21 +180,25 @@ def _plan(
     activation = float(alpha), float(beta), None if limit is None else float(limit)
     offset = None if scale_offset is None else int(scale_offset)
     rounds = switch(power_of_two, "power_of_two")
-    first = {"ACTIVATION": activation, "OFFSET": offset, "POWER_OF_TWO": rounds}
+    first: dict[str, Any] = {"ACTIVATION": activation, "OFFSET": offset, "POWER_OF_TWO": rounds}
     pairs, is_mapped = tokens * top, layer.expert_map.kind != "none"
     # A pair that is alone reads its weights again if another token has the same expert.
     is_sparse = tokens <= 1 or pairs <= min(experts // 8, _MOST_PAIRS_ALONE)
-    if tokens == 0 or (is_sparse and not is_mapped and top <= _MOST_CHOICES_ALONE):
+    invariant = switch(batch_invariant, "batch_invariant")
+    if tokens == 0 or (is_sparse and not (is_mapped or invariant) and top <= _MOST_CHOICES_ALONE):
         return Plan("by pairs", cdiv(top, 8) * 8, pairs, first, Launcher(num_sms))
     usual = cdiv(pairs * experts, max(experts, layer.expert_map.shape[0] if is_mapped else 0))
     rows = e4m3[2, h], f32[2, cdiv(h, 128)], i32[2]
     weights = layer.w13, layer.w13_scale, layer.w13_bias
     hidden = e4m3[2, 128, f], f32[2, 128, cdiv(f, 128)]
-    height = swiglu.choose(*rows, *weights, i32[2, 4], *hidden, usual, num_sms=num_sms, **first)[
-        "BM"
-    ]
+    options: dict[str, Any] = {
+        "schedule": replace(FIRST, split_k=1) if invariant else None,
+        "num_sms": num_sms,
+    }
+    height = swiglu.choose(*rows, *weights, i32[2, 4], *hidden, usual, **options, **first)["BM"]
     is_sorted = height >= 64 and f > _MOST_GATHERED_WIDTH
-    return Plan("sorted" if is_sorted else "gathered", height, usual, first, Launcher(num_sms))
+    way: Literal["sorted", "gathered"] = "sorted" if is_sorted else "gathered"
+    return Plan(way, height, usual, first, Launcher(num_sms), invariant)
 
 
 def _check_scales(layer: Layer, offset: Any) -> None:
@@ -274,11 +282,13 @@ def _launch_by_experts(layer: Layer, tokens: Any, out: Any, plan: Plan) -> None:
         swiglu,
         *(*rows, layer.w13, layer.w13_scale, layer.w13_bias, tiles, *hidden, plan.usual_pairs),
         BM=plan.height,
+        batch_invariant=plan.batch_invariant,
         **plan.first,
     )
     plan.launch(
         down,
         *(*hidden, layer.w2, layer.w2_scale, layer.w2_bias, tiles, results, plan.usual_pairs),
+        batch_invariant=plan.batch_invariant,
         **plan.second,
     )
     plan.launch(

@@ -10,12 +10,8 @@ from typing import Any, NamedTuple
 
 from ... import runtime
 from ..._errors import ArgumentError
-from ...jit import _target as _target
-from ...jit._kernel import remember as remember
 from ...lang._dtypes import BY_NAME, e4m3, f32
 from ...lang._layouts import MAX_ALIGNMENT
-from ...lang._schedule import Schedule as Schedule
-from ...lang._sizes import cdiv as cdiv
 from ...runtime import Argument, Call, bind, empty
 from .._op import NOTHING, Launchable, Op, checked_sms, prepare
 from .._options import FP8, dtype_among, pair_among, quantized_pair, switch
