@@ -12,9 +12,15 @@ using namespace gemmc::model;
 
 static bool isDot(Operation *op) { return op->hasTrait<tile::Dot>(); }
 
-/// Looks through what a copy or a wgmma descriptor can do.
-static Value getSource(Value tile) {
-  while (isa_and_nonnull<tile::TransposeOp, tile::SliceOp>(tile.getDefiningOp()))
+/// Looks through what a copy or a wgmma descriptor can do. A tile that is reordered before the loop
+/// of its `dot` costs that loop no more than one that is only loaded there.
+static Value getSource(Value tile, Operation *dot) {
+  auto loop = dot->getParentOfType<scf::ForOp>();
+  auto isFree = [&](Operation *op) {
+    return isa<tile::TransposeOp, tile::SliceOp>(op) ||
+           (isa<tile::ReshapeOp>(op) && loop && !loop->isAncestor(op));
+  };
+  while (tile.getDefiningOp() && isFree(tile.getDefiningOp()))
     tile = tile.getDefiningOp()->getOperand(0);
   return tile;
 }
@@ -77,7 +83,7 @@ public:
     work.walk([&](Operation *op) {
       if (isDot(op))
         for (Value matrix : getMatrices(op))
-          matrices.insert(getSource(matrix));
+          matrices.insert(getSource(matrix, op));
     });
     workload.sizes = blocks.sizes;
     for (BlockArgument index : work.getBody()->getArguments()) {
@@ -187,7 +193,7 @@ private:
     dot.isFresh = isa<tile::DotStartOp>(op) ? op->getNumOperands() == 2
                                             : matchPattern(op->getOperands().back(), m_Constant());
     for (Value operand : operands)
-      if (!getSource(operand).getDefiningOp<tile::LoadOp>())
+      if (!getSource(operand, op).getDefiningOp<tile::LoadOp>())
         dot.computed.push_back(blocks.getShape(operand));
     return dot;
   }
