@@ -9,7 +9,21 @@ from .lang._arithmetic import where
 from .lang._blocks import Block, blocks, span
 from .lang._control import require, steps, when, work
 from .lang._dot import dot, dot_await, dot_start
-from .lang._dtypes import DType, any_dtype, bf16, constant, e4m3, e5m2, e8m0, f16, f32, i8, i32, i64
+from .lang._dtypes import (
+    DType,
+    any_dtype,
+    bf16,
+    constant,
+    e4m3,
+    e5m2,
+    e8m0,
+    f16,
+    f32,
+    i8,
+    i32,
+    i64,
+    unaligned,
+)
 from .lang._functions import (
     abs,
     ceil,
@@ -119,6 +133,7 @@ __all__ = [
     "steps",
     "tanh",
     "timeline",
+    "unaligned",
     "var",
     "when",
     "where",

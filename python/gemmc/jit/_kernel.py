@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from .. import compiler, runtime
-from .._errors import ArgumentError
+from .._errors import ArgumentError, CompileError, Refusal
 from ..lang import _trace
 from ..lang._dtypes import Annotation
 from ..lang._layouts import MAX_ALIGNMENT, Layout
@@ -113,6 +113,7 @@ class Kernel:
         self._sources: dict[Hashable, Source] = {}
         self._selections: dict[Hashable, Selection] = {}
         self._variants: dict[Hashable, runtime.Kernel] = {}
+        self._misfits: dict[Hashable, tuple[str, Refusal]] = {}
         functools.update_wrapper(self, function, updated=())
 
     def __repr__(self) -> str:
@@ -375,7 +376,15 @@ class Kernel:
         recorded = _timeline.current.get() is not None
         key = source, choice, device, recorded
         if (loaded := self._variants.get(key)) is None:
-            bundle = compiler.compile_for(source.trace(choice, recorded=recorded), device)
+            if known := self._misfits.get(key):
+                raise CompileError(known[0], _refusal=known[1])
+            try:
+                bundle = compiler.compile_for(source.trace(choice, recorded=recorded), device)
+            except CompileError as error:
+                # Only the text: an exception would keep its callers' tensors alive.
+                if error._refusal:
+                    remember(self._misfits, key, (str(error), error._refusal))
+                raise
             loaded = remember(self._variants, key, _launchable(bundle, recorded))
         return loaded
 

@@ -84,6 +84,7 @@ class Annotation:
     constant: bool | str = False
     """A string names the compile-time constant that decides."""
     column_major: bool = False
+    unaligned: bool = False
 
     def __or__(self, other: None) -> Annotation:
         if other is not None:
@@ -107,3 +108,13 @@ def constant(tensor: Annotation, *, when: str | None = None) -> Annotation:
     if not isinstance(tensor, Annotation) or tensor.shape is None:
         raise _trace.error("`constant` takes a tensor's annotation, such as e4m3[N, K]")
     return replace(tensor, constant=when or True)
+
+
+def unaligned(tensor: Annotation) -> Annotation:
+    """Assumes only an element's alignment, so that one kernel serves every offset and row pitch.
+
+    It suits a tensor that is read or written an element at a time, such as a table of indices.
+    """
+    if not isinstance(tensor, Annotation) or tensor.shape is None:
+        raise _trace.error("`unaligned` takes a tensor's annotation, such as i32[B, W]")
+    return replace(tensor, unaligned=True)

@@ -150,7 +150,8 @@ class Signature:
                 and any(symbol.dynamic and sizes[symbol.name] for symbol in symbols(extent))
                 for extent, size in zip(parameter.shape, argument.shape, strict=True)
             ]
-            forms.append(layout_of(argument, dynamic))
+            layout = layout_of(argument, dynamic)
+            forms.append(layout.aligned_at_most(1) if parameter.annotation.unaligned else layout)
         return forms
 
 

@@ -18,7 +18,6 @@ from test_examples import run_page
 import gemmc as g
 from gemmc.ops import indexer_logits, paged_indexer_logits, paged_indexer_shares
 from gemmc.ops._indexer import indexer
-from gemmc.ops._indexer._indexer_tilings import rank
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 CAP = 28 * 1024
@@ -123,12 +122,43 @@ def test_a_cap_on_shared_memory(device, heads, cap):
         assert_exact(device(paged_indexer_logits, *paged), paged.logits())
 
 
-def test_heads_go_in_passes_only_when_they_must():
-    def heads_in_a_pass(heads):
-        return next(rank(None, heads, 128, CAP)).tiling.heads
+def schedules_of(op, problem, monkeypatch):
+    """The tiling and the schedule of each kernel of logits that a call asks for."""
+    asked, prepare = [], g.ops._indexer.prepare
 
-    assert heads_in_a_pass(64) == 64
-    assert heads_in_a_pass(128) < 128
+    def record(kernel, call, arguments, constants, num_sms, schedule=None):
+        if "TILING" in constants:
+            asked.append((constants["TILING"], schedule))
+        return prepare(kernel, call, arguments, constants, num_sms, schedule=schedule)
+
+    monkeypatch.setattr(g.ops._indexer, "prepare", record)
+    # A target of its own, so that no earlier plan is used.
+    with g.Target("h100"):
+        on_emulator(op, *problem)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("queries", "fastest", "ctas"),
+    [(None, (2, 4, 64, 1), 1), (1, (1, 1, 64, 1), 5), (2, (1, 2, 64, 1), 3), (4, (1, 4, 64, 2), 2)],
+)
+def test_the_compiler_picks_the_tilings_that_measured_fastest(queries, fastest, ctas, monkeypatch):
+    op, problem = indexer_logits, Contiguous.draw(9, 70, 64, 128)
+    if queries:
+        op, problem = paged_indexer_logits, Paged.draw([70, 3], queries, 64, 128)
+    ((tiling, schedule),) = schedules_of(op, problem, monkeypatch)
+    assert (tiling, schedule.ctas_per_sm) == (fastest, ctas)
+
+
+@pytest.mark.parametrize("cap", [CAP, 2**20])
+def test_new_sizes_and_alignments_compile_nothing(cap, monkeypatch):
+    with g.Target(max_shared_memory=cap):
+        on_emulator(paged_indexer_logits, *Paged.draw([256, 3], 1, 64, 128))
+        monkeypatch.setattr(g.compiler, "compile_for", lambda *_: pytest.fail("it compiled"))
+        for lengths in ([70, 3, 9], [130, 600]):
+            problem = Paged.draw(lengths, 1, 64, 128)
+            result = on_emulator(paged_indexer_logits, *problem, max_context_len=67)
+            assert_exact(result, problem.logits()[:, :67])
 
 
 @pytest.mark.parametrize("first", range(4))

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ... import runtime
-from ..._errors import ArgumentError
-from ..._errors import CompileError as CompileError
+from ..._errors import ArgumentError, CompileError
 from ...jit import _target
 from ...jit._kernel import Kernel
-from ...jit._kernel import remember as remember
-from ...lang._dtypes import BY_NAME as BY_NAME
-from ...lang._dtypes import i32 as i32
-from ...lang._layouts import MAX_ALIGNMENT as MAX_ALIGNMENT
-from ...lang._layouts import Layout as Layout
-from ...lang._schedule import Schedule as Schedule
+from ...lang._dtypes import e4m3, f32, i32
 from ...lang._schedule import count_in
-from ...lang._signature import stand_in as stand_in
+from ...lang._signature import stand_in
 from ...lang._sizes import cdiv
-from ...runtime import Call, Device, View, bind, empty, scratch, view_of
-from .._op import Op, checked_sms
+from ...runtime import Argument, Call, Device, View, bind, empty, scratch, view_of
+from .._op import Op, checked_sms, prepare
 from .._options import switch
-from . import _indexer_tilings, indexer
-from ._choosing import ANY_SHARES, choose, count_shares, load, load_balance
-from ._indexer_tilings import Choice
-from .indexer import KEYS
+from . import _schedules, indexer
+from .indexer import KEYS, Tiling
 
 _MAX_HEADS = 128
 _DEPTHS = (32, 64, 128)
@@ -36,6 +28,15 @@ _MAX_QUERIES = 8
 _MAX_KEYS = 2**30
 _SCALE_BYTES = 4
 _PAGED_NAMES = {"k": "cache", "k_scale": "cache", "cuts": "shares"}
+_ANY_SHARES = stand_in(i32[2, 3], "shares")
+
+
+class _Sharing(NamedTuple):
+    """The constants of `balance`, and how many shares it makes."""
+
+    group: int
+    setup: int
+    shares: int
 
 
 class _Launches(NamedTuple):
@@ -174,8 +175,10 @@ def _plan_balance(
     if batch == 0:
         return None, 0
     device = _target.restricted(runtime.device_of(call, ["context_lens"]))
-    choice, count = _plan_shares(queries, *options, device)
-    return load_balance((None, None, context_lens, _MAX_KEYS), choice, device), count
+    sharing = _plan_shares(queries, *options, device)
+    return _prepare_balance(
+        (None, None, context_lens, _MAX_KEYS), context_lens, sharing
+    ), sharing.shares
 
 
 def _shares_results(context_lens: Any, heads: int, page: int, num_sms: int | None) -> Any:
@@ -185,8 +188,8 @@ def _shares_results(context_lens: Any, heads: int, page: int, num_sms: int | Non
     device = _target.restricted(
         runtime.gpu(place.index) if place.type == "cuda" else runtime.EMULATOR
     )
-    _, count = _plan_shares(int(queries), *_checked_sharing(heads, page, num_sms), device)
-    return empty(context_lens, (2, count if batch else 0), "i32")
+    sharing = _plan_shares(int(queries), *_checked_sharing(heads, page, num_sms), device)
+    return empty(context_lens, (2, sharing.shares if batch else 0), "i32")
 
 
 def _checked_sharing(heads: Any, page: Any, num_sms: Any) -> tuple[int, int, int | None]:
@@ -196,11 +199,40 @@ def _checked_sharing(heads: Any, page: Any, num_sms: Any) -> tuple[int, int, int
 
 def _plan_shares(
     queries: int, heads: int, page: int, num_sms: int | None, device: Device
-) -> tuple[Choice, int]:
+) -> _Sharing:
+    """For the tiling that a usual call with these sizes gets."""
     _check_queries("context_lens", queries)
-    room, gathers = device.shared_memory, page % KEYS != 0
-    choice = next(_indexer_tilings.rank(queries, heads, max(_DEPTHS), room, gathers=gathers))
-    return choice, count_shares(choice, device, num_sms)
+    depth, rows = max(_DEPTHS), 2 * queries
+    q = stand_in(e4m3[2, queries, heads, depth], "q")._replace(device=device.ordinal)
+    keys, tables = (e4m3[2, page, depth], f32[2, page]), (i32[2, queries], i32[2, 2])
+    arguments = q, *keys, f32[rows, heads], *tables, page, f32[rows, page], _ANY_SHARES
+    try:
+        tiling = _choose(indexer.paged_logits, arguments, queries, heads)
+    except CompileError:
+        tiling = Tiling(1, 1, heads)
+    return _sharing(tiling, _schedules.spans_pages(page), device, num_sms)
+
+
+def _choose(kernel: Kernel, arguments: Sequence[Any], tokens: int | None, heads: int) -> Tiling:
+    warpgroups = _schedules.count_warpgroups(tokens, heads)
+    tilings = _schedules.tilings(warpgroups, tokens, heads)
+    chosen = kernel.choose(
+        *arguments, TILING=tilings, schedule=_schedules.open_schedule(warpgroups)
+    )
+    return cast(Tiling, chosen["TILING"])
+
+
+def _sharing(tiling: Tiling, gathers: bool, device: Device, num_sms: int | None) -> _Sharing:
+    """As many shares as CTAs run at once. Under a limit, an SM takes only one."""
+    ctas, _, setup = _schedules.occupancy(tiling, gathers)
+    count = num_sms if num_sms is not None and num_sms < device.sms else device.sms * ctas
+    return _Sharing(tiling.group, setup, count)
+
+
+def _prepare_balance(ranges: Sequence[Any], like: Any, sharing: _Sharing) -> runtime.Kernel:
+    arguments = *ranges, scratch(like, _ANY_SHARES.shape, "i32")
+    constants = {"GROUP": sharing.group, "SETUP": sharing.setup}
+    return prepare(indexer.balance, bind(*arguments), arguments, constants, None)
 
 
 def _shape(tensor: Any, name: str, rank: int) -> Sequence[int]:
@@ -277,7 +309,7 @@ def _run(
 ) -> None:
     """`operands` and `ranges` are the arguments of the logits and of `balance`, less their last."""
     call = bind(*operands, shares)
-    launches = op.plan(call, (ranges, operands[-1]), (kernel, fill, num_sms))
+    launches = op.plan(call, (operands, ranges, shares), (kernel, fill, num_sms))
     if launches.balance:
         shares = scratch(operands[0], (2, launches.shares), "i32")
         launches.balance.launch(bind(*ranges, shares), num_sms)
@@ -289,15 +321,15 @@ def _run(
 
 
 def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms: Any) -> _Launches:
-    """Builds all of a call's kernels before any of them runs. `values` are its ranges and `out`."""
+    """Builds all of a call's kernels before any of them runs. `values` are those of `_run`."""
     switch(fills, "fill")
-    (ranges, out), num_sms = values, checked_sms(num_sms)
+    (operands, ranges, shares), num_sms = values, checked_sms(num_sms)
     is_paged = kernel is indexer.paged_logits
     *arguments, cuts = call.arguments
     if cuts.kind != "none" and (cuts.dtype, len(cuts.shape), cuts.shape[:1]) != ("i32", 2, (2,)):
         raise ArgumentError("`shares` must come from `paged_indexer_shares`")
     has_shares = cuts.kind != "none" and cuts.shape[1] > 0
-    arguments.append(cuts if has_shares else ANY_SHARES)
+    arguments.append(cuts if has_shares else _ANY_SHARES)
     kernel._signature.specialise(arguments, {})
     names = [_PAGED_NAMES.get(name, name) if is_paged else name for name in kernel._signature.names]
     device = _target.restricted(runtime.device_of(call, names))
@@ -314,14 +346,34 @@ def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms
         raise ArgumentError(f"the result would have {columns} columns; the most is 2^30")
 
     from_start = kernel is indexer.logits_from_start
-    fill = load(indexer.fill, bind(*ranges, out).arguments, device, FROM_START=from_start)
+    filling = *ranges, operands[-1]
+    fill = prepare(indexer.fill, bind(*filling), filling, {"FROM_START": from_start}, None)
     if 0 in (rows, columns, ranges[-1]):
         return _Launches(fill)
-    choice, logits = choose(kernel, arguments, device)
+    gathers = is_paged and _schedules.spans_pages(arguments[1].shape[1])
+    given = *operands, shares if has_shares else scratch(operands[0], _ANY_SHARES.shape, "i32")
+    tiling, logits = _prepare_logits(kernel, given, tokens if is_paged else None, heads, gathers)
     if has_shares:
         return _Launches(fill, logits)
-    count = min(count_shares(choice, device, num_sms), rows * cdiv(columns, KEYS))
-    return _Launches(fill, logits, load_balance(ranges, choice, device), count)
+    sharing = _sharing(tiling, gathers, device, num_sms)
+    count = min(sharing.shares, rows * cdiv(columns, KEYS))
+    return _Launches(fill, logits, _prepare_balance(ranges, operands[0], sharing), count)
+
+
+def _prepare_logits(
+    kernel: Kernel, arguments: Sequence[Any], tokens: int | None, heads: int, gathers: bool
+) -> tuple[Tiling, runtime.Kernel]:
+    call = bind(*arguments)
+    tensors: dict[str, Argument] = dict(zip(kernel._signature.names, call.arguments, strict=True))
+    try:
+        tiling = _choose(kernel, arguments, tokens, heads)
+        schedule = _schedules.stated_schedule(tiling, tensors, gathers)
+        return tiling, prepare(kernel, call, arguments, {"TILING": tiling}, None, schedule=schedule)
+    except CompileError:
+        # That needs a whole SM. Under a cap on shared memory, the compiler finds what fits.
+        tilings, schedule = _schedules.small_tilings(tokens, heads), _schedules.open_schedule(1)
+    tiling = kernel.choose(*arguments, TILING=tilings, schedule=schedule)["TILING"]
+    return tiling, prepare(kernel, call, arguments, {"TILING": tilings}, None, schedule=schedule)
 
 
 LOGITS = Op(indexer_logits, _plan, _logits_results)

@@ -24,6 +24,8 @@ result = g.f32 | g.bf16
 
 KEYS = 64
 """Keys in a tile: wgmma's rows."""
+_USUAL_ROWS, _USUAL_TILES = 65536, 64
+"""For the cost model: the tokens or sequences of a call, and the tiles of keys that each has."""
 _ROUND = 8
 """wgmma deals each 8 columns to four lanes, two to a lane."""
 
@@ -76,11 +78,11 @@ class _Ranges:
 
 @g.kernel(schedule=g.Schedule(warpgroups=2))
 def balance(
-    starts: g.i32[T] | None,
-    ends: g.i32[T] | None,
-    context_lens: g.i32[B, Q] | None,
+    starts: g.unaligned(g.i32[T]) | None,
+    ends: g.unaligned(g.i32[T]) | None,
+    context_lens: g.unaligned(g.i32[B, Q]) | None,
     limit: g.i32,
-    cuts: g.i32[2, CUTS],
+    cuts: g.unaligned(g.i32[2, CUTS]),
     *,
     GROUP: int,
     SETUP: int,
@@ -118,11 +120,11 @@ def balance(
 
 @g.kernel(schedule=g.Schedule(warpgroups=1, ctas_per_sm=8))
 def fill(
-    starts: g.i32[T] | None,
-    ends: g.i32[T] | None,
-    context_lens: g.i32[B, Q] | None,
+    starts: g.unaligned(g.i32[T]) | None,
+    ends: g.unaligned(g.i32[T]) | None,
+    context_lens: g.unaligned(g.i32[B, Q]) | None,
     limit: g.i32,
-    out: result[ROWS, S],
+    out: g.unaligned(result[ROWS, S]),
     *,
     FROM_START: bool = False,
 ) -> None:
@@ -195,7 +197,7 @@ def _compute_shares(
         resident = _Queries(q, weights, ranges, group, 0, tiling) if has_one_pass else None
         tokens = ranges.token(group, g.iota(tiling.group)[None, :])
         start, end = ranges.keys(tokens)
-        for tile in g.steps(high, start=low):
+        for tile in g.steps(g.expect(high, _USUAL_TILES), start=g.expect(low, 0)):
             k, scale = load_keys(group, tile)
             if resident:
                 twice = resident.weigh(k)
@@ -218,9 +220,14 @@ def _compute_shares(
         group = g.where(is_inner, g.clamp(cuts[0, share], 0, ranges.groups), group)
         return group, g.where(is_inner, g.maximum(cuts[1, share], 0), 0)
 
-    for share in g.work(shares):
+    # Shares are equal whatever the sizes, so the best tiling is the one with the most throughput.
+    # The cost model is therefore always told of one large problem, with a share for each group.
+    g.expect(q.shape[0], _USUAL_ROWS)
+    g.expect(out.shape[1], _USUAL_TILES * KEYS)
+    for share in g.work(g.expect(shares, ranges.groups)):
         (first, skipped), (last, kept) = cut(share), cut(share + 1)
-        for group in g.steps(g.minimum(last + 1, ranges.groups), start=first):
+        stop = g.minimum(last + 1, ranges.groups)
+        for group in g.steps(g.expect(stop, 1), start=g.expect(first, 0)):
             origin, count = ranges.tiles(group)
             low = g.where(group == first, skipped, 0)
             high = g.where(group == last, g.minimum(kept, count), count)
@@ -235,11 +242,11 @@ def _contiguous(from_start: bool) -> g.Kernel:
         k: g.e4m3[S, D],
         k_scale: g.f32[S],
         weights: real[T, H],
-        starts: g.i32[T],
-        ends: g.i32[T],
+        starts: g.unaligned(g.i32[T]),
+        ends: g.unaligned(g.i32[T]),
         mask: real[T, S] | None,
-        out: result[T, MAX_KEYS if from_start else S],
-        cuts: g.i32[2, CUTS],
+        out: g.unaligned(result[T, MAX_KEYS if from_start else S]),
+        cuts: g.unaligned(g.i32[2, CUTS]),
         *,
         TILING: Tiling,
     ) -> None:
@@ -247,6 +254,7 @@ def _contiguous(from_start: bool) -> g.Kernel:
             keys = g.span(tile * KEYS, KEYS)
             return k[keys, :], k_scale[keys][:, None]
 
+        g.expect(S, _USUAL_TILES * KEYS)
         ranges = _Ranges(starts, ends, k.shape[0], TILING.group)
         _compute_shares(q, weights, ranges, load_keys, mask, out, cuts, TILING, from_start)
 
@@ -263,14 +271,15 @@ def paged_logits(
     k: g.e4m3[PAGES, PAGE, D],
     k_scale: g.f32[PAGES, PAGE],
     weights: real[B * Q, H],
-    context_lens: g.i32[B, Q],
-    block_table: g.i32[B, WIDTH],
+    context_lens: g.unaligned(g.i32[B, Q]),
+    block_table: g.unaligned(g.i32[B, WIDTH]),
     limit: g.i32,
-    out: result[B * Q, S],
-    cuts: g.i32[2, CUTS],
+    out: g.unaligned(result[B * Q, S]),
+    cuts: g.unaligned(g.i32[2, CUTS]),
     *,
     TILING: Tiling,
 ) -> None:
+    g.expect(PAGES, _USUAL_ROWS * _USUAL_TILES * KEYS // int(PAGE))
     ranges = _Ranges(None, context_lens, limit, TILING.group)
 
     def load_keys(group: Any, tile: Any) -> tuple[Any, Any]:
