@@ -12,7 +12,7 @@ import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from . import _limits, _padding, _shapes, _trace
+from . import _axes, _limits, _padding, _shapes, _trace
 from ._dtypes import DType, boolean, e8m0, f32, i8, i32, i64
 from ._sizes import resolve
 from ._tile import Shape, Tile, emit, type_text
@@ -224,6 +224,8 @@ def binary(symbol: str, x: Any, y: Any) -> Tile:
         result._is_natural = is_natural(y)
         return result
     result = _elementwise(f"arith.{for_integers}", _uniform([x, y], [dtype, dtype]), dtype)
+    if symbol == "+" and isinstance(x, Tile) and isinstance(y, Tile):
+        result._axes = _axes.of_coordinates(x, y) or _axes.of_coordinates(y, x) or result._axes
     left, right = multiple_of(x), multiple_of(y)
     if symbol == "*":
         # A product this large wraps, and only its factors of 2 survive that.

@@ -27,6 +27,21 @@ def _move_together(one: Block | None, other: Block | None) -> bool:
     return bool(one and other and (one is other or one._loops & other._loops))
 
 
+def of_coordinates(start: Tile, offsets: Tile) -> Axes:
+    """The axes of `start + offsets` if that spells out a block's `.indices`; otherwise none."""
+    block = start._start_of
+    if not (block and offsets._is_iota and block.size > 1 and block.size in offsets.shape):
+        return ()
+    return tuple(block._root if size > 1 else None for size in offsets.shape)
+
+
+def sized_by(size: object) -> Block | None:
+    """The block whose open size this is. A dimension of that size can suit no other block."""
+    blocks: list[Block] = getattr(size, "blocks", [])
+    visible = [block for block in blocks if not block._scope.closed]
+    return visible[0] if len(visible) == 1 else None
+
+
 def positions_among(tile: Tile, shape: Sequence[int], axes: Axes, *, grows: bool) -> list[int]:
     """Where the tile's dimensions go among `axes`: by their blocks, or else last, as in NumPy.
 

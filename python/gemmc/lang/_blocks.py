@@ -84,6 +84,10 @@ class Block(NotATile):
         # The indices of the loops that move it, which tell it from blocks of the same size.
         self._loops: frozenset[str] = loops_of(index if isinstance(index, Tile) else origin)
         self.start = self._start_in(1, 0)
+        if self._is_never_empty and root is None:
+            self.start._start_of = self
+            if isinstance(size, OpenSize):
+                vars(size).setdefault("blocks", []).append(self)
         self._is_ragged: bool = root._is_ragged if root else self._may_be_cut()
 
     @property

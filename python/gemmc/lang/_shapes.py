@@ -47,15 +47,18 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
         entry.size if axis else positive(entry, "a tile's size")
         for entry, axis in zip(entries, axes, strict=True)
     )
+    edges = [edge for d, axis in enumerate(axes) if axis for edge in axis._edges(d, len(axes))]
+    axes = tuple(axis or _axes.sized_by(entry) for entry, axis in zip(entries, axes, strict=True))
     element = _arithmetic.operand(value).dtype if dtype is None else as_dtype(dtype)
     tile = broadcast(_arithmetic.assignable(value, element, "the tile"), element, sizes, axes)
-    edges = [edge for d, axis in enumerate(axes) if axis for edge in axis._edges(d, len(axes))]
     return relabelled(tile, axes, _padding.computed([*tile._edges, *edges]))
 
 
 def iota(size: Any) -> Tile:
     """The i32 tile 0, 1, ..., size - 1."""
-    return _iota(positive(size, "the size of an iota"), 0, 1)
+    tile = _iota(positive(size, "the size of an iota"), 0, 1)
+    tile._axes, tile._is_iota = (_axes.sized_by(size),), True
+    return tile
 
 
 def _iota(size: int, dim: int, rank: int) -> Tile:
@@ -99,7 +102,9 @@ def _with_dims(tile: Tile, sources: Sequence[int | None]) -> Tile:
     edges = _padding.moved(tile._edges, sources)
     if shape == tile.shape:
         return relabelled(tile, axes, edges)
-    return _rearrange("reshape", tile, "", shape, axes, edges)
+    result = _rearrange("reshape", tile, "", shape, axes, edges)
+    result._is_iota = tile._is_iota
+    return result
 
 
 def place(tile: Tile, positions: Sequence[int], rank: int) -> Tile:

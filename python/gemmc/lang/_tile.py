@@ -92,6 +92,9 @@ class Tile:
         self._formula: Hashable = None
         self._is_natural = False
         self._loops: frozenset[str] = frozenset()
+        # Together these spot `m.start + iota(m.size)`, which runs along `m` as `m.indices` does.
+        self._is_iota = False
+        self._start_of: Block | None = None
         # What `.T` or `dot` made this from, which lets a later operation absorb it.
         self._transposes: Tile | None = None
         self._add_to: Callable[[Tile], Tile] | None = None

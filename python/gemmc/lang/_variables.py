@@ -61,7 +61,7 @@ class Variable(Tile):
     def _rebound(self, name: str, edges: Edges) -> Tile:
         """The value under another name, as a region's argument or result."""
         value = self._value
-        tile = Tile(name, self.dtype, self.shape, self._axes, edges)
+        tile = Tile(name, self.dtype, self.shape, value._axes, edges)
         if value._in_flight:
             tile._in_flight, tile._made = True, value._made
         return tile
@@ -89,9 +89,12 @@ class Variable(Tile):
             passing = _padding.computed(e for e in new._edges if self._outlasts(e, new, old))
             new = _shapes.fill_padding(new, passing, old)
             lasting = [edge for edge in _padding.computed(new._edges) if edge not in passing]
-        self._value = _shapes.relabelled(
-            new, self._axes, _padding.merged([*self._own_edges, *lasting])
+        # A dimension that was made from a count runs along the block of the value that it holds.
+        axes = tuple(
+            own or (axis if axis and axis._depth <= self._scope.depth else held)
+            for own, axis, held in zip(self._axes, new._axes, old._axes, strict=True)
         )
+        self._value = _shapes.relabelled(new, axes, _padding.merged([*self._own_edges, *lasting]))
         self._value._in_flight, self._value._made = self._in_flight, new._made
 
     def _outlasts(self, edge: Edge, new: Tile, old: Tile) -> bool:

@@ -13,6 +13,7 @@ from gemmc import bf16, f32, i32
 CROSSED = {
     "product": lambda x, v, m, n: v[m] * v[n],
     "mask": lambda x, v, m, n: m.indices >= n.indices,
+    "spelt out": lambda x, v, m, n: m.start + g.iota(m.size) >= g.iota(n.size) + n.start,
     "transpose": lambda x, v, m, n: x[m, n] + x[n, m],
     "two rows": lambda x, v, m, n: v[m][None, :] + v[n][None, :],
     "shifted": lambda x, v, m, n: v[m + 1] * v[n - 1],
@@ -36,6 +37,7 @@ ALIKE = {
     "span": lambda x, v, m, n: v[m] + v[g.span(g.minimum(m.start, 9), 64)],
     "groups": lambda x, v, m, n: v[m // 2] * v[m // 2],
     "outer": lambda x, v, m, n: v[m][:, None] * v[n][None, :],
+    "triangle": lambda x, v, m, n: g.iota(64)[:, None] < g.iota(64)[None, :] + x[m, n],
     "renamed": lambda x, v, m, n: v[m] + v[n].reshape(m),
 }
 
@@ -97,3 +99,24 @@ def test_a_vector_takes_a_free_dimension(device, height):
     device(pick, x, targets, out, above)
     assert (out == x[np.arange(70), targets]).all()
     assert (above == (x > 0.5) & (np.arange(64) > targets[:, None])).all()
+
+
+def test_a_dimension_of_an_open_size_runs_along_its_block():
+    with pytest.raises(g.CompileError, match="whose open sizes need not be equal"):
+        trace(lambda x, v, m, n: g.full((m.size, n.size), 0.0) + x[n, m], g.auto)
+
+
+def test_tiles_made_from_counts_learn_their_blocks(device):
+    @g.kernel
+    def kernel(x: f32[16, 16], v: f32[16], out: f32[2, 16, 16]):
+        for m, n in g.work(g.blocks(16, 16), g.blocks(16, 16)):
+            acc = g.accumulator(16, 16)
+            for _ in g.steps(2):
+                acc += x[m, n]
+            out[0, m, n] = acc * v[m]
+            out[1, m, n] = g.iota(16)[None, :] + n.start == v[m]
+
+    v, out = np.arange(16, dtype=np.float32) % 3, np.zeros((2, 16, 16), np.float32)
+    device(kernel, np.ones((16, 16), np.float32), v, out)
+    assert (out[0] == 2 * v[:, None]).all()
+    assert (out[1] == (np.arange(16) == v[:, None])).all()
