@@ -112,6 +112,13 @@ def PlanStores : KernelPass<"pipe-plan-stores", "Choose how each store leaves, a
   }];
 }
 
+def OrderStores : KernelPass<"pipe-order-stores", "Let the later of two stores to an element win"> {
+  let description = [{
+    Puts a barrier before a store that may overlap an earlier access of its own item of work.
+  }];
+  let statistics = [Statistic<"barriers", "barriers", "Barriers added">];
+}
+
 def PlanDependentLaunch : KernelPass<"pipe-plan-dependent-launch", "Wait for the previous kernel, and prefetch until then"> {
   let description = [{
     Places a `pipe.grid_wait` before the first access, and before it prefetches of the first item's

@@ -32,6 +32,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
   passes.addPass(createPlanTma());
   passes.addPass(createAssignLayouts());
   passes.addPass(createPlanStores());
+  passes.addPass(createOrderStores());
   passes.addPass(createPlanDependentLaunch());
   passes.addPass(createOverlapEpilogue());
   passes.addPass(createPipelineMmas());

@@ -1,7 +1,8 @@
 // Refuses, at the author's line, what later passes cannot take.
 // Needs: verified IR. Leaves: the same IR.
-// Refuses: operations and types outside the language, and a load that could race with a store.
+// Refuses: operations and types outside the language, and the races of Races.h.
 
+#include "Races.h"
 #include "Rewriting.h"
 
 #include "llvm/ADT/StringSet.h"
@@ -126,65 +127,6 @@ static LogicalResult checkMath(Operation *op) {
   return success();
 }
 
-/// How far `index` moves when the loop's position moves by 1; 0 if that is not known.
-static int64_t getRate(Value index, scf::ForOp loop) {
-  if (index == loop.getInductionVar())
-    return 1;
-  Operation *op = index.getDefiningOp();
-  if (!isa_and_nonnull<arith::AddIOp, arith::MulIOp>(op))
-    return 0;
-  auto isLoop = [&](Operation *other) { return other == loop; };
-  Value moving = op->getOperand(0), fixed = op->getOperand(1);
-  if (dependsOn(fixed, isLoop))
-    std::swap(moving, fixed);
-  if (dependsOn(fixed, isLoop))
-    return 0;
-  int64_t factor = isa<arith::AddIOp>(op) ? 1 : getConstantIntValue(fixed).value_or(0);
-  return std::clamp<int64_t>(getRate(moving, loop) * factor, 0, kMaxSize);
-}
-
-/// Whether each trip of every loop around `load` reads other elements than the rest.
-static bool tripsAreDisjoint(tile::LoadOp load) {
-  tile::Access access = load.getAccess();
-  for (auto loop = load->getParentOfType<scf::ForOp>(); loop;
-       loop = loop->getParentOfType<scf::ForOp>()) {
-    int64_t step = getConstantIntValue(loop.getStep()).value_or(0);
-    auto movesPastTile = [&](auto indexAndDim) {
-      auto [index, tileDim] = indexAndDim;
-      return getRate(index, loop) * step >= (tileDim < 0 ? 1 : access.shape[tileDim]);
-    };
-    if (llvm::none_of(llvm::zip_equal(access.indices, access.along), movesPastTile))
-      return false;
-  }
-  return true;
-}
-
-/// Threads and engines touch memory at different times, so only an update in place has an order.
-static LogicalResult checkAgainstStores(tile::LoadOp load) {
-  // Planning cuts and moves updates that this has already accepted.
-  if (load.getTransfer() && !tile::getKernel(load).getOps<pipe::GridOp>().empty())
-    return success();
-  for (Operation *user : load.getView().getUsers()) {
-    auto store = dyn_cast<tile::StoreOp>(user);
-    if (!store)
-      continue;
-    tile::Access read = load.getAccess(), written = store.getAccess();
-    auto feedsStore = [&](Operation *op) { return op == load; };
-    bool repeats = !tripsAreDisjoint(load);
-    if (read.indices == written.indices && read.along == written.along &&
-        read.shape == written.shape && !read.isBlocked() && !repeats &&
-        load->getBlock() == store->getBlock() && dependsOn(store.getValue(), feedsStore))
-      continue;
-    InFlightDiagnostic error = load.emitError("this load of `")
-                               << tile::Argument(load.getView()).getName()
-                               << "` could race with a store to it";
-    error.attachNote(store.getLoc()) << "the store is here; a kernel may read what it writes only "
-                                        "to update each tile once, in place";
-    return error;
-  }
-  return success();
-}
-
 static LogicalResult checkRequirement(tile::RequireOp require) {
   if (!isKnownToHost(require.getCondition()))
     return require.emitError("the host cannot check this; use only sizes and scalar arguments");
@@ -214,8 +156,6 @@ static LogicalResult checkOperation(Operation *op) {
   }
   if (auto require = dyn_cast<tile::RequireOp>(op))
     return checkRequirement(require);
-  if (auto load = dyn_cast<tile::LoadOp>(op))
-    return checkAgainstStores(load);
   if (isa<tile::StoreOpInterface>(op) && !op->getParentOfType<tile::WorkOp>() &&
       tile::getKernel(op).getOps<pipe::GridOp>().empty())
     return op->emitError("a store must be inside the work loop");
@@ -237,7 +177,8 @@ struct CheckKernel : gemmc::impl::CheckKernelBase<CheckKernel> {
       return op->getDialect() ? checkOperation(op) : op->emitOpError("is unknown");
     };
     if (failed(checkSignature(kernel)) ||
-        kernel.getBody().walk<WalkOrder::PreOrder>(check).wasInterrupted())
+        kernel.getBody().walk<WalkOrder::PreOrder>(check).wasInterrupted() ||
+        failed(checkRaces(kernel)))
       signalPassFailure();
   }
 };

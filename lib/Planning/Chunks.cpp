@@ -15,10 +15,16 @@ static bool isCuttable(Operation *op) {
 
 DenseSet<Operation *> gemmc::findPrivateWork(tile::StoreOp store) {
   DenseSet<Operation *> work{store};
-  for (Operation *op = store->getPrevNode(); op; op = op->getPrevNode())
-    if (isCuttable(op) &&
+  // Each chunk repeats this work where the store stands, which is too late for a load of a view
+  // that is stored to in between.
+  DenseSet<Value> overwritten;
+  for (Operation *op = store->getPrevNode(); op; op = op->getPrevNode()) {
+    op->walk([&](tile::StoreOpInterface other) { overwritten.insert(other.getView()); });
+    auto load = dyn_cast<tile::LoadOp>(op);
+    if (isCuttable(op) && !(load && overwritten.contains(load.getView())) &&
         llvm::all_of(op->getUsers(), [&](Operation *user) { return work.contains(user); }))
       work.insert(op);
+  }
   return work;
 }
 

@@ -79,7 +79,7 @@ public:
       if (work.isDefinedOutsideOfLoop(value))
         continue;
       Operation *op = value.getDefiningOp();
-      if (op && (isMovable(op) || isa<tile::LoadOp>(op)))
+      if (op && (isMovable(op) || canLoadAgain(op)))
         needed.insert_range(op->getOperands());
       else if (op && op != main)
         return "the epilogue needs more than the loop's sums";
@@ -149,6 +149,12 @@ public:
   }
 
 private:
+  /// Whether `op` loads a tile to be updated, and no store can come between it and the epilogue.
+  bool canLoadAgain(Operation *op) {
+    return isa<tile::LoadOp>(op) &&
+           (main->isBeforeInBlock(op) || collect<tile::StoreOpInterface>(work).size() == 1);
+  }
+
   int64_t countLoadedRegisters(Operation *store) {
     int64_t registers = 0;
     SetVector<Value> needed(store->operand_begin(), store->operand_end());

@@ -17,6 +17,7 @@
 // stores without meeting any other, so it is preferred wherever its rows are long enough.
 
 #include "Chunks.h"
+#include "Overlaps.h"
 #include "Rewriting.h"
 #include "SumOwners.h"
 #include "TensorMaps.h"
@@ -67,8 +68,7 @@ static BufferType getShareType(ArrayRef<int64_t> shape, Type element, int64_t mi
   return share;
 }
 
-/// For `view[i] = view[i] + x` in f32, the use of `x`; otherwise null. The kernel's check has shown
-/// that any load of a written view reads just what the store writes.
+/// For `view[i] = view[i] + x` in f32, the use of `x`; otherwise null.
 static OpOperand *findAddend(tile::StoreOp store) {
   auto sum = store.getValue().getDefiningOp<arith::AddFOp>();
   if (!sum || !getElementTypeOrSelf(sum).isF32() || store.getUntil() || !sum->hasOneUse())
@@ -79,6 +79,7 @@ static OpOperand *findAddend(tile::StoreOp store) {
       return user != load && user != store && !isa<tile::DimOp>(user);
     };
     if (load && load.getView() == store.getView() && load->hasOneUse() &&
+        load->getBlock() == store->getBlock() && Overlaps().haveSameElements(load, store) &&
         llvm::none_of(store.getView().getUsers(), isOtherAccess))
       return &sum->getOpOperand(1 - term.getOperandNumber());
   }

@@ -41,10 +41,17 @@ static bool writesMemory(scf::ForOp loop) {
 
 static bool canSplit(scf::ForOp loop) {
   // An earlier sum is known only to its owner, so the other CTAs could not do their part.
+  // Nor could they load a tile that the owner may by then have overwritten.
+  bool followsStore = false;
+  for (Operation *op = loop->getPrevNode(); op; op = op->getPrevNode())
+    followsStore |= isa<tile::StoreOp>(op) || contains<tile::StoreOp>(op);
+  auto isOwnersAlone = [&](Operation *op) {
+    auto load = dyn_cast<tile::LoadOp>(op);
+    return isa<pipe::ClusterSumOp>(op) || (followsStore && load && isWritten(load.getView()));
+  };
   auto needsEarlierSum = [&](Operation *op) {
     auto fromOutside = [&](Value operand) {
-      return loop.isDefinedOutsideOfLoop(operand) &&
-             dependsOn(operand, llvm::IsaPred<pipe::ClusterSumOp>);
+      return loop.isDefinedOutsideOfLoop(operand) && dependsOn(operand, isOwnersAlone);
     };
     return llvm::any_of(op->getOperands(), fromOutside) ? WalkResult::interrupt()
                                                         : WalkResult::advance();

@@ -3,10 +3,35 @@
 // CHECK-LABEL: @update_in_place
 // CHECK: tile.load
 // CHECK-NEXT: tile.store
-func.func @update_in_place(%a: memref<64xf32>, %n: i32) {
+func.func @update_in_place(%a: memref<64x8xf32>, %n: i32) {
   tile.work (%i) in (%n) {
+    %t = tile.load %a[%i, %n] : memref<64x8xf32> -> tensor<8xf32>
+    tile.store %t, %a[%i, %n] : tensor<8xf32>, memref<64x8xf32>
+  }
+  return
+}
+
+// -----
+
+func.func @items_update_tiles_that_overlap(%a: memref<64xf32>) {
+  %c2 = arith.constant 2 : i32
+  // expected-note @below {{the work loop is here}}
+  tile.work (%i) in (%c2) {
     %t = tile.load %a[%i] : memref<64xf32> -> tensor<8xf32>
+    // expected-error @below {{items of work update the same elements of `arg0` here, which is a race:}}
     tile.store %t, %a[%i] : tensor<8xf32>, memref<64xf32>
+  }
+  return
+}
+
+// -----
+
+func.func @store_ignores_an_axis_of_unknown_count(%a: memref<64xi32>, %n: i32) {
+  // expected-note @below {{the work loop is here}}
+  tile.work (%i) in (%n) {
+    %t = tile.splat %i : tensor<8xi32>
+    // expected-warning @below {{which is a race unless there is only one}}
+    tile.store %t, %a[%n] : tensor<8xi32>, memref<64xi32>
   }
   return
 }

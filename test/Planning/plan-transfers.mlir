@@ -256,7 +256,8 @@ func.func @unaligned_tile_for_registers_still_goes_by_tma(%a: memref<64xf32>, %b
 
 // -----
 
-func.func @ring_for_a_view_that_is_written(%a: memref<64xf32>, %n: i32) {
+func.func @ring_for_a_view_that_is_written(%a: memref<64xf32>) {
+  %n = arith.constant 1 : i32
   tile.work (%i) in (%n) {
     // expected-error @below {{`arg0` cannot be loaded by staged: the kernel also writes it}}
     %t = tile.load %a[%i] by staged : memref<64xf32> -> tensor<8xf32>

@@ -1,12 +1,11 @@
 """Seeded random tile kernels, run on the emulator and compared exactly with NumPy.
 
-Every value is a small integer, so no order of summation changes a result. For a longer run,
-`python test/python/compiler/test_random_kernels.py FIRST LAST`; one seed prints that kernel.
+Every value is a small integer, so no order of summation changes a result. campaign.py makes
+longer runs.
 """
 
 import math
 import re
-import sys
 import warnings
 from collections import Counter
 
@@ -291,18 +290,3 @@ def check(seed):
 def test_random_kernels_agree_with_numpy():
     outcomes = Counter(map(check, range(40)))
     assert outcomes["right"] >= 28, outcomes
-
-
-if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        print(Program(int(sys.argv[1])).draw())
-        sys.exit()
-    outcomes = Counter()
-    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
-        try:
-            outcomes[check(seed)] += 1
-        except (AssertionError, g.CompileError, g.EmulationError, g.ArgumentError) as error:
-            outcomes["WRONG"] += 1
-            print(f"seed {seed}: {' '.join(str(error).split())[:300]}", flush=True)
-    print(dict(outcomes))
-    sys.exit("WRONG" in outcomes)
