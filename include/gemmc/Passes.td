@@ -207,6 +207,15 @@ def VerifyBudget : KernelPass<"pipe-verify-budget", "Hold shared memory, registe
   let description = [{
     Each error lists what takes the room, and carries a refusal.
   }];
+  let options = [Option<"leavesSumsToPtxas", "leave-sums-to-ptxas", "bool", "false",
+                        "Accept live sums up to twice the limit, for ptxas to judge">];
+}
+
+def VerifyHeadroom : KernelPass<"pipe-verify-headroom", "Refuse a kernel that ptxas might serialize for lack of registers"> {
+  let description = [{
+    Runs only on kernels that start their own MMAs, and only when ptxas will not.
+  }];
+  let options = [Option<"onlyWarn", "only-warn", "bool", "false", "Warn, and let the kernel through">];
 }
 
 def VerifyLowerable : KernelPass<"pipe-verify-lowerable", "Check roles, layouts and transfers against what lowering needs"> {

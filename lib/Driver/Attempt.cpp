@@ -6,6 +6,7 @@
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Liveness.h"
 #include "gemmc/Lowering/Backend.h"
+#include "gemmc/Passes.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Remarks.h"
@@ -64,7 +65,11 @@ void Attempt::plan() {
   collect([&] {
     return runPasses([&](OpPassManager &passes) {
       passes.addPass(createSetTarget(options->target));
-      addPlanning(passes, options->skipVerifiers);
+      addPlanning(passes, options->skipVerifiers,
+                  /*leavesSumsToPtxas=*/settings.hasOwnMmas && options->stage == Stage::Cubin);
+      if (settings.hasOwnMmas && options->stage == Stage::Ptx && !options->skipVerifiers)
+        passes.addNestedPass<func::FuncOp>(
+            createVerifyHeadroom({/*onlyWarn=*/options->isForDriver}));
     });
   });
   func::FuncOp kernel = getKernel(*module);
@@ -121,6 +126,7 @@ LogicalResult Attempt::translate() {
 
   Assembled assembled = assemble(result.text);
   result.cubin = std::move(assembled.cubin);
+  injectedWait = assembled.injectedWait;
   if (assembled.fault.empty())
     return success();
   if (assembled.lacksRegisters && plannedKernel)

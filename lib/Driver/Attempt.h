@@ -13,6 +13,8 @@ struct Settings {
   tile::Fallback fallback = tile::Fallback::None;
   /// A line of --explain for each step that led here from the first attempt.
   std::string steps;
+  /// Whether the author starts MMAs, and so decides how many sums are live and for how long.
+  bool hasOwnMmas = false;
 
   bool has(tile::Fallback one) const { return bitEnumContainsAll(fallback, one); }
 };
@@ -46,6 +48,8 @@ public:
   /// The first line of the first error, and that error's refusal.
   std::string cause;
   std::optional<Refusal> refusal;
+  /// Whether ptxas added a wait of its own.
+  bool injectedWait = false;
 
 private:
   /// Calls `step` while collecting diagnostics and choices.

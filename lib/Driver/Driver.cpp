@@ -14,6 +14,16 @@
 using namespace gemmc;
 using tile::Fallback;
 
+/// A kernel that has `tile.chosen` and pipe's MMAs is a dump, in which the compiler wrote them.
+static bool startsOwnMmas(func::FuncOp kernel) {
+  bool isDump = kernel->hasAttr(tile::kChosenAttr);
+  auto stopAtStart = [&](Operation *op) {
+    bool isOwn = isa<tile::DotStartOp>(op) || (isa<pipe::MmaStartOp>(op) && !isDump);
+    return isOwn ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  return kernel.walk(stopAtStart).wasInterrupted();
+}
+
 namespace {
 class Search {
 public:
@@ -22,15 +32,16 @@ public:
     initial.chosen = tile::Schedule::chosenFor(kernel);
     if (auto fallback = kernel->getAttrOfType<tile::FallbackAttr>(tile::kFallbackAttr))
       initial.fallback = fallback.getValue();
+    initial.hasOwnMmas = startsOwnMmas(kernel);
+    // With no ptxas to say whether they are needed, the copies are made to be safe.
+    if (initial.hasOwnMmas && options.stage == Stage::Ptx && !options.skipVerifiers)
+      initial = isolateSums(initial, "ptxas might add a wait");
   }
 
   FailureOr<Compiled> run() {
     Attempt latest(module, options, initial);
     latest.plan();
     latest.finish();
-    // A kernel that comes already planned is compiled as it stands.
-    if (!kernel.getOps<pipe::GridOp>().empty())
-      return latest.report();
 
     SmallVector<tile::Transfer> fastest = latest.planned.transfers;
     bool triedOtherSplit = false;
@@ -53,13 +64,23 @@ public:
 
 private:
   struct Step {
-    enum Kind : uint8_t { SplitOtherwise, GiveUpChoice, PreferTransfers } kind;
+    enum Kind : uint8_t { IsolateSums, SplitOtherwise, GiveUpChoice, PreferTransfers } kind;
     Settings settings;
   };
 
   Step makeStep(Step::Kind kind, Settings settings, const Twine &explanation) {
     settings.steps += formatChoice(kernel.getLoc(), explanation.str());
     return {kind, std::move(settings)};
+  }
+
+  /// ptxas waits (C7517) if it sees an accumulator's register read under another MMA, ahead of the
+  /// register's own first MMA. Copies into and out of the accumulators leave it no such register.
+  Settings isolateSums(Settings settings, StringRef otherwise) {
+    settings.fallback = settings.fallback | Fallback::IsolatedSums;
+    settings.steps += formatChoice(
+        kernel.getLoc(),
+        ("sums are copied into and out of accumulators: otherwise " + otherwise).str());
+    return settings;
   }
 
   /// Makes the next of the compiler's choices in the way that takes fewer registers.
@@ -103,9 +124,12 @@ private:
   }
 
   std::optional<Step> getNextStep(const Attempt &failed, bool triedOtherSplit) {
-    if (!failed.refusal)
-      return std::nullopt;
     Settings settings = failed.settings;
+    if (failed.injectedWait && !settings.has(Fallback::IsolatedSums) && settings.hasOwnMmas)
+      return Step{Step::IsolateSums, isolateSums(settings, "ptxas adds a wait")};
+    // A kernel that comes already planned keeps its plan.
+    if (!failed.refusal || !kernel.getOps<pipe::GridOp>().empty())
+      return std::nullopt;
     bool lacksRegisters = failed.refusal->kind == Refusal::Registers;
     if (lacksRegisters && failed.planned.reallocatesRegisters && !triedOtherSplit) {
       settings.fallback = settings.fallback | Fallback::OtherRegisterSplit;

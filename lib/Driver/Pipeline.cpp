@@ -9,7 +9,7 @@
 
 using namespace gemmc;
 
-void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
+void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSumsToPtxas) {
   OpPassManager &passes = module.nest<func::FuncOp>();
   auto addVerifier = [&](std::unique_ptr<Pass> verifier) {
     if (!skipVerifiers)
@@ -45,7 +45,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers) {
   passes.addPass(createAllocateRegisters());
   passes.addPass(createDeriveCounts());
   passes.addPass(createRecordTimeline());
-  addVerifier(createVerifyBudget());
+  addVerifier(createVerifyBudget({leavesSumsToPtxas}));
   passes.addPass(createVerifyLowerable());
   addVerifier(createVerifyAccumulators());
   addVerifier(createVerifyRings());

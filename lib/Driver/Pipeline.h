@@ -9,7 +9,7 @@ namespace gemmc {
 
 /// From `tile` to verified `pipe`. Each pass leaves alone what is already decided, so the same list
 /// finishes a kernel that has been through some of it.
-void addPlanning(OpPassManager &module, bool skipVerifiers);
+void addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSumsToPtxas = false);
 
 /// From verified `pipe` to the LLVM and NVVM dialects.
 void addLowering(OpPassManager &module);

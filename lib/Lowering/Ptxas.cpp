@@ -13,8 +13,12 @@ using namespace llvm;
 static void judge(StringRef report, int exitStatus, Assembled &result) {
   SmallVector<StringRef> match;
   if (Regex("\\((C75[0-9][0-9]|C7602)\\)[^\n]*").match(report, &match)) {
-    result.fault =
-        ("ptxas objects: " + match[0] + "; see `gemm-lint --explain " + match[1] + "`").str();
+    std::string cause =
+        is_contained({"C7511", "C7512"}, match[1])
+            ? ("for lack of registers, ptxas runs the MMAs one at a time (" + match[1] + ")").str()
+            : ("ptxas objects: " + match[0]).str();
+    result.fault = (cause + "; see `gemm-lint --explain " + match[1] + "`").str();
+    result.injectedWait = report.contains("(C7517)");
     result.lacksRegisters = is_contained({"C7511", "C7512", "C7514", "C7517", "C7602"}, match[1]);
   } else if (Regex("([1-9][0-9]*) bytes spill stores").match(report, &match)) {
     result.fault = ("the kernel spills " + match[1] + " bytes of registers to memory").str();

@@ -76,10 +76,12 @@ static LogicalResult verifySharedMemory(func::FuncOp kernel) {
   return error;
 }
 
-static LogicalResult verifySumsFit(func::FuncOp kernel, RoleOp consumer) {
+/// ptxas merges equal MMAs and reorders the arithmetic on their results, so it can fit some of an
+/// author's own sums that are live here. It cannot when the compiler has ordered them.
+static LogicalResult verifySumsFit(func::FuncOp kernel, RoleOp consumer, bool leavesToPtxas) {
   RegisterPeak peak = Liveness(kernel).getSumPeak();
   int64_t needed = peak.registers + kSpareRegisters, limit = getRegisterLimit(consumer);
-  if (!peak.op || needed <= limit)
+  if (!peak.op || needed <= (leavesToPtxas ? 2 * limit : limit))
     return success();
   InFlightDiagnostic error = refuse(peak.op, {Refusal::Registers, needed, limit})
                              << "each consumer thread needs " << needed
@@ -131,12 +133,15 @@ static LogicalResult verifyTilesFit(func::FuncOp kernel) {
 
 namespace {
 struct VerifyBudget : gemmc::impl::VerifyBudgetBase<VerifyBudget> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
     markAllAnalysesPreserved();
     FailureOr<RoleOp> consumer = verifyRoles(kernel);
     if (failed(consumer) || failed(verifyThreads(kernel)) || failed(verifySharedMemory(kernel)) ||
-        failed(verifyInstructionsFit(kernel)) || failed(verifySumsFit(kernel, *consumer)) ||
+        failed(verifyInstructionsFit(kernel)) ||
+        failed(verifySumsFit(kernel, *consumer, leavesSumsToPtxas)) ||
         failed(verifyTilesFit(kernel)))
       signalPassFailure();
   }

@@ -139,7 +139,7 @@ void writeReproducer(ModuleOp module, const TargetFlags &flags) {
 
 FailureOr<Compiled> compileOrLeaveReproducer(ModuleOp module, const TargetFlags &flags) {
   CompileOptions options{getStage(), flags, std::getenv("GEMMC_VERIFY_EACH") != nullptr,
-                         skipVerifiers};
+                         skipVerifiers, /*isForDriver=*/!noCubin};
   llvm::CrashRecoveryContext::Enable();
   llvm::CrashRecoveryContext recovery;
   recovery.DumpStackAndCleanupOnFailure = true;

@@ -36,6 +36,9 @@ struct CompileOptions {
   bool verifyEach = false;
   /// Lets programs past the verifiers, to test that ptxas or the emulator objects too.
   bool skipVerifiers = false;
+  /// At Stage::Ptx: the PTX is for the CUDA driver to compile, as there is no ptxas. A kernel that
+  /// only ptxas could judge then gets a warning, and not an error.
+  bool isForDriver = false;
 };
 
 struct Compiled {

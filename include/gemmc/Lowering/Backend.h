@@ -20,6 +20,8 @@ struct Assembled {
   std::string fault;
   /// Whether the fault comes from how ptxas placed registers, which a lighter schedule may cure.
   bool lacksRegisters = false;
+  /// Whether ptxas added a wait of its own (C7517).
+  bool injectedWait = false;
   /// The bytes of each thread's stack frame, which holds what was spilled.
   int64_t spilledBytes = 0;
 };

@@ -57,7 +57,7 @@ def compile_source(
         tools.append(ptxas.path)
         options.append(f"--ptxas={ptxas.path}")
     else:
-        options.append("--no-cubin")
+        options.append("--ptxas=driver" if cubin else "--no-cubin")
 
     measured = [_text(measurements)] if measurements else []
     key = _cache.key(source, *options, *map(_tools.identity, tools), *measured)
@@ -66,6 +66,14 @@ def compile_source(
     )
     if "error" in files:
         refusal = Refusal(**json.loads(files["refusal.json"]))
+        if not cubin and refusal.kind == "registers":
+            # Only ptxas can tell whether a tight kernel fits, and what a GPU runs must emulate too.
+            return compile_source(
+                source,
+                target=target,
+                max_shared_memory=max_shared_memory,
+                measurements=measurements,
+            )._replace(cubin=None)
         raise CompileError(_text(files["error"]).rstrip(), _refusal=refusal)
     _warn(_text(files["warnings"]))
     return Bundle(

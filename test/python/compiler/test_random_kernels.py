@@ -269,6 +269,10 @@ class Program(Writer):
         return "\n".join([head, attributes + " {", *self.lines, "}", "return", "}"])
 
 
+def source_of(seed):
+    return Program(seed).draw()
+
+
 def check(seed):
     """Returns "right", or the words of a fair refusal. Raises for anything else."""
     program = Program(seed)

@@ -41,6 +41,9 @@ class Role:
 
 
 class Program:
+    heading = 9
+    """The lines of `text` that come before its operations."""
+
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
         self.columns = rng.choice([16, 32, 64])
@@ -339,6 +342,12 @@ class Program:
         for step in self.steps:
             step(values)
         return values[self.held.total]
+
+    def shapes(self):
+        return (ROWS * self.ctas, TURNS * DEPTH), (self.columns, TURNS * DEPTH)
+
+    def mlir(self):
+        return self.text()
 
     def text(self):
         rows, columns = ROWS * self.ctas, self.columns
