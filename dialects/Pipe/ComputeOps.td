@@ -95,6 +95,17 @@ def Pipe_WarpReduceOp : Pipe_Op<"warp_reduce", [Pure, SameOperandsAndResultEleme
   let hasVerifier = 1;
 }
 
+def Pipe_WarpCumsumOp : Pipe_Op<"warp_cumsum", [Pure, AllTypesMatch<["source", "result"]>]> {
+  let summary = "A `tile.cumsum` along a dimension that each warp holds whole";
+  let description = [{
+    With `exclusive`, each sum leaves out its own element.
+  }];
+  let arguments = (ins StaticShapeTensorOf<[F32, I32]>:$source, I64Attr:$dim, UnitAttr:$exclusive);
+  let results = (outs StaticShapeTensorOf<[F32, I32]>:$result);
+  let assemblyFormat = "$source (`exclusive` $exclusive^)? `dim` $dim attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
 def Pipe_ClusterSumOp : Pipe_MemoryOwnerOp<"cluster_sum", [Pipe_Timed, Pipe_Orders,
                                                            AllTypesMatch<["part", "sum"]>]> {
   let summary = "Sums a tile over the CTAs along `split_k`, in a fixed order";

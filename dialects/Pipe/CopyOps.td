@@ -171,19 +171,22 @@ def Pipe_ShareOp : Pipe_MemoryOwnerOp<"share", [Pipe_SyncsConsumer, Pipe_Timed, 
   let description = [{
     All consumer threads meet before and after the write. The buffer holds the tile until its memory is
     written again, by this operation or by another that has the same `place`. A row-major buffer with no
-    swizzle may reshape the tile. `fence` makes the tile visible to wgmma.
+    swizzle may reshape the tile. `fence` makes the tile visible to wgmma. With `counts`, the buffer gets
+    the tile's `tile.histogram` instead, which the threads build with atomics.
 
     ```mlir
     %p = pipe.share %probabilities : tensor<64x64xbf16> -> !pipe.buffer<64x64xbf16, minor 1, swizzle 128>
     ```
   }];
-  let arguments = (ins Tile_Tile:$value, UnitAttr:$fence, Pipe_Place:$place);
+  let arguments = (ins Tile_Tile:$value, UnitAttr:$fence, Pipe_Place:$place, UnitAttr:$counts);
   let results = (outs Res<Pipe_BufferType, "", [MemWrite<Pipe_SharedMemory>]>:$buffer);
   let builders = [OpBuilder<(ins "::mlir::Type":$buffer, "::mlir::Value":$value), [{
     $_state.addOperands(value);
     $_state.addTypes(buffer);
   }]>];
-  let assemblyFormat = "$value (`fence` $fence^)? attr-dict `:` type($value) `->` qualified(type($buffer))";
+  let assemblyFormat = [{
+    (`counts` $counts^)? $value (`fence` $fence^)? attr-dict `:` type($value) `->` qualified(type($buffer))
+  }];
   let hasVerifier = 1;
 }
 

@@ -137,4 +137,6 @@ Footprint ShareOp::getFootprint() {
   return {getType().getAlignedBytes(), getType().getAlignment()};
 }
 
-std::string ShareOp::describeMemory() { return "a tile that threads exchange"; }
+std::string ShareOp::describeMemory() {
+  return getCounts() ? "the bins of a histogram" : "a tile that threads exchange";
+}

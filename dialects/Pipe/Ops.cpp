@@ -198,6 +198,12 @@ LogicalResult ReadOp::verify() {
 LogicalResult ShareOp::verify() {
   BufferType buffer = getType();
   RankedTensorType tile = getValue().getType();
+  if (getCounts()) {
+    if (!tile.getElementType().isInteger(32) || !buffer.getElementType().isInteger(32) ||
+        buffer.getRank() != 1 || buffer.getSwizzle() != 0)
+      return emitOpError("counts i32 elements, into a row of i32 with no swizzle");
+    return success();
+  }
   bool reshapes = buffer.getSwizzle() == 0 && buffer.getMinor() == buffer.getRank() - 1 &&
                   computeProduct(buffer.getShape()) == tile.getNumElements();
   if ((buffer.getShape() != tile.getShape() && !reshapes) ||
@@ -256,5 +262,13 @@ LogicalResult WarpReduceOp::verify() {
     return emitOpError("needs a result whose layout keeps only the source's warps along `dim`");
   if (!getType().getElementType().isF32() && !getType().getElementType().isInteger(32))
     return emitOpError("takes f32 or i32");
+  return success();
+}
+
+LogicalResult WarpCumsumOp::verify() {
+  LayoutAttr source = getLayoutAttr(getSource().getType());
+  if (!source || getDim() >= uint64_t(source.getLayout().getRank()) ||
+      llvm::any_of(source.getLayout().getFactors(getDim()), std::mem_fn(&Factor::isWarp)))
+    return emitOpError("needs a layout that has no warps along `dim`");
   return success();
 }

@@ -11,6 +11,10 @@ def Thread_StoreGlobalOp : Thread_TypedOp<"store_global", "`st.global` under a p
     (ins I64:$address, I1:$predicate, Variadic<Thread_Word>:$words)> {
   let hasVerifier = 1;
 }
+def Thread_ReduceOp : Thread_TypedOp<"reduce", "`red` under a predicate: an atomic that gives no result",
+    (ins AnyTypeOf<[I32, I64]>:$address, I1:$predicate, Variadic<Thread_Register>:$values, StrAttr:$kind)> {
+  let description = "`kind` is the rest of the instruction's name, such as `global.add.v4.f32`.";
+}
 def Thread_PrefetchOp : Thread_PlainOp<"prefetch", "`prefetch.global.L2` under a predicate",
     (ins I64:$address, I1:$predicate)>;
 

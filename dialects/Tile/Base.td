@@ -30,6 +30,10 @@ def Tile_Dialect : Dialect {
     | `tile.chosen` | function | A `#tile.schedule` of the compiler's own choices, which it may give up |
     | `tile.target` | function | The GPU to compile for; an H100 if absent |
     | `tile.fallback` | function | What the compiler does differently after an attempt that did not fit |
+    | `tile.while` | `scf.for` | The loop ends as soon as its first variable, an `i1`, is false |
+
+    A `tile.while` loop holds only an `scf.if` on that variable, whose `else` changes nothing. Ending it
+    early therefore changes no result, and every pass can take it for the counted loop that it is.
 
     Elements are `f8E4M3FN`, `f8E5M2`, `f8E8M0FNU` (which converts to `f32` only), `bf16`, `f16`, `f32`,
     `i8`, `i32` or `i64`. Conversions to FP8 saturate. A dynamic size is below 2^31, and may be 0 only

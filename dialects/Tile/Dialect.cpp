@@ -60,6 +60,11 @@ LogicalResult TileDialect::verifyOperationAttribute(Operation *op, NamedAttribut
     return expect(isKernel && isa<TargetAttr>(value), "#tile.target");
   if (name == kFallbackAttr)
     return expect(isKernel && isa<FallbackAttr>(value), "#tile.fallback");
+  if (name == kWhileAttr && op->getName().getStringRef() == "scf.for") {
+    if (op->getNumResults() == 0 || !op->getResult(0).getType().isInteger(1))
+      return op->emitError("a 'tile.while' loop carries an i1 first");
+    return success();
+  }
   return op->emitError("unknown attribute ") << attribute.getName();
 }
 

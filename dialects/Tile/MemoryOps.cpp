@@ -109,26 +109,40 @@ LogicalResult LoadOp::verify() {
                  succeeded(verifySameElement(*this, getView(), getType())));
 }
 
-Access StoreOp::getAccess() {
-  Access access = Access::get(getView(), getIndices(), getAlong(), std::nullopt,
-                              getShape(getValue().getType()));
-  access.until = getUntil();
-  access.untilDim = getUntilDim();
+template <typename Op> static Access getWrittenAccess(Op op) {
+  Access access = Access::get(op.getView(), op.getIndices(), op.getAlong(), std::nullopt,
+                              getShape(op.getValue().getType()));
+  access.until = op.getUntil();
+  access.untilDim = op.getUntilDim();
   return access;
 }
 
-LogicalResult StoreOp::verify() {
-  Access access = getAccess();
-  if (failed(access.verify(*this)) ||
-      failed(verifySameElement(*this, getView(), getValue().getType())))
+static LogicalResult verifyWrite(StoreOpInterface op) {
+  Access access = op.getAccess();
+  if (failed(access.verify(op)) ||
+      failed(verifySameElement(op, op.getView(), op.getValue().getType())))
     return failure();
-  Argument argument(getView());
+  Argument argument(op.getView());
   if (argument.isConstant())
-    return emitOpError("writes `") << argument.getName() << "`, which is declared constant";
+    return op.emitOpError("writes `") << argument.getName() << "`, which is declared constant";
   for (auto [dim, size] : llvm::enumerate(access.shape))
     if (size > 1 && !access.getViewDim(dim) && !access.isGather())
-      return emitOpError("writes all of the tile's dimension ") << dim << " to one place";
+      return op.emitOpError("writes all of the tile's dimension ") << dim << " to one place";
   return success();
+}
+
+Access StoreOp::getAccess() { return getWrittenAccess(*this); }
+
+LogicalResult StoreOp::verify() { return verifyWrite(*this); }
+
+Access AtomicOp::getAccess() { return getWrittenAccess(*this); }
+
+LogicalResult AtomicOp::verify() {
+  Type element = getValue().getType().getElementType();
+  bool addsHalves = getCombiner() == Combiner::Sum && (element.isBF16() || element.isF16());
+  if (!element.isF32() && !element.isInteger(32) && !element.isInteger(64) && !addsHalves)
+    return emitOpError("takes f32, i32 or i64, or for a sum also bf16 or f16");
+  return verifyWrite(*this);
 }
 
 LogicalResult DimOp::verify() {

@@ -85,7 +85,7 @@ def Tile_StoreOp : Tile_Op<"store", [Tile_StoreOpInterface, AttrSizedOperandSegm
   let description = [{
     Addresses elements as `tile.load` does, so an index tile scatters. Elements outside the view are
     dropped, and so is the whole tile if `when` is false. `until` ends the view early along one of its
-    dimensions. Stores to one element have no order.
+    dimensions. Of an item's stores to one element, the later wins.
 
     ```mlir
     tile.store %d, %out[%m, %n] : tensor<128x256xbf16>, memref<?x7168xbf16>
@@ -97,6 +97,30 @@ def Tile_StoreOp : Tile_Op<"store", [Tile_StoreOpInterface, AttrSizedOperandSegm
                        OptionalAttr<I64Attr>:$until_dim);
   let assemblyFormat = [{
     $value `,` $view `` custom<Indices>($indices, type($indices)) (`along` $along^)?
+    (`until` $until^ `dim` $until_dim)? (`when` $when^)? attr-dict `:` type($value) `,` type($view)
+  }];
+  let extraClassDeclaration = "Access getAccess();";
+  let hasVerifier = 1;
+}
+
+def Tile_AtomicOp : Tile_Op<"atomic", [Tile_StoreOpInterface, AttrSizedOperandSegments]> {
+  let summary = "Combines a tile with the elements of a view, each in one indivisible step";
+  let description = [{
+    Addresses and drops elements as `tile.store` does. Any number of items may combine with one element,
+    in any order, if they all use one combiner and the kernel neither loads nor stores that element.
+    Elements are `f32`, `i32` or `i64`; `sum` also takes `bf16` and `f16`.
+
+    ```mlir
+    tile.atomic sum %ones, %counts[%bins : tensor<256xi32>] along [-1] : tensor<256xi32>, memref<64xi32>
+    ```
+  }];
+  let arguments = (ins Tile_Combiner:$combiner, Tile_Tile:$value,
+                       Arg<Tile_View, "", [MemRead<Tile_GlobalMemory>, MemWrite<Tile_GlobalMemory>]>:$view,
+                       Variadic<Tile_Index>:$indices, Optional<I1>:$when,
+                       OptionalAttr<DenseI64ArrayAttr>:$along, Optional<I32>:$until,
+                       OptionalAttr<I64Attr>:$until_dim);
+  let assemblyFormat = [{
+    $combiner $value `,` $view `` custom<Indices>($indices, type($indices)) (`along` $along^)?
     (`until` $until^ `dim` $until_dim)? (`when` $when^)? attr-dict `:` type($value) `,` type($view)
   }];
   let extraClassDeclaration = "Access getAccess();";

@@ -30,6 +30,7 @@ inline constexpr StringLiteral kScheduleAttr = "tile.schedule";
 inline constexpr StringLiteral kChosenAttr = "tile.chosen";
 inline constexpr StringLiteral kTargetAttr = "tile.target";
 inline constexpr StringLiteral kFallbackAttr = "tile.fallback";
+inline constexpr StringLiteral kWhileAttr = "tile.while";
 
 /// The most elements in one tile; far more than an SM can hold.
 inline constexpr int64_t kMaxTileElements = 1 << 20;

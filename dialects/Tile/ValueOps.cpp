@@ -119,11 +119,23 @@ LogicalResult ReduceOp::verify() {
 LogicalResult ConcatOp::verify() {
   if (getParts().empty())
     return emitOpError("needs at least one part");
-  Type part = getParts().front().getType();
-  if (failed(verifyDim(*this, getDim(), part)))
-    return failure();
-  return verifyResized(*this, part, getType(), getDim(),
-                       getShape(part)[getDim()] * int64_t(getParts().size()));
+  int64_t size = 0;
+  for (Type part : getParts().getTypes()) {
+    if (failed(verifyDim(*this, getDim(), part)))
+      return failure();
+    size += getShape(part)[getDim()];
+  }
+  return success(llvm::all_of(getParts().getTypes(), [&](Type part) {
+    return succeeded(verifyResized(*this, part, getType(), getDim(), size));
+  }));
+}
+
+LogicalResult CumsumOp::verify() { return verifyDim(*this, getDim(), getType()); }
+
+LogicalResult ExtractOp::verify() {
+  if (getSource().getType().getNumElements() != 1)
+    return emitOpError("takes a tile of one element; slice or reduce it first");
+  return success();
 }
 
 /// Folds an operation that only rearranges `source`, where that changes nothing or it is a splat.
@@ -150,11 +162,13 @@ OpFoldResult ReshapeOp::fold(FoldAdaptor adaptor) {
 }
 
 OpFoldResult SliceOp::fold(FoldAdaptor adaptor) {
-  if (auto concat = getSource().getDefiningOp<ConcatOp>()) {
-    int64_t size = getType().getDimSize(getDim());
-    if (concat.getDim() == getDim() && concat.getParts().front().getType() == getType() &&
-        getOffset() % size == 0)
-      return concat.getParts()[getOffset() / size];
+  if (auto concat = getSource().getDefiningOp<ConcatOp>(); concat && concat.getDim() == getDim()) {
+    uint64_t start = 0;
+    for (Value part : concat.getParts()) {
+      if (start == getOffset() && part.getType() == getType())
+        return part;
+      start += getShape(part.getType())[getDim()];
+    }
   }
   return foldRearranged(getSource(), adaptor.getSource(), getType());
 }

@@ -174,9 +174,56 @@ def Tile_ReduceOp : Tile_ShapeOp<"reduce", [Tile_NeedsPlanning],
   }];
 }
 
-def Tile_ConcatOp : Tile_Op<"concat", [Pure, Tile_Rearranges, SameTypeOperands,
-                                       SameOperandsAndResultElementType]> {
-  let summary = "Joins tiles of one shape along a dimension";
+def Tile_CumsumOp : Tile_Op<"cumsum", [Pure, Tile_NeedsPlanning, AllTypesMatch<["source", "result"]>]> {
+  let summary = "Running sums along one dimension";
+  let description = [{
+    Each element is included in its own sum. Elements are `f32` or `i32`, and the order of the additions is
+    fixed for a given schedule.
+
+    ```mlir
+    %ends = tile.cumsum %counts dim 0 : tensor<256xi32>
+    ```
+  }];
+  let arguments = (ins StaticShapeTensorOf<[F32, I32]>:$source, I64Attr:$dim);
+  let results = (outs StaticShapeTensorOf<[F32, I32]>:$result);
+  let assemblyFormat = "$source `dim` $dim attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
+def Tile_HistogramOp : Tile_Op<"histogram", [Pure, Tile_NeedsPlanning]> {
+  let summary = "Counts how many of a tile's elements are 0, how many are 1, and so on";
+  let description = [{
+    An element that is negative, or not below the result's size, is not counted.
+
+    ```mlir
+    %counts = tile.histogram %digits : tensor<64x128xi32> -> tensor<256xi32>
+    ```
+  }];
+  let arguments = (ins StaticShapeTensorOf<[I32]>:$source);
+  let results = (outs RankedTensorOf<[I32], [HasStaticShapePred, HasAnyRankOfPred<[1]>], "vector">:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `->` type($result)";
+}
+
+def Tile_ExtractOp : Tile_Op<"extract", [Pure,
+    TypesMatchWith<"the result is an element", "source", "result",
+                   "::llvm::cast<::mlir::ShapedType>($_self).getElementType()">]> {
+  let summary = "The one element of a tile, as a scalar";
+  let description = [{
+    Only the consumer knows such a scalar. A load whose indices, loops or branches depend on it is therefore
+    made by the consumer's threads, and not fetched ahead by a producer.
+
+    ```mlir
+    %total = tile.extract %sum : tensor<1xi32>
+    ```
+  }];
+  let arguments = (ins Tile_Tile:$source);
+  let results = (outs Tile_Element:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
+def Tile_ConcatOp : Tile_Op<"concat", [Pure, Tile_Rearranges, SameOperandsAndResultElementType]> {
+  let summary = "Joins tiles along the one dimension in which they may differ";
   let description = [{
     ```mlir
     %d = tile.concat %left, %right dim 1 : tensor<128x128xf32>, tensor<128x128xf32> -> tensor<128x256xf32>

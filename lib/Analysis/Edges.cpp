@@ -164,7 +164,7 @@ private:
         .Case([&](tile::LoadOp load) { return follows(load.getAccess(), dim); })
         .Case<tile::SplatOp, tile::BroadcastOp>([&](auto) { return requireAll(); })
         .Case([&](tile::TransposeOp t) { return require(t.getSource(), t.getOrder()[dim]); })
-        .Case<tile::SliceOp, tile::ReduceOp, tile::ConcatOp>(
+        .Case<tile::SliceOp, tile::ReduceOp, tile::CumsumOp, tile::ConcatOp>(
             [&](auto along) { return int64_t(along.getDim()) != dim && requireAll(); })
         .Case([&](tile::ReshapeOp reshape) {
           ArrayRef<int64_t> from = reshape.getSource().getType().getShape();

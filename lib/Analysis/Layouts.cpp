@@ -18,6 +18,9 @@ static std::optional<Layout> resize(Operation *op, const Layout &layout, Value s
   int64_t dim = slice ? slice.getDim() : cast<tile::ConcatOp>(op).getDim();
   if (slice && slice.getOffset() % layout.getPeriod(dim) != 0)
     return std::nullopt;
+  for (Type part : op->getOperandTypes())
+    if (tile::getShape(part)[dim] % layout.getPeriod(dim) != 0)
+      return std::nullopt;
   return layout.resized(dim, shape[dim]);
 }
 
@@ -29,30 +32,43 @@ std::optional<Layout> gemmc::getRearrangedLayout(Operation *op, const Layout &so
   return resize(op, source, op->getResult(0));
 }
 
-std::optional<Layout> gemmc::getSourceLayout(Operation *op, const Layout &result) {
+std::optional<Layout> gemmc::getSourceLayout(Operation *op, const Layout &result,
+                                             unsigned operand) {
   if (isa<tile::BroadcastOp>(op))
     return result.projected(tile::getShape(op->getOperand(0).getType()));
   if (auto transpose = dyn_cast<tile::TransposeOp>(op))
     return result.permuted(invertPermutationVector(transpose.getOrder()));
-  return resize(op, result, op->getOperand(0));
+  return resize(op, result, op->getOperand(operand));
+}
+
+static SmallVector<int64_t> getJoinedRegisters(tile::ConcatOp concat) {
+  Layout to = getLayout(concat);
+  SmallVector<int64_t> sources(to.getRegisterCount());
+  int64_t start = 0, source = 0;
+  for (Value part : concat.getParts()) {
+    for (Coordinates place : getLayout(part).getRegisterCoordinates()) {
+      place[concat.getDim()] += start;
+      sources[to.getRegister(place)] = source++;
+    }
+    start += tile::getShape(part.getType())[concat.getDim()];
+  }
+  return sources;
 }
 
 SmallVector<int64_t> gemmc::getSourceRegisters(Operation *op) {
   Layout from = getLayout(op->getOperand(0));
   if (isa<tile::ReshapeOp>(op))
     return llvm::to_vector(llvm::seq(from.getRegisterCount()));
-  Coordinates shape = from.getShape();
+  if (auto concat = dyn_cast<tile::ConcatOp>(op))
+    return getJoinedRegisters(concat);
   SmallVector<int64_t> sources;
   for (Coordinates place : getLayout(op->getResult(0)).getRegisterCoordinates()) {
-    int64_t part = 0;
     if (auto slice = dyn_cast<tile::SliceOp>(op))
       place[slice.getDim()] += slice.getOffset();
-    else if (auto concat = dyn_cast<tile::ConcatOp>(op))
-      part = place[concat.getDim()] / shape[concat.getDim()];
     else if (auto transpose = dyn_cast<tile::TransposeOp>(op))
       applyPermutationToVector(place, invertPermutationVector(transpose.getOrder()));
-    // getRegister ignores what lies beyond the source, which is how it is broadcast and joined.
-    sources.push_back(part * from.getRegisterCount() + from.getRegister(place));
+    // getRegister ignores what lies beyond the source, which is how it is broadcast.
+    sources.push_back(from.getRegister(place));
   }
   return sources;
 }

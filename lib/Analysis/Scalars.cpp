@@ -156,7 +156,7 @@ std::optional<int64_t> gemmc::getTripCount(scf::ForOp loop) {
   auto [lowBase, low] = splitOffset(loop.getLowerBound());
   auto [highBase, high] = splitOffset(loop.getUpperBound());
   std::optional<int64_t> step = getConstantIntValue(loop.getStep());
-  if (lowBase != highBase || !step || *step <= 0)
+  if (lowBase != highBase || !step || *step <= 0 || loop->hasAttr(tile::kWhileAttr))
     return std::nullopt;
   return high <= low ? 0 : llvm::divideCeil(high - low, *step);
 }

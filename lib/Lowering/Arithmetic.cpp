@@ -108,6 +108,17 @@ Value Arithmetic::erf(Value x) {
   return math::CopySignOp::create(site, math::FmaOp::create(site, series, decay, site.real(1)), x);
 }
 
+/// `x` less a whole number of turns. The GPU's sine and cosine are accurate only near [-pi, pi],
+/// and a rotary embedding's angles reach millions. Two floats make up 2 pi to 48 bits.
+Value Arithmetic::reduceAngle(Value x) {
+  constexpr double turn = 2 * std::numbers::pi;
+  constexpr auto high = float(turn), low = float(turn - high);
+  Value turns =
+      math::RoundEvenOp::create(site, arith::MulFOp::create(site, x, site.real(float(1 / turn))));
+  return math::FmaOp::create(site, turns, site.real(-low),
+                             math::FmaOp::create(site, turns, site.real(-high), x));
+}
+
 /// Null for a function that LLVM turns into one instruction.
 Value Arithmetic::applyMath(Operation *op, ValueRange operands) {
   Value x = operands[0];
@@ -121,6 +132,8 @@ Value Arithmetic::applyMath(Operation *op, ValueRange operands) {
       .Case([&](math::LogOp) {
         return arith::MulFOp::create(site, log2(), site.real(std::numbers::ln2_v<float>));
       })
+      .Case([&](math::SinOp) { return approximate("sin", reduceAngle(x)); })
+      .Case([&](math::CosOp) { return approximate("cos", reduceAngle(x)); })
       .Case([&](math::TanhOp) { return tanh(x); })
       .Case([&](math::ErfOp) { return erf(x); })
       .Default(Value());

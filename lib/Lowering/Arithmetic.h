@@ -34,6 +34,7 @@ private:
   Value exp(Value x, float scale);
   Value tanh(Value x);
   Value erf(Value x);
+  Value reduceAngle(Value x);
   Value applyUnbounded(Operation *op, ValueRange operands);
   Value applyMath(Operation *op, ValueRange operands);
 

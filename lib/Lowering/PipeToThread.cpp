@@ -69,6 +69,30 @@ static LogicalResult lowerWorkLoop(WorkOp work, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Gives a `tile.while` loop its early exit.
+static LogicalResult lowerWhileLoop(scf::ForOp loop, PatternRewriter &rewriter) {
+  if (!loop->hasAttr(tile::kWhileAttr))
+    return failure();
+  SmallVector<Value> initial{loop.getLowerBound()};
+  llvm::append_range(initial, loop.getInitArgs());
+  auto test = [&](OpBuilder &builder, Location loc, ValueRange state) {
+    Value isInRange = arith::CmpIOp::create(builder, loc, arith::CmpIPredicate::slt, state[0],
+                                            loop.getUpperBound());
+    scf::ConditionOp::create(builder, loc, arith::AndIOp::create(builder, loc, isInRange, state[1]),
+                             state);
+  };
+  auto lowered = scf::WhileOp::create(rewriter, loop.getLoc(), ValueRange(initial).getTypes(),
+                                      initial, test, [](OpBuilder &, Location, ValueRange) {});
+  Block *body = lowered.getAfterBody();
+  rewriter.mergeBlocks(loop.getBody(), body, body->getArguments());
+  Operation *yield = &body->back();
+  rewriter.setInsertionPoint(yield);
+  yield->insertOperands(
+      0, {arith::AddIOp::create(rewriter, loop.getLoc(), body->getArgument(0), loop.getStep())});
+  rewriter.replaceOp(loop, lowered.getResults().drop_front());
+  return success();
+}
+
 /// See Site.h.
 static std::optional<LogicalResult> convertType(Type type, SmallVectorImpl<Type> &registers) {
   Type i32 = IntegerType::get(type.getContext(), 32);
@@ -94,9 +118,9 @@ static LogicalResult convertOperations(KernelState &kernel, const TypeConverter 
   MLIRContext *context = kernel.source.getContext();
   RewritePatternSet set(context);
   Patterns patterns(set, types, kernel);
-  for (auto add : {addClusterSumPatterns, addCopyPatterns, addGatherPatterns,
+  for (auto add : {addAtomicPatterns, addClusterSumPatterns, addCopyPatterns, addGatherPatterns,
                    addGlobalMemoryPatterns, addLaunchPatterns, addMmaPatterns, addRingPatterns,
-                   addSharedMemoryPatterns, addTilePatterns, addTimelinePatterns})
+                   addScanPatterns, addSharedMemoryPatterns, addTilePatterns, addTimelinePatterns})
     add(patterns);
   // Scalar arithmetic is converted too, as some of it needs other instructions. So an operation's
   // name does not say whether it is done.
@@ -144,6 +168,9 @@ static FailureOr<thread::KernelOp> lower(func::FuncOp source) {
       failed(convertOperations(kernel, types, placeRoles(kernel))) ||
       failed(convertControlFlow(kernel, types)) || failed(kernel.plan.attach()))
     return failure();
+  RewritePatternSet exits(source.getContext());
+  exits.add(lowerWhileLoop);
+  walkAndApplyPatterns(entry, std::move(exits));
   entry->remove();
   return entry;
 }

@@ -235,7 +235,10 @@ static Registers lowerShare(ShareOp op, Site &site) {
   BufferType buffer = op.getType();
   if (ArrayRef<int64_t> shape = op.getValue().getType().getShape(); shape != buffer.getShape())
     buffer = BufferType::get(op.getContext(), shape, buffer.getElementType(), shape.size() - 1, 0);
-  writeTile(site, op.getValue(), buffer, site.getAddress(op), site.warp());
+  if (op.getCounts())
+    countValues(site, op.getValue(), op.getType().getShape()[0], site.getAddress(op));
+  else
+    writeTile(site, op.getValue(), buffer, site.getAddress(op), site.warp());
   if (op.getFence())
     thread::FenceOp::create(site, thread::Fence::AsyncShared);
   syncTeam(site, warps);

@@ -20,4 +20,8 @@ Registers loadAndNote(Site &site, Operation *owner, Value address, int64_t bytes
 /// returned.
 Int getLaneAfterLoads(Site &site, Operation *owner);
 
+/// Leaves at `address` how many of the tile's elements equal each number below `bins`. The counts
+/// are complete once the consumer's threads have met again. It is in Atomics.cpp.
+void countValues(Site &site, Value tile, int64_t bins, Int address);
+
 } // namespace gemmc

@@ -158,6 +158,7 @@ private:
 };
 
 // Each is defined in the file of that name.
+void addAtomicPatterns(Patterns &patterns);
 void addClusterSumPatterns(Patterns &patterns);
 void addCopyPatterns(Patterns &patterns);
 void addGatherPatterns(Patterns &patterns);
@@ -165,6 +166,7 @@ void addGlobalMemoryPatterns(Patterns &patterns);
 void addLaunchPatterns(Patterns &patterns);
 void addMmaPatterns(Patterns &patterns);
 void addRingPatterns(Patterns &patterns);
+void addScanPatterns(Patterns &patterns);
 void addSharedMemoryPatterns(Patterns &patterns);
 void addTilePatterns(Patterns &patterns);
 void addTimelinePatterns(Patterns &patterns);

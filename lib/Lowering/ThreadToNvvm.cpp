@@ -180,6 +180,12 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   });
   patterns.add<LoadGlobalOp>(lowerLoadGlobal);
   patterns.add<StoreGlobalOp>(lowerStoreGlobal);
+  patterns.add<ReduceOp>([](ReduceOp op, Nvvm &nvvm) {
+    std::string values = listOperands(2, op.getValues().size());
+    nvvm.assemble(formatv("@$1 red.{0} [$0], {1};", op.getKind(),
+                          op.getValues().size() > 1 ? "{" + values + "}" : values),
+                  {}, op->getOperands());
+  });
   patterns.add<PrefetchOp>([](PrefetchOp op, Nvvm &nvvm) {
     nvvm.assemble("@$1 prefetch.global.L2 [$0];", {}, op->getOperands());
   });
@@ -298,7 +304,10 @@ struct ThreadToNvvm : gemmc::impl::ThreadToNvvmBase<ThreadToNvvm> {
         LLVM::LoopUnrollAttr::get(context, BoolAttr::get(context, true), {}, {}, {}, {}, {}, {});
     auto annotation = LLVM::LoopAnnotationAttr::get(context, {}, {}, {}, never, {}, {}, {}, {}, {},
                                                     {}, {}, {}, {}, {}, {});
-    getOperation().walk([&](scf::ForOp loop) { loop->setAttr("loop_annotation", annotation); });
+    getOperation().walk([&](Operation *op) {
+      if (isa<scf::ForOp, scf::WhileOp>(op))
+        op->setAttr("loop_annotation", annotation);
+    });
   }
 
   void runOnOperation() override {

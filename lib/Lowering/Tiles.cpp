@@ -63,6 +63,9 @@ static Registers lowerSplat(tile::SplatOp op, Site &site) {
   return Registers(countRegisters(op), site.get(op.getSource()).front());
 }
 
+/// A tile of one element has no factors, so every thread holds it.
+static Registers lowerExtract(tile::ExtractOp op, Site &site) { return site.get(op.getSource()); }
+
 static Registers lowerElementwise(Operation *op, Site &site) {
   SmallVector<Registers> operands =
       llvm::map_to_vector(op->getOperands(), [&](Value operand) { return site.get(operand); });
@@ -127,6 +130,7 @@ static Registers lowerWarpReduce(WarpReduceOp op, Site &site) {
 void gemmc::addTilePatterns(Patterns &patterns) {
   patterns.add(lowerConstant);
   patterns.add(lowerSplat);
+  patterns.add(lowerExtract);
   patterns.add(lowerIota);
   patterns.add(lowerPin);
   patterns.add(lowerWarpReduce);

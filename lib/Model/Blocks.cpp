@@ -10,10 +10,8 @@ using namespace gemmc;
 using namespace gemmc::model;
 
 static std::optional<tile::Access> getAccess(Operation *op) {
-  if (auto load = dyn_cast<tile::LoadOp>(op))
-    return load.getAccess();
-  if (auto store = dyn_cast<tile::StoreOp>(op))
-    return store.getAccess();
+  if (auto access = dyn_cast<tile::ViewAccessOpInterface>(op))
+    return access.getAccess();
   return std::nullopt;
 }
 
@@ -177,7 +175,7 @@ Blocks::Labels Blocks::label(Operation *op) const {
         ++dim;
       result[dim] = result[dim] == kNone ? size : result[dim];
     }
-  } else {
+  } else if (!isa<tile::HistogramOp>(op)) {
     for (Value operand : op->getOperands())
       merge(result, getLabels(operand));
     if (auto reduce = dyn_cast<tile::ReduceOp>(op))

@@ -53,7 +53,8 @@ public:
 
   Number of(const Length &length) {
     Number elements = of(length.elements);
-    if (!elements)
+    // A loop on a condition has the greatest count there is.
+    if (!elements || *elements == std::numeric_limits<int32_t>::max())
       return std::nullopt;
     // A count of whole blocks hides how short the last one is.
     double whole = std::max(*elements, 0.0) * double(length.factor);

@@ -33,10 +33,10 @@ static std::array<Value, 2> getMatrices(Operation *dot) {
 static double countInstructions(Operation *op) {
   return TypeSwitch<Operation *, double>(op)
       .Case<math::ErfOp>([](auto) { return 20; })
-      .Case<arith::DivFOp, math::SqrtOp, arith::FloorDivSIOp, arith::CeilDivSIOp>(
-          [](auto) { return 12; })
-      .Case<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op, math::RsqrtOp, math::TanhOp>(
-          [](auto) { return 6; })
+      .Case<arith::DivFOp, math::SqrtOp, arith::FloorDivSIOp, arith::CeilDivSIOp, math::SinOp,
+            math::CosOp>([](auto) { return 12; })
+      .Case<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op, math::RsqrtOp, math::TanhOp,
+            tile::CumsumOp, tile::HistogramOp>([](auto) { return 6; })
       .Case<arith::MaximumFOp, arith::MinimumFOp, arith::SelectOp, arith::CmpFOp, arith::CmpIOp,
             tile::ReduceOp>([](auto) { return 2; })
       .Case<math::AbsFOp, arith::NegFOp, arith::ConstantOp>([](auto) { return 0; })
@@ -81,6 +81,7 @@ class Reader {
 public:
   Reader(Workload &workload, tile::WorkOp work) : workload(workload), work(work), blocks(work) {
     work.walk([&](Operation *op) {
+      hasExtract |= isa<tile::ExtractOp>(op);
       if (isDot(op))
         for (Value matrix : getMatrices(op))
           matrices.insert(getSource(matrix, op));
@@ -106,7 +107,7 @@ private:
       } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
         if (isa<TensorType>(load.getType()))
           add(load.getAccess(), load, body, axes);
-      } else if (auto store = dyn_cast<tile::StoreOp>(op)) {
+      } else if (auto store = dyn_cast<tile::StoreOpInterface>(op)) {
         add(store.getAccess(), store.getValue(), body, ~0U).isStore = true;
       } else if (isDot(&op)) {
         workload.bodies[body].dots.push_back(readDot(&op));
@@ -133,7 +134,8 @@ private:
     }
     read(*loop.getBody(), index, axes | body.length.axes);
     Body &done = workload.bodies[index];
-    done.onlyAccumulates = accumulates && loop->getParentOp() == work && !done.hasLoops &&
+    done.onlyAccumulates = accumulates && !hasExtract && loop->getParentOp() == work &&
+                           !done.hasLoops &&
                            llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
   }
 
@@ -203,7 +205,10 @@ private:
     if (instructions == 0)
       return;
     auto reduce = dyn_cast<tile::ReduceOp>(op);
-    Shape shape = blocks.getShape(reduce ? op->getOperand(0) : op->getResult(0));
+    workload.sumsAcrossTiles |=
+        isa<tile::CumsumOp>(op) && getElementTypeOrSelf(op->getResult(0)).isF32();
+    Shape shape = blocks.getShape(reduce || isa<tile::HistogramOp>(op) ? op->getOperand(0)
+                                                                       : op->getResult(0));
     auto *same = llvm::find_if(body.arithmetic, [&](const Arithmetic &other) {
       return llvm::equal(other.shape, shape, [](const Extent &a, const Extent &b) {
         return a.written == b.written && a.size == b.size;
@@ -223,6 +228,7 @@ private:
   tile::WorkOp work;
   Blocks blocks;
   DenseSet<Value> matrices;
+  bool hasExtract = false;
 };
 } // namespace
 

@@ -12,6 +12,7 @@
 // shared memory, once, and --explain says so.
 
 #include "Rewriting.h"
+#include "Scans.h"
 
 #include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Layouts.h"
@@ -37,6 +38,8 @@ static Value getPartner(OpOperand &use) {
     return op->getParentOp()->getResult(use.getOperandNumber());
   if (auto store = dyn_cast<tile::StoreOpInterface>(op))
     return use.get() == store.getValue() ? nullptr : store.getValue();
+  if (isa<tile::HistogramOp>(op))
+    return nullptr;
   return op->getNumResults() == 1 && isTile(op->getResult(0)) ? op->getResult(0) : nullptr;
 }
 
@@ -55,7 +58,7 @@ static std::optional<Layout> forward(OpOperand &use, const Layout &layout) {
 static std::optional<Layout> backward(OpOperand &use, const Layout &layout) {
   Operation *op = use.getOwner();
   if (op->hasTrait<tile::Rearranges>())
-    return getSourceLayout(op, layout);
+    return getSourceLayout(op, layout, use.getOperandNumber());
   if (isa<tile::ReduceOp, WarpReduceOp>(op))
     return std::nullopt;
   return layout.projected(shapeOf(use.get()));
@@ -77,7 +80,8 @@ static bool isCheapToRemake(Value value, int64_t depth = 0) {
   constexpr int64_t maxDepth = 8;
   Operation *op = value.getDefiningOp();
   if (!op || depth > maxDepth || !(isMovable(op) || isa<ReadOp>(op)) ||
-      isa<WarpReduceOp, tile::ReduceOp, tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
+      op->hasTrait<tile::NeedsPlanning>() ||
+      isa<WarpReduceOp, WarpCumsumOp, tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
     return false;
   return llvm::all_of(op->getOperands(), [&](Value operand) {
     return !isTile(operand) || isCheapToRemake(operand, depth + 1);
@@ -105,7 +109,8 @@ public:
           uses.push_back(&use);
       llvm::copy_if(op->getResults(), std::back_inserter(tiles), isTile);
     }
-    if (llvm::all_of(tiles, hasLayout) && !contains<tile::ReduceOp>(kernel))
+    if (llvm::all_of(tiles, hasLayout) &&
+        !contains<tile::ReduceOp, tile::CumsumOp, tile::HistogramOp>(kernel))
       return success();
 
     if (failed(anchorMmas()))
@@ -254,6 +259,16 @@ private:
     replace(reduce, partial);
   }
 
+  /// A layout whose pattern of threads starts afresh with each part.
+  Layout chooseJoinedLayout(tile::ConcatOp concat) const {
+    int64_t dim = concat.getDim();
+    Coordinates piece(shapeOf(concat));
+    for (Value part : concat.getParts())
+      piece[dim] = std::gcd(piece[dim], shapeOf(part)[dim]);
+    return *Layout::coalesced(piece, piece.size() - 1, 1, threads)
+                .resized(dim, shapeOf(concat)[dim]);
+  }
+
   /// For a slice, concat or reshape that would move elements between threads.
   void rearrangeInSharedMemory(Operation *op) {
     ImplicitLocOpBuilder builder(op->getLoc(), op);
@@ -263,9 +278,11 @@ private:
       return replace(op, exchange(builder, source, layout, slice.getDim(), slice.getOffset()));
     Operation *copy = builder.clone(*op);
     std::optional<Layout> joined = forward(op->getOpOperand(0), getLayout(source));
+    if (auto concat = dyn_cast<tile::ConcatOp>(op); concat && !joined)
+      joined = chooseJoinedLayout(concat);
     if (joined) {
       for (OpOperand &use : copy->getOpOperands())
-        use.set(convert(use.get(), getLayout(source)));
+        use.set(convert(use.get(), *backward(use, *joined)));
       setLayout(copy->getResult(0), *joined);
       return replace(op, copy->getResult(0));
     }
@@ -293,6 +310,12 @@ private:
         return op->emitError("an MMA in flight cannot change its layout");
       use.set(convert(use.get(), *needed));
     }
+    if (auto cumsum = dyn_cast<tile::CumsumOp>(op))
+      replace(op,
+              expandCumsum(cumsum, [](ImplicitLocOpBuilder &builder, Value value,
+                                      const Layout &to) { return exchange(builder, value, to); }));
+    if (auto histogram = dyn_cast<tile::HistogramOp>(op))
+      replace(op, expandHistogram(histogram));
     return success();
   }
 

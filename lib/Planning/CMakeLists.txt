@@ -6,5 +6,5 @@ gemmc_mlir_library(GemmcPlanning
   TransferCosts.cpp
   AddForwarders.cpp CheckRequests.cpp HoldIndices.cpp OrderUpdates.cpp PlaceSums.cpp
   RecordTimeline.cpp ReuseRings.cpp
-  OrderStores.cpp Overlaps.cpp Races.cpp
+  OrderStores.cpp Overlaps.cpp Races.cpp Scans.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

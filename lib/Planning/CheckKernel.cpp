@@ -120,7 +120,7 @@ static LogicalResult checkArithmetic(Operation *op) {
 static LogicalResult checkMath(Operation *op) {
   if (!isa<math::AbsFOp, math::AbsIOp, math::FmaOp, math::ExpOp, math::Exp2Op, math::LogOp,
            math::Log2Op, math::TanhOp, math::ErfOp, math::SqrtOp, math::RsqrtOp, math::FloorOp,
-           math::CeilOp, math::RoundEvenOp, math::CopySignOp>(op))
+           math::CeilOp, math::RoundEvenOp, math::CopySignOp, math::SinOp, math::CosOp>(op))
     return op->emitOpError("is not part of the tile language");
   if (!isa<math::AbsIOp>(op) && !getElementTypeOrSelf(op->getResult(0)).isF32())
     return op->emitOpError("takes f32; convert first");
@@ -139,6 +139,19 @@ static LogicalResult checkRequirement(tile::RequireOp require) {
   return success();
 }
 
+/// The loop may end early only if its remaining iterations would do nothing.
+static LogicalResult checkWhileLoop(scf::ForOp loop) {
+  Block::OpListType &body = loop.getBody()->getOperations();
+  auto branch = dyn_cast<scf::IfOp>(body.front());
+  if (!branch || body.size() != 2 || branch.getCondition() != loop.getRegionIterArg(0) ||
+      !llvm::equal(loop.getYieldedValues(), branch.getResults()) ||
+      !llvm::hasSingleElement(*branch.elseBlock()) ||
+      !llvm::equal(branch.elseYield().getOperands(), loop.getRegionIterArgs()))
+    return loop.emitError("a 'tile.while' loop holds only an scf.if on its first variable, whose "
+                          "`else` yields the variables as they are");
+  return success();
+}
+
 static LogicalResult checkOperation(Operation *op) {
   if (isa<CallOpInterface>(op))
     return op->emitError("a call makes ptxas run every wgmma of the kernel one at a time "
@@ -152,6 +165,9 @@ static LogicalResult checkOperation(Operation *op) {
     if (!loop.getStep().getType().isInteger(32) || loop.getUnsignedCmp() ||
         getConstantIntValue(loop.getStep()).value_or(0) < 1)
       return op->emitError("a loop counts in signed i32, by a positive constant step");
+    // Planning adds to the body, but keeps its meaning.
+    if (op->hasAttr(tile::kWhileAttr) && tile::getKernel(op).getOps<pipe::GridOp>().empty())
+      return checkWhileLoop(loop);
     return success();
   }
   if (auto require = dyn_cast<tile::RequireOp>(op))

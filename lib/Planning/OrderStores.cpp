@@ -121,6 +121,9 @@ struct OrderStores : gemmc::impl::OrderStoresBase<OrderStores> {
     });
     Overlaps overlaps;
     for (Operation *store : collect<tile::StoreOpInterface>(work)) {
+      // Atomics need no order among themselves, and are proved apart from all else.
+      if (isa<tile::AtomicOp>(store))
+        continue;
       bool usesTma = storedByTma.contains(getView(store));
       Operation *place = Search(store, usesTma, overlaps).run();
       if (!place)

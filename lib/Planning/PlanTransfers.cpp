@@ -43,6 +43,10 @@ static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
            "work";
   if (isWritten(access.view))
     return "the kernel also writes it";
+  auto isExtract = llvm::IsaPred<tile::ExtractOp>;
+  if (controlDependsOn(load, isExtract) ||
+      llvm::any_of(access.indices, [&](Value index) { return dependsOn(index, isExtract); }))
+    return "a scalar that was taken from a tile steers it, and no producer knows that scalar";
   if (access.isBlocked() && feedsMma(load))
     return "it repeats its elements";
   if (transfer == Transfer::Staged)

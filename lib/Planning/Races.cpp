@@ -45,10 +45,11 @@ static bool servesOnlyStores(tile::LoadOp load) {
 }
 
 namespace {
-/// The loads and stores of one view.
+/// What a kernel does to one view.
 struct Accesses {
   SmallVector<tile::LoadOp> loads;
   SmallVector<tile::StoreOp> stores;
+  SmallVector<tile::AtomicOp> atomics;
 };
 
 class Checker {
@@ -59,6 +60,8 @@ public:
         views[load.getView()].loads.push_back(load);
       else if (auto store = dyn_cast<tile::StoreOp>(op))
         views[store.getView()].stores.push_back(store);
+      else if (auto atomic = dyn_cast<tile::AtomicOp>(op))
+        views[atomic.getView()].atomics.push_back(atomic);
       programOrder.try_emplace(op, programOrder.size());
     });
   }
@@ -69,6 +72,10 @@ public:
     for (auto &[view, accesses] : views)
       for (tile::LoadOp load : accesses.loads)
         if (!(isPlanned && load.getTransfer()) && failed(checkLoad(load, accesses.stores)))
+          return failure();
+    for (auto &[view, accesses] : views)
+      for (tile::AtomicOp atomic : accesses.atomics)
+        if (!isPlanned && failed(checkAtomic(atomic, accesses)))
           return failure();
     for (tile::WorkOp work : kernel.getOps<tile::WorkOp>())
       for (BlockArgument position : work.getBody()->getArguments())
@@ -116,6 +123,28 @@ private:
                                  << tile::Argument(load.getView()).getName()
                                  << "` could race with a store to it";
       error.attachNote(store.getLoc()) << "the store is here, and " << hazard;
+      return error;
+    }
+    return success();
+  }
+
+  /// Atomics of one kind give the same result in any order. No other access would.
+  LogicalResult checkAtomic(tile::AtomicOp atomic, const Accesses &accesses) {
+    SmallVector<Operation *> others(accesses.loads.begin(), accesses.loads.end());
+    llvm::append_range(others, accesses.stores);
+    llvm::copy_if(accesses.atomics, std::back_inserter(others), [&](tile::AtomicOp other) {
+      return other.getCombiner() != atomic.getCombiner();
+    });
+    for (Operation *other : others) {
+      if (!overlaps.mayEverOverlap(atomic, other, getWork(atomic)))
+        continue;
+      InFlightDiagnostic error = atomic.emitError("this atomic on `")
+                                 << tile::Argument(atomic.getView()).getName()
+                                 << "` could race with "
+                                 << (isa<tile::LoadOp>(other)    ? "a load of it"
+                                     : isa<tile::StoreOp>(other) ? "a store to it"
+                                                                 : "an atomic of another kind");
+      error.attachNote(other->getLoc()) << "that is here; move it to a `work` loop of its own";
       return error;
     }
     return success();

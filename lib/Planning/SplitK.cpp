@@ -101,6 +101,12 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
     pipe::WorkOp work = getWorkLoop(kernel);
     if (!work || schedule.splitK.value_or(1) == 1 || contains<pipe::ClusterSumOp>(kernel))
       return;
+    // Such a scalar could steer the CTAs that do not own the sum by what they do not know.
+    if (contains<tile::ExtractOp>(work)) {
+      refuse(work, Refusal::ofField("split_k"))
+          << "`split_k` cannot be met in a kernel that makes a tile into a scalar";
+      return signalPassFailure();
+    }
     ImplicitLocOpBuilder builder(work.getLoc(), work);
     Value clusters = pipe::ClusterCountOp::create(builder);
     for (scf::ForOp loop : llvm::to_vector(work.getOps<scf::ForOp>()))

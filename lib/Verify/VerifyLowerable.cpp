@@ -145,8 +145,10 @@ static LogicalResult verifyLayouts(Operation *op) {
   Value result = op->getResult(0);
   if (!op->hasTrait<tile::Rearranges>() || isa<tile::BroadcastOp>(op))
     return expectProjections(op, result);
-  return expectLayout(op, result, getRearrangedLayout(op, getLayout(op->getOperand(0))),
-                      "a result");
+  return success(llvm::all_of(op->getOperands(), [&](Value operand) {
+    return succeeded(
+        expectLayout(op, result, getRearrangedLayout(op, getLayout(operand)), "a result"));
+  }));
 }
 
 static LogicalResult verifyRegisterSets(func::FuncOp kernel) {

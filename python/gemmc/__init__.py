@@ -6,8 +6,9 @@ from .jit._kernel import Compiled, Kernel, kernel
 from .jit._target import Target
 from .jit._timeline import timeline
 from .lang._arithmetic import where
+from .lang._atomics import atomic_add, atomic_max, atomic_min
 from .lang._blocks import Block, blocks, span
-from .lang._control import require, steps, when, work
+from .lang._control import holds, require, steps, when, work
 from .lang._dot import dot, dot_await, dot_start
 from .lang._dtypes import (
     DType,
@@ -29,6 +30,7 @@ from .lang._functions import (
     ceil,
     clamp,
     copysign,
+    cos,
     erf,
     exp,
     exp2,
@@ -44,10 +46,12 @@ from .lang._functions import (
     rsqrt,
     sigmoid,
     silu,
+    sin,
     sqrt,
     tanh,
 )
 from .lang._open import auto, expect
+from .lang._scans import histogram
 from .lang._schedule import Schedule
 from .lang._shapes import concat, full, iota
 from .lang._sizes import Size, cdiv
@@ -82,6 +86,9 @@ __all__ = [
     "abs",
     "accumulator",
     "any_dtype",
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
     "auto",
     "autotune",
     "bf16",
@@ -92,6 +99,7 @@ __all__ = [
     "concat",
     "constant",
     "copysign",
+    "cos",
     "custom_op",
     "dot",
     "dot_await",
@@ -111,6 +119,8 @@ __all__ = [
     "full",
     "gelu",
     "has_gpu",
+    "histogram",
+    "holds",
     "i8",
     "i32",
     "i64",
@@ -128,6 +138,7 @@ __all__ = [
     "scaled",
     "sigmoid",
     "silu",
+    "sin",
     "span",
     "sqrt",
     "steps",

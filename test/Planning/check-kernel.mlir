@@ -157,8 +157,8 @@ func.func @remainder_of_floats(%s: f32, %n: i32) {
 
 func.func @sine(%s: f32, %n: i32) {
   tile.work (%i) in (%n) {
-    // expected-error @below {{'math.sin' op is not part of the tile language}}
-    %r = math.sin %s : f32
+    // expected-error @below {{'math.atan' op is not part of the tile language}}
+    %r = math.atan %s : f32
   }
   return
 }

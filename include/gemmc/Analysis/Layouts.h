@@ -9,7 +9,8 @@ namespace gemmc {
 /// if it would move elements between threads, or if it is a broadcast, which could have several.
 std::optional<pipe::Layout> getRearrangedLayout(Operation *op, const pipe::Layout &source);
 /// The other way round.
-std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &result);
+std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &result,
+                                            unsigned operand = 0);
 
 /// For an operation that Rearranges: where each register of its result is, among those of all its
 /// operands in turn.

@@ -66,7 +66,7 @@ def operand(value: Any) -> Tile:
 
 def integer(value: Any, what: str) -> Any:
     """An int, or an i32 scalar."""
-    value = number_or_tile(value)
+    value = _shapes.scalar_if_single(number_or_tile(value))
     if isinstance(value, Tile) and value.dtype is i32 and not value.shape:
         return value
     if isinstance(value, int) and -(2**31) <= value < 2**31:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._errors import ArgumentError, CompileError
-from . import _arithmetic, _trace
+from . import _arithmetic, _shapes, _trace
 from ._blocks import Range, make_range
 from ._dtypes import i32
-from ._limits import Carried, settle
+from ._limits import UNLIMITED, Carried, settle
 from ._open import Auto
 from ._rebinding import Snapshot, jump_out_of_with
 from ._tile import Tile
@@ -39,8 +39,8 @@ class _Region:
         indent, location = "  " * self.scope.depth, self.trace.loc(self.scope.location)
         return f"{indent}scf.yield {names} : {types} {location}\n" if values else ""
 
-    def close(self, items: Sequence[Any] = ()) -> str:
-        """Ends the body, and returns its text in braces."""
+    def close(self, items: Sequence[Any] = (), first: Sequence[Tile] = ()) -> str:
+        """Ends the body, and returns its text in braces. It yields `first` before the variables."""
         trace = _trace.current()
         if trace.scope is not self.scope:
             raise unfinished(trace.scope)
@@ -53,7 +53,7 @@ class _Region:
         names: dict[str, str] = {}
         self.carried = [value for passage in passages for value in passage.carried_value(names)]
         self.carried += [value for passage in passages for value in passage.carried_limits(names)]
-        body = self.scope.text() + self.yielding([value.final for value in self.carried])
+        body = self.scope.text() + self.yielding([*first, *(v.final for v in self.carried)])
         return self.braced(re.sub(r"%\d+", lambda name: names.get(name[0], name[0]), body))
 
     def braced(self, body: str) -> str:
@@ -63,9 +63,14 @@ class _Region:
         types = ", ".join(value.outside._type for value in self.carried)
         return f" -> ({types})" if types else ""
 
-    def write(self, operation: str, has_run: Callable[[], bool | Tile] = lambda: True) -> None:
-        """Writes the operation, whose results are the new values of what is carried."""
-        results = ", ".join(value.result for value in self.carried)
+    def write(
+        self,
+        operation: str,
+        has_run: Callable[[], bool | Tile] = lambda: True,
+        first: Sequence[str] = (),
+    ) -> None:
+        """Writes the operation, whose results are `first` and the new values of what is carried."""
+        results = ", ".join([*first, *(value.result for value in self.carried)])
         self.trace.write(f"{results} = {operation}" if results else operation, self.scope.location)
         for passage in self.scope.passages:
             passage.leave(has_run)
@@ -80,6 +85,12 @@ class _Region:
 
 
 def unfinished(scope: _trace.Scope) -> CompileError:
+    if scope.repeat:
+        return _trace.error(
+            "`holds` must be the whole test of a `while` statement, which no `break` or `return` "
+            "leaves; join conditions with `&` and `|`, and for a branch use `when`",
+            at=scope.location,
+        )
     return _trace.error(
         f"this {scope.kind} is left before its end, as by `break` or `return`; "
         "give it the right bounds, or put its body under `when`",
@@ -155,15 +166,61 @@ def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
     return _Loop(run)
 
 
+def _scalar_condition(condition: Any, user: str, advice: str) -> Tile:
+    mask = _arithmetic.operand(_shapes.scalar_if_single(_arithmetic.condition(condition)))
+    if mask.shape:
+        raise _trace.error(f"`{user}` takes a scalar condition; for a tile, {advice}")
+    return mask
+
+
+def holds(condition: Any) -> bool:
+    """`while holds(condition):` repeats its body for as long as a scalar condition holds."""
+    # Python evaluates the test before and after the body, which thus opens and closes the loop.
+    trace = _trace.current()
+    mask = _scalar_condition(condition, "holds", "reduce it first, as in `(x > 0).sum() > 0`")
+    ending = trace.scope.repeat
+    if ending is not None and trace.scope.location == _trace.here():
+        ending(mask)
+        return False
+    entering, region = mask._ssa, _Region("loop")
+
+    def end(again: Tile) -> None:
+        body = region.close(first=[again])
+        if not region.carried:
+            raise _trace.error(
+                "this loop changes no variable, so it would never end once it began; make what it "
+                "tests a `var`, and change that with `set` or `+=`"
+            )
+        index, going, result = (trace.fresh_name() for _ in range(3))
+        inside = [going, *(value.inside._name for value in region.carried)]
+        outside = [entering, *(value.outside._name for value in region.carried)]
+        types = ", ".join(["i1", *(value.outside._type for value in region.carried)])
+        passed, at = ", ".join(trace.fresh_name() for _ in inside), trace.loc(_trace.here())
+        indent = "  " * region.scope.depth
+        unchanged = region.braced(f"{indent}scf.yield {', '.join(inside)} : {types} {at}\n")
+        guarded = region.braced(
+            f"{indent}{passed} = scf.if {going} -> ({types}) {body} else {unchanged} {at}\n"
+            f"{indent}scf.yield {passed} : {types} {at}\n"
+        )
+        carried = ", ".join(f"{x} = {y}" for x, y in zip(inside, outside, strict=True))
+        region.write(
+            f"scf.for {index} = {_name(0)} to {_name(UNLIMITED)} step {_name(1)} "
+            f"iter_args({carried}) -> ({types}) : i32 {guarded} {{tile.while}}",
+            lambda: mask,
+            first=[result],
+        )
+
+    region.scope.repeat = end
+    return True
+
+
 class when:
     """`with when(condition):` runs its body only where a scalar condition holds."""
 
     __module__ = "gemmc"
 
     def __init__(self, condition: Any) -> None:
-        self._condition = _arithmetic.operand(_arithmetic.condition(condition))
-        if self._condition.shape:
-            raise _trace.error("`when` takes a scalar condition; for a tile, use `where`")
+        self._condition = _scalar_condition(condition, "when", "use `where`")
 
     def __bool__(self) -> bool:
         raise _trace.error("write `with when(...):`, not `if`")

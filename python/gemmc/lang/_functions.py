@@ -38,6 +38,16 @@ def log2(x: Any) -> Tile:
     return apply("math.log2", x)
 
 
+def sin(x: Any) -> Tile:
+    """The sine of `x` radians."""
+    return apply("math.sin", x)
+
+
+def cos(x: Any) -> Tile:
+    """The cosine of `x` radians."""
+    return apply("math.cos", x)
+
+
 def tanh(x: Any) -> Tile:
     """The hyperbolic tangent."""
     return apply("math.tanh", x)

@@ -14,10 +14,13 @@ from ._padding import Edge, Edges
 from ._sizes import resolve
 from ._tile import Axes, Shape, Tile, deferred, emit, type_text
 
-_IDENTITY: dict[DType, dict[str, float]] = {
-    f32: {"sum": 0.0, "max": -math.inf, "min": math.inf},
-    i32: {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
-}
+
+def identity(combiner: str, dtype: DType) -> float:
+    """The element that changes nothing under "sum", "max" or "min"."""
+    if combiner == "sum":
+        return 0.0 if dtype._is_float else 0
+    least = -math.inf if dtype._is_float else -(1 << (dtype._bits - 1))
+    return least if combiner == "max" else -1 - least
 
 
 def static(value: Any, what: str) -> int:
@@ -127,8 +130,26 @@ def broadcast(value: float | Tile, dtype: DType, shape: Shape, axes: Axes) -> Ti
             kept = tuple(None if d in grown else axis for d, axis in enumerate(tile._axes))
             edges = _padding.merged(edge.without(grown) for edge in tile._edges)
             return _rearrange("broadcast", tile, "", shape, kept, edges)
-    advice = "" if shape else "; a tile never becomes a scalar, so start from `full(1, value)`"
+    if not shape and math.prod(value.shape) == 1:
+        return item(value)
+    advice = "" if shape else "; reduce it to one element, or make the variable a tile with `full`"
     raise _trace.error(f"cannot broadcast {value!r} to the shape {list(shape)}{advice}")
+
+
+def item(tile: Tile) -> Tile:
+    if not tile.shape:
+        return tile
+    if math.prod(tile.shape) != 1:
+        raise _trace.error(
+            f"only a tile of one element is a scalar; reduce or index {tile!r} first"
+        )
+    tile = fill_padding(tile, [edge for edge in tile._edges if not edge.zero], 0)
+    return emit(f"tile.extract {tile._ssa} : {tile._type}", tile.dtype, ())
+
+
+def scalar_if_single(value: Any) -> Any:
+    """A tile of one element serves wherever only a scalar could."""
+    return item(value) if isinstance(value, Tile) and math.prod(value.shape) == 1 else value
 
 
 def reshape(tile: Tile, sizes: Sequence[Any]) -> Tile:
@@ -156,7 +177,7 @@ def _reshaped(tile: Tile, shape: Shape) -> Tile:
     return _rearrange("reshape", tile, "", shape, axes, edges)
 
 
-def _dimension(tile: Tile, axis: Any) -> int:
+def dimension(tile: Tile, axis: Any) -> int:
     rank = len(tile.shape)
     if hasattr(axis, "_axis"):
         if tile._axes.count(axis._axis()) != 1:
@@ -169,11 +190,11 @@ def _dimension(tile: Tile, axis: Any) -> int:
 
 
 def transpose(tile: Tile, order: Sequence[Any]) -> Tile:
-    dims = [_dimension(tile, axis) for axis in unpacked(order)]
-    identity = list(range(len(tile.shape)))
-    if sorted(dims) != identity:
+    dims = [dimension(tile, axis) for axis in unpacked(order)]
+    unchanged = list(range(len(tile.shape)))
+    if sorted(dims) != unchanged:
         raise _trace.error(f"{dims} is not an order of the dimensions of {tile!r}")
-    if dims == identity:
+    if dims == unchanged:
         return tile
     if dims == [1, 0] and tile._transposes is not None:
         return tile._transposes
@@ -240,13 +261,17 @@ def _resized(tile: Tile, dim: int, size: int) -> tuple[Shape, Axes]:
 
 
 def concat(tiles: Iterable[Any], axis: Any = 0) -> Tile:
-    """Joins tiles of one shape and dtype along a dimension."""
+    """Joins tiles of one dtype along the one dimension in which they may differ."""
     parts = [_arithmetic.operand(tile) for tile in tiles]
-    if len({part._type for part in parts}) != 1:
-        raise _trace.error(f"`concat` needs tiles of one shape and dtype, not {parts}")
+    if not parts:
+        raise _trace.error("`concat` needs at least one tile")
     first = parts[0]
-    dim = _dimension(first, axis)
-    shape, axes = _resized(first, dim, first.shape[dim] * len(parts))
+    dim = dimension(first, axis)
+    if len({(p.dtype, len(p.shape), _resized(p, dim, 1)[0]) for p in parts}) != 1:
+        raise _trace.error(
+            f"`concat` needs tiles of one dtype that differ only along dimension {dim}, not {parts}"
+        )
+    shape, axes = _resized(first, dim, sum(part.shape[dim] for part in parts))
     for part in parts[1:]:
         _axes.check_all_meet(axes, _resized(part, dim, 1)[1])
     names, types = ", ".join(p._ssa for p in parts), ", ".join(p._type for p in parts)
@@ -297,14 +322,14 @@ def fill_padding(tile: Tile, edges: Sequence[Edge], value: Any) -> Tile:
 def reduce(combiner: str, value: Tile, axis: Any, keepdims: bool, where: Any) -> Tile:
     tile = _arithmetic.operand(value)
     dtype = _arithmetic.common_dtype([tile])
-    if dtype not in _IDENTITY or not tile.shape:
+    if dtype not in (f32, i32) or not tile.shape:
         raise _trace.error(f"`{combiner}` takes a tile of floats or i32, not {tile!r}")
     every = range(len(tile.shape)) if axis is None else unpacked([axis])
-    dims = sorted({_dimension(tile, entry) for entry in every}, reverse=True)
-    identity, shape = _IDENTITY[dtype][combiner], tile.shape
+    dims = sorted({dimension(tile, entry) for entry in every}, reverse=True)
+    neutral, shape = identity(combiner, dtype), tile.shape
     tile = _arithmetic.convert(tile, dtype)
     if where is not None:
-        tile = _arithmetic.where(where, tile, identity)
+        tile = _arithmetic.where(where, tile, neutral)
         if tile.shape != shape:
             raise _trace.error(f"`where` must broadcast to the tile's shape, {list(shape)}")
     crossed = [
@@ -314,7 +339,7 @@ def reduce(combiner: str, value: Tile, axis: Any, keepdims: bool, where: Any) ->
         and not (edge.zero and combiner == "sum")
         and not (edge.lost and where is not None)
     ]
-    tile = fill_padding(tile, crossed, identity)
+    tile = fill_padding(tile, crossed, neutral)
     edges = _padding.reduced(tile._edges, dims)
     for dim in dims:
         tile = _rearrange("reduce", tile, f" {combiner} dim {dim}", *_resized(tile, dim, 1), edges)

@@ -123,7 +123,8 @@ class Tile:
     def __bool__(self) -> NoReturn:
         raise _trace.error(
             "Python cannot branch on a value that is known only when the kernel runs; "
-            "use `when` or `where`, and `&`, `|` and `~` for `and`, `or` and `not`"
+            "use `when` or `where`, and `&`, `|` and `~` for `and`, `or` and `not`; "
+            "for a loop, write `while holds(...)`"
         )
 
     def __index__(self) -> NoReturn:
@@ -226,6 +227,14 @@ class Tile:
         """As `sum`, for the least element."""
         return _shapes.reduce("min", self, axis, keepdims, where)
 
+    def cumsum(self, axis: Any = None) -> Tile:
+        """Running sums along a dimension or block, leaving out the padding. A vector needs none."""
+        return _scans.cumsum(_arithmetic.operand(self), axis)
+
+    def item(self) -> Tile:
+        """The one element of a tile, as a scalar; 0 if that element is padding."""
+        return _shapes.item(_arithmetic.operand(self))
+
 
 def emit(text: str, dtype: DType, shape: Shape, axes: Axes = (), edges: Edges = ()) -> Tile:
     """Writes an operation, and returns its result."""
@@ -243,4 +252,4 @@ def deferred(tile: Tile) -> Tile:
 
 
 # These build on Tile, and its methods on them.
-from . import _arithmetic, _shapes  # noqa: E402
+from . import _arithmetic, _scans, _shapes  # noqa: E402

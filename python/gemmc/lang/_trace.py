@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from .._errors import CompileError
 if TYPE_CHECKING:
     from ._limits import Passage
     from ._open import OpenSizes
+    from ._tile import Tile
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
 
@@ -50,6 +51,8 @@ class Scope:
     passages: list[Passage] = field(default_factory=list)
     """One for each variable from outside that the body uses."""
     closed: bool = False
+    repeat: Callable[[Tile], None] | None = None
+    """For a `while` loop: ends the body, given the condition for another iteration."""
 
     def text(self) -> str:
         return "".join(line.text for line in self.lines if line.needed)

@@ -41,11 +41,16 @@ class View(NotATile):
         return _Access(self, key).load()
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._write(key, value)
+
+    def _write(self, key: Any, value: Any, combiner: str | None = None) -> None:
+        """A store or, with a `combiner`, an atomic."""
         if self._constant:
             raise _trace.error(f"`{self._name}` is declared constant, so it cannot be written")
         if not any(scope.kind == "work loop" for scope in _trace.current().scopes):
-            raise _trace.error("a store must be inside the `work` loop")
-        _Access(self, key).store(value)
+            what = "an atomic" if combiner else "a store"
+            raise _trace.error(f"{what} must be inside the `work` loop")
+        _Access(self, key).store(value, combiner)
 
     def _address(self, indices: Sequence[Any], along: Sequence[int], rank: int) -> str:
         _trace.check_visible(self._scope, repr(self), self._scope.location)
@@ -137,7 +142,7 @@ class _Access:
             tile._loops = _arithmetic.loops_of(*starts)
         return tile
 
-    def store(self, value: Any) -> None:
+    def store(self, value: Any, combiner: str | None) -> None:
         view, rank = self.view, len(self.shape)
         converted = _arithmetic.assignable(value, view.dtype, f"`{view._name}`")
         if isinstance(converted, Tile) and math.prod(converted.shape[: -rank or None]) == 1:
@@ -145,6 +150,11 @@ class _Access:
             kept = converted.shape[-rank:] if rank else converted.shape[-1:]
             converted = _shapes.reshape(converted, kept)
         tile = _shapes.broadcast(converted, view.dtype, self.shape or (1,), self.axes or (None,))
+        if combiner:
+            # The indices drop their own padding. Any other must change nothing.
+            dropped = {edge._replace(zero=False) for edge in self._edges()}
+            edges = [edge for edge in _padding.computed(tile._edges) if edge not in dropped]
+            tile = _shapes.fill_padding(tile, edges, _shapes.identity(combiner, view.dtype))
         indices, along, until = [], list(self.along), ""
         # A store can end one dimension early. Other padding inside the tensor is sent to the
         # coordinate -1, where stores are dropped.
@@ -163,7 +173,8 @@ class _Access:
             else:
                 indices.append(part)
         address = view._address(indices, along, len(tile.shape)) + until
-        _trace.current().write(f"tile.store {tile._ssa}, {address} : {tile._type}, {view._memref}")
+        head = f"tile.atomic {combiner}" if combiner else "tile.store"
+        _trace.current().write(f"{head} {tile._ssa}, {address} : {tile._type}, {view._memref}")
 
 
 class ScaledView:

@@ -9,6 +9,8 @@ from ragged import Output, Run, Tile, Variable, elementwise
 
 import gemmc as g
 
+ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+
 
 def execute(steps, env):
     for step in steps:
@@ -16,14 +18,15 @@ def execute(steps, env):
 
 
 class Program(Writer):
-    """With `may_open`, some kernels leave their sizes open, and do not depend on them."""
+    """Some kernels leave their sizes open, and do not depend on them."""
 
-    def __init__(self, seed, *, may_open=False):
+    def __init__(self, seed):
         super().__init__(seed)
         self.outputs, self.transfers = [], {}
         self.rows = {}
         """The index tile of each output that is scattered to."""
-        self.is_open = self.chance(0.2) and may_open
+        self.is_open = self.chance(0.2)
+        self.drawn["open sizes"] += self.is_open
         self.has_dot = self.chance(0.25)
         # TMA stores only tiles whose rows are aligned.
         self.is_aligned = self.has_dot and self.chance(0.6)
@@ -55,9 +58,16 @@ class Program(Writer):
             self.drawn["extreme bounds"] += 1
             start, stop = self.pick((5, LEAST), (GREATEST, -2))
         header = f"for {name} in g.steps({self.scalar(stop)}, start={self.scalar(start)}):"
+        if is_while := self.chance(0.25):
+            self.drawn["loop on a condition"] += 1
+            self.write(f"{name} = g.var({self.scalar(start)})")
+            tested = self.pick(name, f"g.full(64, {name}).max()")
+            header = f"while g.holds({tested} < {self.scalar(stop)}):"
         with self.region(header, loops=True) as steps:
             self.counters.append(name)
             body(name)
+            if is_while:
+                self.write(f"{name} += 1")
         self.repeat(name, range(start, stop), steps)
 
     def block_loop(self, size, body, *, is_open=False):
@@ -271,6 +281,22 @@ class Program(Writer):
             else:
                 self.overwrite(name, output, dims)
 
+    def atomic(self):
+        """Rows meet at three places, within an item and between items."""
+        dims, (how, combine) = self.items, self.pick(*ATOMICS.items())
+        name, array = self.tensor([3, *(dim.extent for dim in dims[1:])])
+        self.outputs.append(output := Output(array))
+        x = self.value(dims)
+
+        def run(env):
+            runs = [dim.run(env) for dim in dims]
+            places = [runs[0].coordinates % 3, *(run.coordinates for run in runs[1:])]
+            output.combine(combine, places, [run.cut(d) for d, run in enumerate(runs)], x.run(env))
+
+        self.drawn["atomic"] += 1
+        index = ", ".join([f"{dims[0].text}.indices % 3", *(dim.text for dim in dims[1:])])
+        self.write(f"g.atomic_{how}({name}, ({index},), {x})", run)
+
     def fixed_columns(self):
         name, size = self.fresh("s"), self.pick(1, 4, 32)
         self.write(f"{name} = g.span(0, {size}, stop={size})")
@@ -347,6 +373,8 @@ class Program(Writer):
         if not self.has_dot or self.chance(0.3):
             self.statements(2 - self.has_dot)
         self.stores()
+        if self.chance(0.15):
+            self.pick(self.atomic, lambda: self.counted_loop(lambda _: self.atomic()))()
         if sizes[1:] == sizes[:1] != [1] and self.chance(0.1):
             self.cross()
         if self.may_race:

@@ -232,11 +232,52 @@ class Writer:
             lambda env: x.run(env).rows(slice(at, at + size)),
         )
 
+    def running_sum(self, dims, depth):
+        x, at = self.tile(dims, depth), self.random.randrange(len(dims))
+
+        def run(env):
+            return elementwise(lambda x: np.clip(x.cumsum(at), -99, 99), x.run(env))
+
+        self.drawn["cumsum"] += 1
+        return Expression(f"g.clamp({x}.cumsum({at}), -99, 99)", run)
+
+    def counts(self, dim, depth):
+        x = self.tile([self.other_dim([dim])], depth)
+
+        def run(env):
+            tile = x.run(env)
+            return Tile((tile.values[tile.real(), None] + 2 == np.arange(dim.size)).sum(0) * 1.0)
+
+        self.drawn["histogram"] += 1
+        text = f"g.histogram(({x} + 2).to(g.i32), {dim.size}).reshape({dim.text}).to(g.f32)"
+        return Expression(text, run)
+
+    def joined(self, dim):
+        first = self.random.randrange(1, dim.size)
+        (x, left), (y, right) = self.tensor([first]), self.tensor([dim.size - first])
+        self.drawn["unequal concat"] += 1
+        return Expression(
+            f"g.concat([{x}[:], {y}[:]]).reshape({dim.text})",
+            lambda env: Tile(np.r_[left, right].astype(float)),
+        )
+
+    def as_scalar(self, x):
+        def run(env):
+            tile = x.run(env)
+            return Tile(np.where(tile.real(), tile.values, 0))
+
+        self.drawn["scalar from a tile"] += 1
+        return Expression(f"{x}.item()", run)
+
     def tile(self, dims, depth):
         """An f32 tile along `dims`, from an expression at most `depth` deep."""
         if depth == 0:
             return self.leaf(dims)
-        kind, depth = self.pick(*"aabbrrrwps"), depth - 1
+        kind, depth = self.pick(*"aabbrrrwppschj"), depth - 1
+        if kind == "c" and not any(dim.is_open for dim in dims):
+            return self.running_sum(dims, depth)
+        if kind in "hj" and len(dims) == 1 and dims[0].size > 1 and not dims[0].is_open:
+            return self.counts(dims[0], depth) if kind == "h" else self.joined(dims[0])
         if kind in "rw" and len(dims) == 1:
             return self.reduction(dims, depth) if kind == "r" else self.row(dims, depth)
         if kind == "s" and not dims[0].is_open and np.prod([dim.size for dim in dims]) <= 1024:
@@ -253,6 +294,7 @@ class Writer:
         if kind == "p":
             # A tile of one element, which may be padding.
             y = self.pick(self.reduction, self.row, lambda *_: self.in_groups())([], depth)
+            y = self.as_scalar(y) if self.chance(0.3) else y
             shape = [dim.size for dim in dims]
             spread = Expression(y.text, lambda env: y.run(env).spread([len(dims) - 1], shape))
             return self.combine(dims, x, dims, spread, dims)

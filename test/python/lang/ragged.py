@@ -136,6 +136,12 @@ class Output:
         self.expected[places] = values
         self.stores.setdefault(item, []).append((places, values))
 
+    def combine(self, function, coordinates, cuts, tile):
+        grid, inside = _places(self.array, coordinates)
+        tile = Tile(np.broadcast_to(tile.values, inside.shape), (*tile.cuts, *cuts))
+        inside &= tile.real()
+        function.at(self.expected, tuple(place[inside] for place in grid), tile.values[inside])
+
     def has_race(self):
         """True or False; or None if that depends on what the padding holds."""
         items = np.zeros(self.array.shape, int)

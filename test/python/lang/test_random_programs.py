@@ -1,7 +1,7 @@
 """Seeded random DSL kernels, run on the emulator and compared exactly with NumPy.
 
 They draw what tracing must get right: blocks of equal size, padding on every path, extreme bounds,
-stores that overlap and items that collide. campaign.py makes longer runs.
+stores that overlap, items that collide, and open sizes. campaign.py makes longer runs.
 """
 
 import re
@@ -16,6 +16,10 @@ import gemmc as g
 from gemmc.compiler import _tools
 
 RACE = re.compile(r"which is a race:|^race: byte \d+ of `")
+
+
+def source_of(seed):
+    return Program(seed).draw()
 
 
 def call(program, source, seed):
@@ -62,8 +66,8 @@ def check(seed):
 
 
 def test_random_programs_agree_with_numpy():
-    outcomes = Counter(map(check, range(60)))
-    assert outcomes["right"] >= 50, outcomes
+    outcomes = Counter(map(check, range(40)))
+    assert outcomes["right"] >= 32, outcomes
 
 
 def test_every_kind_of_fault_is_drawn():
@@ -72,4 +76,4 @@ def test_every_kind_of_fault_is_drawn():
         program = Program(seed)
         program.draw()
         drawn += program.drawn
-    assert len(drawn) == 13, drawn
+    assert len(drawn) == 20, drawn

@@ -57,9 +57,46 @@ def numpy_function(x, m, n):
     np.where(x[m, n] > 0, 1, 0)  # here
 
 
-@refused("a tile never becomes a scalar")
-def sum_into_a_scalar(x, m, n):
-    g.var(0.0).set(x[m, n].sum())  # here
+@refused("reduce it to one element")
+def row_into_a_scalar(x, m, n):
+    g.var(0.0).set(x[m, n].sum(axis=0))  # here
+
+
+@refused("only a tile of one element is a scalar")
+def item_of_many(x, m, n):
+    x[m, n].item()  # here
+
+
+@refused("needs an `axis`")
+def cumsum_of_a_matrix(x, m, n):
+    x[m, n].cumsum()  # here
+
+
+@refused("`histogram` takes a tile of i32")
+def histogram_of_floats(x, m, n):
+    g.histogram(x[m, n], 8)  # here
+
+
+@refused("differ only along dimension 0")
+def concat_of_misfits(x, m, n):
+    g.concat([x[m, n], x[m, n][:, :2]])  # here
+
+
+@refused("takes a tensor, an index and a value")
+def atomic_on_a_tile(x, m, n):
+    g.atomic_add(x[m, n], (m, n), 1.0)  # here
+
+
+@refused("`holds` must be the whole test of a `while`")
+def holds_as_a_branch(x, m, n):
+    if g.holds(m.start > 0):  # here
+        x[m, n] = 0.0
+
+
+@refused("this loop changes no variable")
+def endless_loop(x, m, n):
+    while g.holds(m.start > 0):  # here
+        x[m, n] = 0.0
 
 
 @refused("`x` is a tensor, and is rebound")

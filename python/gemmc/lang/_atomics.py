@@ -1,0 +1,41 @@
+"""Updates of a tensor that any number of items may make to the same elements.
+
+None gives the old value back. A kernel's results therefore cannot depend on the order in which its
+items run, but for the rounding of floating-point sums.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _trace
+from ._dtypes import bf16, f16, f32, i32, i64
+from ._views import View
+
+
+def _update(name: str, combiner: str, view: View, index: Any, value: Any) -> None:
+    if not isinstance(view, View):
+        raise _trace.error(
+            f"`{name}` takes a tensor, an index and a value, as in `{name}(out, (m, n), x)`, "
+            f"not {view!r}"
+        )
+    allowed = [f32, i32, i64, *[bf16, f16] * (combiner == "sum")]
+    if view.dtype not in allowed:
+        names = ", ".join(dtype.name for dtype in allowed)
+        raise _trace.error(f"`{view._name}` holds {view.dtype}, but `{name}` takes only {names}")
+    view._write(index, value, combiner)
+
+
+def atomic_add(view: View, index: Any, value: Any) -> None:
+    """Adds `value` to `view[index]`, each element in one indivisible step."""
+    _update("atomic_add", "sum", view, index, value)
+
+
+def atomic_max(view: View, index: Any, value: Any) -> None:
+    """Raises `view[index]` to at least `value`, each element in one indivisible step."""
+    _update("atomic_max", "max", view, index, value)
+
+
+def atomic_min(view: View, index: Any, value: Any) -> None:
+    """Lowers `view[index]` to at most `value`, each element in one indivisible step."""
+    _update("atomic_min", "min", view, index, value)
