@@ -16,7 +16,7 @@ extern "C" {
  * number in the library's name, nothing here is removed or changes its meaning or layout. The minor
  * version grows with each addition. */
 #define GEMMC_API_MAJOR 1
-#define GEMMC_API_MINOR 0
+#define GEMMC_API_MINOR 1
 #define GEMMC_API_VERSION (GEMMC_API_MAJOR * 1000 + GEMMC_API_MINOR)
 
 /* The GEMMC_API_VERSION of the library that is loaded, which must be at least the header's. */
@@ -90,7 +90,15 @@ typedef struct gemmc_launch_options {
   int32_t sm_limit;     /* The most SMs that a persistent kernel may use. */
   int32_t emulator_sms; /* If positive, host tensors run on an emulated GPU with this many SMs. */
   uint64_t emulator_seed;
+  /* Since 1.1. Memory on the tensors' device for the kernel's scratch tensors, which nothing else
+   * may use until the launch has ended. With NULL, the runtime allocates it in stream order. */
+  void *workspace;
+  size_t workspace_bytes;
 } gemmc_launch_options;
+
+/* Since 1.1. How large `options.workspace` must be for these arguments; 0 if it is not used. */
+GEMMC_API gemmc_status gemmc_workspace_bytes(gemmc_kernel *kernel, const gemmc_argument *arguments,
+                                             size_t count, size_t *bytes);
 
 /* Checks the arguments against the plan and launches on the tensors' device. On a GPU it never
  * waits for the device, and can be captured in a graph. `options` may be NULL. */

@@ -205,8 +205,12 @@ Action decodeSetMaxRegisters(Decoder &decoder) {
 
 Action decodeGridDependency(Decoder &decoder) {
   if (decoder.requireOneOf({"wait", "launch_dependents"}))
-    return doNothing();
+    return [](Step &step) {
+      step.cluster.device.releasesEarly |= !step.warp.clock.hasSeen({kPreviousGrid, 1});
+      return Outcome::Next;
+    };
   return [](Step &step) {
+    step.cluster.device.hasWaited = true;
     step.warp.clock.see({kPreviousGrid, 1});
     return Outcome::Next;
   };

@@ -141,7 +141,7 @@ std::unique_ptr<Program> Program::load(std::string_view ptx, std::string &error)
   return nullptr;
 }
 
-Error Program::launch(const Launch &launch) const {
+Error Program::launch(const Launch &launch, Aftermath *aftermath) const {
   try {
     auto kernel = std::find_if(impl->kernels.begin(), impl->kernels.end(),
                                [&](const Kernel &k) { return k.function->name == launch.entry; });
@@ -150,6 +150,9 @@ Error Program::launch(const Launch &launch) const {
     checkLaunch(*kernel, launch);
     Device device(*kernel, launch);
     GridRunner(device).run();
+    if (aftermath)
+      *aftermath = {device.global.getWrittenRegions(),
+                    !launch.dependentLaunch || (device.hasWaited && !device.releasesEarly)};
     return std::nullopt;
   } catch (const Fault &fault) {
     return fault.message;

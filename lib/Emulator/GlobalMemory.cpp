@@ -6,7 +6,8 @@
 
 namespace gemmc::emulator {
 
-GlobalMemory::GlobalMemory(const std::vector<Region> &regions) {
+GlobalMemory::GlobalMemory(const std::vector<Region> &regions)
+    : firstRegion(regions.data()), written(regions.size()) {
   for (const Region &region : regions) {
     if (region.sizes.size() != region.strides.size())
       fail({"invalid launch: `", region.name, "` needs as many strides as sizes"});
@@ -67,6 +68,9 @@ void GlobalMemory::check(uint64_t address, uint64_t bytes, Need need) {
         longest = std::max(longest, view.getRunAt(address + covered));
     if (!longest)
       report(address + covered, need);
+    for (const View &view : views)
+      if (need == Need::Write && view.getRunAt(address + covered))
+        written[view.region - firstRegion] = true;
     covered += longest;
   }
   lastRuns[static_cast<unsigned>(need)] = {address, address + covered};

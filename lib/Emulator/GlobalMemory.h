@@ -30,6 +30,8 @@ public:
   /// Whether `address` lies between the ends of a writable region.
   bool mayBeWritten(uint64_t address) const;
   uint64_t getWritableBytes() const;
+  /// For each region, whether any of its bytes has been written.
+  const std::vector<bool> &getWrittenRegions() const { return written; }
   /// "byte 12 of `a`", or the like for an address near a region.
   std::string describe(uint64_t address) const;
 
@@ -61,6 +63,8 @@ private:
   void check(uint64_t address, uint64_t bytes, Need need);
   [[noreturn]] void report(uint64_t address, Need need) const;
 
+  const Region *firstRegion;
+  std::vector<bool> written;
   std::vector<View> views;
   std::array<Run, 4> lastRuns;
 };

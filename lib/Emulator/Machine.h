@@ -216,6 +216,9 @@ struct Device {
   uint64_t signals = 0;
   /// How many more bytes written to global memory count as a sign of life.
   int64_t writeAllowance;
+  /// Whether a warp has waited for the previous kernel, and whether one let the next kernel start
+  /// before it had.
+  bool hasWaited = false, releasesEarly = false;
 };
 
 struct Cluster {

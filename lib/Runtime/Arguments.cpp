@@ -111,7 +111,9 @@ void checkOverlap(const Plan &plan, Arguments arguments) {
     const ArgumentSpec &output = plan.arguments[i];
     for (size_t j = 0; output.written && j < arguments.size(); ++j) {
       const ArgumentSpec &other = plan.arguments[j];
-      if (j != i && other.accessed &&
+      // A launch writes only once the launches before it have ended.
+      bool isDoneWith = !other.written && other.lastLaunch < output.firstLaunch;
+      if (j != i && other.accessed && !isDoneWith &&
           mayOverlap(viewOf(output, arguments[i]), viewOf(other, arguments[j])))
         refuse("`", output.name, "` is written, so it must not overlap `", other.name, "`; ",
                describe(output, arguments[i]), "; ", describe(other, arguments[j]));

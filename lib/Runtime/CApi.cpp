@@ -5,6 +5,7 @@
 #include "gemmc/Runtime/CudaModule.h"
 #include "gemmc/Runtime/EmulatedKernel.h"
 #include "gemmc/Runtime/Failure.h"
+#include "gemmc/Runtime/Queue.h"
 
 #include <algorithm>
 #include <cstring>
@@ -98,6 +99,16 @@ gemmc_status gemmc_kernel_load(gemmc_kernel *kernel, int32_t device) {
 }
 
 void gemmc_kernel_destroy(gemmc_kernel *kernel) { delete kernel; }
+
+gemmc_status gemmc_workspace_bytes(gemmc_kernel *kernel, const gemmc_argument *arguments,
+                                   size_t count, size_t *bytes) {
+  return guarded([&] {
+    const Plan &plan = required(kernel, "kernel").plan;
+    std::span all(count ? &required(arguments, "arguments") : nullptr, count);
+    checkArguments(plan, all);
+    required(bytes, "bytes") = measureWorkspaces(plan, all);
+  });
+}
 
 gemmc_status gemmc_launch(gemmc_kernel *kernel, const gemmc_argument *arguments, size_t count,
                           const gemmc_launch_options *options) {

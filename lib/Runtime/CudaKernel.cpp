@@ -142,7 +142,7 @@ void CudaKernel::run(CudaDevice &device, std::span<const gemmc_argument> argumen
                      const gemmc_launch_options &options) {
   CudaDevice::Scope scope(device, options.stream);
   StreamQueue queue(plan, device, load(scope), options.stream);
-  runPlan(plan, arguments, options.sm_limit, queue);
+  runPlan(plan, arguments, options, queue);
 }
 
 } // namespace gemmc::runtime

@@ -11,7 +11,6 @@
 namespace gemmc::runtime {
 namespace {
 
-constexpr size_t workspaceAlignment = 256;
 /// A NaN in every float format, so that a read of an unwritten workspace shows in the result.
 constexpr int garbageByte = 0xFF;
 
@@ -42,14 +41,20 @@ public:
     if (posix_memalign(&memory, workspaceAlignment, bytes))
       fail(GEMMC_ERROR_HOST, "cannot allocate a workspace of ", bytes, " bytes");
     workspaces.emplace_back(memory, &std::free);
-    std::memset(memory, zeroed ? 0 : garbageByte, bytes);
-    regions.push_back({concat("workspace ", workspaces.size() - 1),
+    borrow(memory, bytes);
+    if (zeroed)
+      std::memset(memory, 0, bytes);
+    return reinterpret_cast<uintptr_t>(memory);
+  }
+
+  void borrow(void *memory, uint64_t bytes) override {
+    std::memset(memory, garbageByte, bytes);
+    regions.push_back({concat("workspace ", workspaceCount++),
                        memory,
                        1,
                        {static_cast<int64_t>(bytes)},
                        {1},
                        /*writable=*/true});
-    return reinterpret_cast<uintptr_t>(memory);
   }
 
   std::optional<std::string> encode(const TensorMap &map, std::byte *descriptor) override {
@@ -83,7 +88,10 @@ public:
     for (const Parameter &parameter : spec.parameters)
       launch.parameters.emplace_back(parameters + parameter.offset,
                                      parameters + parameter.offset + parameter.bytes);
-    if (emulator::Error error = program.launch(launch))
+    // The previous launch may be the only unfinished kernel.
+    for (size_t i = 0; previous.outlivesEarlierKernels && i < regions.size(); ++i)
+      launch.regions[i].constant |= !previous.written[i];
+    if (emulator::Error error = program.launch(launch, &previous))
       fail(GEMMC_ERROR_EMULATION, *error);
   }
 
@@ -93,6 +101,8 @@ private:
   const gemmc_launch_options &options;
   std::vector<emulator::Region> regions;
   std::vector<std::unique_ptr<void, void (*)(void *)>> workspaces;
+  size_t workspaceCount = 0;
+  emulator::Aftermath previous;
 };
 
 } // namespace
@@ -116,7 +126,7 @@ const emulator::Program &EmulatedKernel::load() {
 void EmulatedKernel::run(std::span<const gemmc_argument> arguments,
                          const gemmc_launch_options &options) {
   EmulatorQueue queue(plan, load(), arguments, options);
-  runPlan(plan, arguments, options.sm_limit, queue);
+  runPlan(plan, arguments, options, queue);
 }
 
 } // namespace gemmc::runtime

@@ -142,6 +142,11 @@ private:
         {{"none", false}, {"read", false}, {"write", true}, {"readwrite", true}});
     spec.accessed = field["access"].string() != "none";
     spec.constant = field.flag("constant");
+    if (field.has("launches")) {
+      std::vector<Field> ends = field["launches"].list(2, 2);
+      spec.firstLaunch = ends[0].between(0, maxLaunches - 1);
+      spec.lastLaunch = ends[1].between(spec.firstLaunch, maxLaunches - 1);
+    }
     return spec;
   }
 

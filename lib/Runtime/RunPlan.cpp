@@ -24,11 +24,32 @@ template <typename T> void store(std::byte *slot, T value) {
   std::memcpy(slot, &value, sizeof(value));
 }
 
+int64_t valueIn(const Plan &plan, const Bindings &bindings, const Expression &expression,
+                const char *what, int64_t least, int64_t most) {
+  std::optional<int64_t> value = evaluate(expression, bindings);
+  if (!value)
+    refuse(what, " of `", plan.name, "` overflows or divides by zero",
+           describeInputs(plan, bindings.arguments, expression));
+  if (*value < least || *value > most)
+    refuse(what, " of `", plan.name, "` would be ", *value, ", outside its range of ", least,
+           " to ", most, describeInputs(plan, bindings.arguments, expression));
+  return *value;
+}
+
+/// At least one byte, and so few that all of a plan's can be added up.
+uint64_t sizeOf(const Workspace &workspace, const Plan &plan, const Bindings &bindings) {
+  return std::max<int64_t>(
+      1, valueIn(plan, bindings, workspace.bytes, "a workspace's size", 0, maxI64 / maxWorkspaces));
+}
+
+uint64_t alignUp(uint64_t bytes) { return (bytes + workspaceAlignment - 1) & -workspaceAlignment; }
+
 class Call {
 public:
-  Call(const Plan &plan, std::span<const gemmc_argument> arguments, int32_t smLimit, Queue &queue)
-      : plan(plan), queue(queue), bindings{arguments},
-        smLimit(smLimit < queue.smCount() ? smLimit : 0) {}
+  Call(const Plan &plan, std::span<const gemmc_argument> arguments,
+       const gemmc_launch_options &options, Queue &queue)
+      : plan(plan), options(options), queue(queue), bindings{arguments},
+        smLimit(options.sm_limit < queue.smCount() ? options.sm_limit : 0) {}
 
   void run() {
     std::array<uint32_t, maxLaunches> grids;
@@ -41,10 +62,8 @@ public:
       return;
 
     std::array<uint64_t, maxWorkspaces> workspaces;
-    for (size_t i = 0; i < plan.workspaces.size(); ++i) {
-      int64_t bytes = valueOf(plan.workspaces[i].bytes, "a workspace's size", 0, maxI64);
-      workspaces[i] = queue.allocate(std::max<int64_t>(bytes, 1), plan.workspaces[i].zeroed);
-    }
+    for (size_t i = 0; i < plan.workspaces.size(); ++i)
+      workspaces[i] = place(plan.workspaces[i]);
     bindings.workspaces = workspaces;
 
     alignas(tensorMapBytes) std::array<std::byte, maxParameterBytes> parameters;
@@ -63,13 +82,21 @@ public:
 private:
   int64_t valueOf(const Expression &expression, const char *what, int64_t least,
                   int64_t most) const {
-    std::optional<int64_t> value = evaluate(expression, bindings);
-    if (!value)
-      refuse(what, " of `", plan.name, "` overflows or divides by zero", inputsOf(expression));
-    if (*value < least || *value > most)
-      refuse(what, " of `", plan.name, "` would be ", *value, ", outside its range of ", least,
-             " to ", most, inputsOf(expression));
-    return *value;
+    return valueIn(plan, bindings, expression, what, least, most);
+  }
+
+  uint64_t place(const Workspace &workspace) {
+    uint64_t bytes = sizeOf(workspace, plan, bindings);
+    if (!options.workspace || workspace.zeroed)
+      return queue.allocate(bytes, workspace.zeroed);
+    auto base = reinterpret_cast<uintptr_t>(options.workspace);
+    uint64_t offset = alignUp(base + borrowedBytes) - base;
+    borrowedBytes = offset + bytes;
+    if (borrowedBytes > options.workspace_bytes)
+      refuse("`options.workspace` has ", options.workspace_bytes, " bytes, but this call of `",
+             plan.name, "` needs ", measureWorkspaces(plan, bindings.arguments));
+    queue.borrow(static_cast<std::byte *>(options.workspace) + offset, bytes);
+    return base + offset;
   }
 
   std::string inputsOf(const Expression &expression) const {
@@ -145,17 +172,27 @@ private:
   }
 
   const Plan &plan;
+  const gemmc_launch_options &options;
   Queue &queue;
   Bindings bindings;
   /// 0 if the call may use every SM.
   int64_t smLimit;
+  uint64_t borrowedBytes = 0;
 };
 
 } // namespace
 
-void runPlan(const Plan &plan, std::span<const gemmc_argument> arguments, int32_t smLimit,
-             Queue &queue) {
-  Call(plan, arguments, smLimit, queue).run();
+void runPlan(const Plan &plan, std::span<const gemmc_argument> arguments,
+             const gemmc_launch_options &options, Queue &queue) {
+  Call(plan, arguments, options, queue).run();
+}
+
+uint64_t measureWorkspaces(const Plan &plan, std::span<const gemmc_argument> arguments) {
+  uint64_t bytes = 0;
+  for (const Workspace &workspace : plan.workspaces)
+    bytes += workspace.zeroed ? 0 : alignUp(sizeOf(workspace, plan, {arguments}));
+  // The caller's memory may start anywhere.
+  return bytes ? bytes + workspaceAlignment : 0;
 }
 
 } // namespace gemmc::runtime

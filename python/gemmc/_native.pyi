@@ -27,9 +27,21 @@ class Scratch:
 
 @final
 class Kernel:
-    def launch(self, call: Call, num_sms: int | None = None, more: Call = ..., /) -> None:
-        """Checks the guards and launches with the arguments that are not None, then `more`'s."""
+    def launch(
+        self,
+        call: Call,
+        num_sms: int | None = None,
+        more: Call | None = None,
+        workspace: int = ...,
+        workspace_bytes: int = ...,
+        /,
+    ) -> None:
+        """Checks the guards and launches with the arguments that are not None, then `more`'s.
 
+        `workspace` is the address of memory for the plan's workspaces.
+        """
+
+    def workspace_bytes(self, call: Call, more: Call | None, /) -> int: ...
     def load(self, device: int, /) -> None:
         """Loads the code onto a GPU now, instead of at the first launch."""
 

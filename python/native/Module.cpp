@@ -72,21 +72,51 @@ int32_t readSmLimit(PyObject *object) {
                                                    std::numeric_limits<int32_t>::max()));
 }
 
+const Call &asCall(PyObject *object) {
+  if (Py_TYPE(object) != Box<Call>::type)
+    raise(PyExc_TypeError, "expected a Call, not %R", object);
+  return Box<Call>::open(object);
+}
+
+/// The arguments of `call` and then those of `more`, which may be None. `joined` may hold them.
+std::span<const gemmc_argument> join(const Call &call, PyObject *more,
+                                     std::vector<gemmc_argument> &joined) {
+  std::span<const gemmc_argument> first = call.launchArguments();
+  if (more == Py_None)
+    return first;
+  std::span<const gemmc_argument> second = asCall(more).launchArguments();
+  joined.assign(first.begin(), first.end());
+  joined.insert(joined.end(), second.begin(), second.end());
+  return joined;
+}
+
+PyObject *workspaceBytes(PyObject *self, PyObject *const *objects, Py_ssize_t count) {
+  return entryPoint([&] {
+    if (count != 2)
+      raise(PyExc_TypeError, "workspace_bytes takes a Call, and another or None");
+    std::vector<gemmc_argument> joined;
+    std::span<const gemmc_argument> arguments = join(asCall(objects[0]), objects[1], joined);
+    size_t bytes = 0;
+    callRuntime(gemmc_workspace_bytes, Box<Kernel>::open(self).get(), arguments.data(),
+                arguments.size(), &bytes);
+    return own(PyLong_FromSize_t(bytes));
+  });
+}
+
 PyObject *launch(PyObject *self, PyObject *const *objects, Py_ssize_t count) {
   return entryPoint([&] {
-    if (count < 1 || count > 3 || Py_TYPE(objects[0]) != Box<Call>::type ||
-        (count == 3 && Py_TYPE(objects[2]) != Box<Call>::type))
-      raise(PyExc_TypeError, "launch takes a Call and, optionally, num_sms and another Call");
-    const Call &call = Box<Call>::open(objects[0]);
-    std::span<const gemmc_argument> arguments = call.launchArguments();
+    if (count < 1 || count == 4 || count > 5)
+      raise(PyExc_TypeError, "launch takes a Call and, optionally, num_sms, another Call, and a "
+                             "workspace's address and size");
+    const Call &call = asCall(objects[0]);
     std::vector<gemmc_argument> joined;
-    if (count == 3) {
-      std::span<const gemmc_argument> more = Box<Call>::open(objects[2]).launchArguments();
-      joined.assign(arguments.begin(), arguments.end());
-      joined.insert(joined.end(), more.begin(), more.end());
-      arguments = joined;
-    }
+    std::span<const gemmc_argument> arguments =
+        join(call, count > 2 ? objects[2] : Py_None, joined);
     gemmc_launch_options options{sizeof(options)};
+    if (count == 5) {
+      options.workspace = reinterpret_cast<void *>(toInteger(objects[3]));
+      options.workspace_bytes = toInteger(objects[4]);
+    }
     options.sm_limit = count > 1 ? readSmLimit(objects[1]) : 0;
     if (call.device() != GEMMC_HOST) {
       options.stream = call.currentStream();
@@ -196,7 +226,10 @@ Reference createModule() {
                                     {"query_device", queryDevice, METH_O},
                                     {"install", install, METH_VARARGS},
                                     {}};
-  static PyMethodDef kernelMethods[] = {fastMethod("launch", launch), {"load", load, METH_O}, {}};
+  static PyMethodDef kernelMethods[] = {fastMethod("launch", launch),
+                                        fastMethod("workspace_bytes", workspaceBytes),
+                                        {"load", load, METH_O},
+                                        {}};
   static PyGetSetDef callProperties[] = {{"key", key},
                                          {"arguments", describe},
                                          {"has_dlpack", hasDLPack},

@@ -48,6 +48,14 @@ struct Launch {
   uint32_t smCount = 132;
 };
 
+/// What a launch means for a dependent launch that follows it, and may start before it ends.
+struct Aftermath {
+  /// For each of its regions, whether it wrote there.
+  std::vector<bool> written;
+  /// Whether every earlier kernel had ended by the time that it let the next one start.
+  bool outlivesEarlierKernels = false;
+};
+
 /// The arguments of `cuTensorMapEncodeTiled`, without interleaving or element strides.
 struct TensorMapSpec {
   /// Matters only to reductions. `Unsigned` is the unsigned integer of `elementBytes`.
@@ -79,7 +87,7 @@ public:
   ~Program();
 
   /// Runs the grid to its end or to its first fault, which leaves global memory partly written.
-  [[nodiscard]] Error launch(const Launch &launch) const;
+  [[nodiscard]] Error launch(const Launch &launch, Aftermath *aftermath = nullptr) const;
 
 private:
   struct Impl;

@@ -30,6 +30,8 @@ struct ArgumentSpec {
   bool accessed = false;
   bool written = false;
   bool constant = false;
+  /// No launch outside this range touches it.
+  uint32_t firstLaunch = 0, lastLaunch = maxLaunches - 1;
 };
 
 struct Guard {

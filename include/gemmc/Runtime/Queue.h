@@ -10,6 +10,8 @@
 
 namespace gemmc::runtime {
 
+constexpr size_t workspaceAlignment = 256;
+
 /// A tensor map's recipe with its expressions evaluated.
 struct TensorMap {
   const TensorMapRecipe &recipe;
@@ -31,6 +33,8 @@ public:
   virtual int64_t clusterCapacity(size_t launch) const = 0;
   /// Memory aligned to 256 bytes, which lasts until this queue's launches end.
   virtual uint64_t allocate(uint64_t bytes, bool zeroed) = 0;
+  /// Hears of a workspace that lies in the caller's memory.
+  virtual void borrow(void * /*memory*/, uint64_t /*bytes*/) {}
   /// Writes the descriptor, or returns why it cannot be made.
   virtual std::optional<std::string> encode(const TensorMap &map, std::byte *descriptor) = 0;
   /// `parameters` is the buffer that `Parameter::offset` indexes.
@@ -38,8 +42,11 @@ public:
 };
 
 /// Runs a plan on checked arguments. Whatever refuses the call does so before the first launch.
-void runPlan(const Plan &plan, std::span<const gemmc_argument> arguments, int32_t smLimit,
-             Queue &queue);
+void runPlan(const Plan &plan, std::span<const gemmc_argument> arguments,
+             const gemmc_launch_options &options, Queue &queue);
+
+/// How much of the caller's memory serves all the workspaces that need not be zeroed.
+uint64_t measureWorkspaces(const Plan &plan, std::span<const gemmc_argument> arguments);
 
 } // namespace gemmc::runtime
 
