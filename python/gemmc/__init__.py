@@ -53,6 +53,7 @@ from .lang._functions import (
 from .lang._open import auto, expect
 from .lang._scans import histogram
 from .lang._schedule import Schedule
+from .lang._scratch import scratch
 from .lang._shapes import concat, full, iota
 from .lang._sizes import Size, cdiv
 from .lang._tile import Tile
@@ -136,6 +137,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scaled",
+    "scratch",
     "sigmoid",
     "silu",
     "sin",

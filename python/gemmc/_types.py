@@ -66,3 +66,14 @@ def any_dtype_name(dtype: Any) -> str:
     """The plan's name for `dtype` if it has one, or else its library's."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     return PLAN_NAMES.get(name, name)
+
+
+class ScratchTensor(NamedTuple):
+    """An argument of a kernel's stages that no caller passes."""
+
+    name: str
+    itemsize: int
+    shape: tuple[int | None, ...]
+    """None for a dynamic size."""
+    order: tuple[int, ...]
+    """The dimensions, from that whose elements are neighbours. It is padded to 16 bytes."""

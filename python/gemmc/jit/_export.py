@@ -13,18 +13,23 @@ from pathlib import Path
 
 from .._errors import ArgumentError, CompileError
 from ..compiler import Bundle
+from ._chain import Chain
 from ._header import VERSION, Size, checked_name, header, name_for
 from ._kernel import Compiled
 from ._selection import Point, Selection
 
 
 def _write_short_list(
-    folder: str | os.PathLike[str], name: str | None, selection: Selection, point: Point
+    folder: str | os.PathLike[str], name: str | None, selection: Selection | Chain, point: Point
 ) -> Path:
     """Builds and writes every kernel of the short list. `point` has the sizes of a typical call."""
-    choices, limits, table = selection.short_list
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        bundles = [built.bundle for built in pool.map(selection.build, range(len(choices)))]
+        if isinstance(selection, Chain):
+            points, limits, table = selection.tabulate(point)
+            bundles = [bundle for _, bundle in pool.map(selection.build, points)]
+        else:
+            choices, limits, table = selection.short_list
+            bundles = [built.bundle for built in pool.map(selection.build, range(len(choices)))]
     places = {each["name"]: i for i, each in enumerate(json.loads(bundles[0].plan)["arguments"])}
     sizes = []
     for spelling, ends in limits.items():

@@ -23,6 +23,7 @@ from ..lang._sizes import evaluate, symbols
 from ..runtime import HOST, Argument, Device
 from ..runtime._eager import mark_written, refuse_tracers
 from . import _target, _timeline
+from ._chain import Chain
 from ._selection import Point, Selection, point_of
 from ._source import Choice, Source
 
@@ -69,8 +70,8 @@ class Compiled:
     plan: dict[str, Any] = field(repr=False)
     explanation: str = field(repr=False)
     """Each choice that the compiler made, and why."""
-    _selection: Selection | None = field(default=None, repr=False, compare=False)
-    """None if the kernel states its sizes."""
+    _selection: Selection | Chain | None = field(default=None, repr=False, compare=False)
+    """None if the kernel is one stage that states its sizes."""
     _point: Point | None = field(default=None, repr=False, compare=False)
 
 
@@ -112,6 +113,7 @@ class Kernel:
         self._calls: dict[Hashable, Prepared] = {}
         self._sources: dict[Hashable, Source] = {}
         self._selections: dict[Hashable, Selection] = {}
+        self._chains: dict[Hashable, Chain] = {}
         self._variants: dict[Hashable, runtime.Kernel] = {}
         self._misfits: dict[Hashable, tuple[str, Refusal]] = {}
         functools.update_wrapper(self, function, updated=())
@@ -159,6 +161,8 @@ class Kernel:
     def mlir(self, /, *arguments: Any, schedule: Schedule | None = None, **keywords: Any) -> str:
         """The tile IR for such a call. A tensor may be a stand-in, such as `bf16[64, 128]`."""
         request = self._describe(arguments, schedule, keywords)
+        if request.source.is_chain:
+            return self._chain(request).trace(request.point)
         if not request.source.is_open:
             return request.source.probes[0].text
         return request.source.trace(self._selection(request).choose(request.point))
@@ -168,6 +172,12 @@ class Kernel:
     ) -> Compiled:
         """Compiles for such a call, without launching. It needs no GPU, and takes stand-ins."""
         request = self._describe(arguments, schedule, keywords)
+        if request.source.is_chain:
+            chain = self._chain(request)
+            mlir, bundle = chain.build(request.point)
+            explanation = chain.explain(request.point) + bundle.explain
+            plan = json.loads(bundle.plan)
+            return Compiled(mlir, bundle.ptx, bundle.cubin, plan, explanation, chain, request.point)
         selection = self._selection(request)
         if not request.source.is_open:
             mlir = request.source.probes[0].text
@@ -190,6 +200,8 @@ class Kernel:
         on: ask the one that takes longest, and then give each the answer.
         """
         request = self._describe(arguments, schedule, keywords)
+        if request.source.is_chain:
+            return dict(self._chain(request).choose(request.point).constants)
         if not request.source.is_open:
             return {}
         return dict(self._selection(request).choose(request.point).constants)
@@ -226,6 +238,9 @@ class Kernel:
             requests.setdefault(request.source, request)
 
         def list_jobs(request: _Request) -> list[tuple[_Request, int | None]]:
+            if request.source.is_chain:
+                points = self._chain(request).tabulate(request.point).points
+                return [(request._replace(point=point), None) for point in points]
             if not request.source.is_open:
                 return [(request, None)]
             short_list = self._selection(request).short_list
@@ -277,6 +292,8 @@ class Kernel:
         """What to launch for every call with the key of `call`, which binds `arguments`."""
         names = self._signature.names
         request = self._request(call, arguments, {**keywords, "num_sms": num_sms}, schedule)
+        if request.source.is_chain:
+            return self._prepared_chain(request, arguments)
         if not request.source.is_open:
             loaded = self._load(request, None)
             return Prepared(loaded, runtime.written_by(loaded, names))
@@ -286,6 +303,18 @@ class Kernel:
         def pick(values: Sequence[Any]) -> runtime.Kernel:
             point = {**request.point, **{name: int(values[place]) for name, place in scalars}}
             return self._load(request, short_list.look_up(point))
+
+        loaded = pick(arguments)
+        return Prepared(loaded, runtime.written_by(loaded, names), pick if scalars else None)
+
+    def _prepared_chain(self, request: _Request, arguments: Sequence[Any]) -> Prepared:
+        names = self._signature.names
+        variables = self._chain(request).limits_at(request.point)
+        scalars = [(name, names.index(name)) for name in variables if name in names]
+
+        def pick(values: Sequence[Any]) -> runtime.Kernel:
+            point = {**request.point, **{name: int(values[place]) for name, place in scalars}}
+            return runtime.with_scratch(self._load(request._replace(point=point), None), values)
 
         loaded = pick(arguments)
         return Prepared(loaded, runtime.written_by(loaded, names), pick if scalars else None)
@@ -361,8 +390,16 @@ class Kernel:
         key = request.source, request.device, request.num_sms, request.batch_invariant
         return self._selections.get(key) or remember(self._selections, key, Selection(*key))
 
+    def _chain(self, request: _Request) -> Chain:
+        key = request.source, request.device, request.num_sms, request.batch_invariant
+        return self._chains.get(key) or remember(self._chains, key, Chain(*key))
+
     def _load(self, request: _Request, entry: int | None) -> runtime.Kernel:
-        """An entry of the request's short list or, for None, a kernel that states its sizes."""
+        """An entry of the request's short list or, for None, a kernel that has no one such list."""
+        if request.source.is_chain:
+            recorded = _timeline.current.get() is not None
+            _, bundle = self._chain(request).build(request.point, recorded=recorded)
+            return _launchable(bundle, recorded)
         if entry is None:
             return self._load_choice(request.source, Choice(), request.device)
         selection, recorded = self._selection(request), _timeline.current.get() is not None

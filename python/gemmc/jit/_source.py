@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
-from ..lang._function import trace_function
+from ..lang._function import Traced, trace_function
 from ..lang._open import PROBE, Auto, OpenSize, OpenSizes
 from ..lang._schedule import Schedule
 from ..lang._signature import Form, Signature
@@ -42,6 +42,7 @@ class Probe(NamedTuple):
     constants: Constants
     text: str
     sizes: Sequence[OpenSize]
+    traced: Traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +58,15 @@ class Source:
         if choice == Choice() and not recorded and not self.is_open:
             return self.probes[0].text
         tracer = _timeline.trace_recorded if recorded else trace_function
-        return self._run(tracer, choice.constants, OpenSizes(choice.sizes), choice.schedule)
+        return self._run(tracer, choice.constants, OpenSizes(choice.sizes), choice.schedule).text
 
     def _run(
-        self, tracer: Callable[..., str], listed: Constants, sizes: OpenSizes, chosen: Schedule
-    ) -> str:
+        self,
+        tracer: Callable[..., Traced],
+        listed: Constants,
+        sizes: OpenSizes,
+        chosen: Schedule | Mapping[int, Schedule],
+    ) -> Traced:
         # The language is stricter about blocks whose size the author cannot know.
         opened = {name: OpenSize(v) if type(v) is int else v for name, v in listed}
         constants = {**self.constants, **opened}
@@ -90,13 +95,13 @@ class Source:
             for probe in (PROBE, PROBE // 2, PROBE // 4):
                 sizes = OpenSizes(probe=probe)
                 try:
-                    text = self._run(trace_function, listed, sizes, Schedule())
+                    traced = self._run(trace_function, listed, sizes, Schedule())
                 except Exception as failure:  # The author's own code may object to a size.
                     failures.append(failure)
                     if not sizes.sizes:
                         break
                 else:
-                    probes.append(Probe(listed, text, sizes.sizes))
+                    probes.append(Probe(listed, traced.text, sizes.sizes, traced))
                     break
         try:
             if not probes:
@@ -105,6 +110,11 @@ class Source:
             # An exception that this frame holds would keep its callers' tensors alive.
             failures.clear()
         return probes
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether it has several `work` loops or scratch tensors, which `_chain.py` deals with."""
+        return any(probe.traced.is_chain for probe in self.probes)
 
     @property
     def is_open(self) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import compiler, runtime
 from .._errors import ArgumentError
 from ..lang._dtypes import i64
-from ..lang._function import trace_function
+from ..lang._function import Traced, trace_function
 from ..lang._layouts import Layout
 from ..lang._open import OpenSizes
 from ..lang._schedule import Schedule, count_in
@@ -67,8 +67,8 @@ def trace_recorded(
     constants: Mapping[str, Any],
     schedule: Schedule,
     open_sizes: OpenSizes,
-    chosen: Schedule,
-) -> str:
+    chosen: Schedule | Mapping[int, Schedule],
+) -> Traced:
     """As `trace_function`, with the log as one more argument, which `function` never sees."""
     extended = copy.copy(signature)
     extended.parameters = [*signature.parameters, _LOG]
@@ -88,18 +88,22 @@ class RecordedKernel:
 
     def __init__(self, bundle: compiler.Bundle) -> None:
         self.inner = runtime.load(bundle)
-        self._plan = json.loads(bundle.plan)
+        plan = json.loads(bundle.plan)
+        # Each launch of a linked plan has its own name and timeline.
+        self._plans = [plan] if "timeline" in plan else plan["launches"]
 
     def load(self, device: int, /) -> None:
         self.inner.load(device)
 
     def launch(self, call: runtime.Call, num_sms: int | None = None, /) -> None:
         recording = current.get() or _Recording(1, 0, [])
-        shape = recording.ctas, len(self._plan["timeline"]["lanes"]), recording.records
         device = next(tensor.device for tensor in call.arguments if tensor.kind == "tensor")
-        log = _zeros(shape, device)
-        self.inner.launch(call, num_sms, runtime.bind(log))
-        recording.launches.append(_Launch(self._plan, log))
+        logs = [
+            _zeros((recording.ctas, len(plan["timeline"]["lanes"]), recording.records), device)
+            for plan in self._plans
+        ]
+        self.inner.launch(call, num_sms, runtime.bind(*logs))
+        recording.launches.extend(map(_Launch, self._plans, logs))
 
 
 def _zeros(shape: tuple[int, ...], device: int) -> Any:

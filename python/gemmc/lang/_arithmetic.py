@@ -156,6 +156,15 @@ def convert(tile: Tile, dtype: DType) -> Tile:
     return result
 
 
+def bitcast(tile: Tile, dtype: DType) -> Tile:
+    if tile.dtype._bits != dtype._bits:
+        raise _trace.error(f"{tile!r} and {dtype} differ in width; to convert values, use `.to`")
+    if tile.dtype is dtype:
+        return tile
+    text = f"arith.bitcast {tile._ssa} : {tile._type} to {type_text(dtype, tile.shape)}"
+    return emit(text, dtype, tile.shape, tile._axes, _padding.computed(tile._edges))
+
+
 def assignable(value: Any, dtype: DType, what: str) -> Number | Tile:
     """`value` converted for storing in `what`, unless that would drop its fraction."""
     value = number_or_tile(value)

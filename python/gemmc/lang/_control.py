@@ -15,7 +15,11 @@ from ._dtypes import i32
 from ._limits import UNLIMITED, Carried, settle
 from ._open import Auto
 from ._rebinding import Snapshot, jump_out_of_with
+from ._schedule import Schedule
 from ._tile import Tile
+
+# As many launches as a plan can have.
+MAX_WORK_LOOPS = 64
 
 
 class _Region:
@@ -71,7 +75,8 @@ class _Region:
     ) -> None:
         """Writes the operation, whose results are `first` and the new values of what is carried."""
         results = ", ".join([*first, *(value.result for value in self.carried)])
-        self.trace.write(f"{results} = {operation}" if results else operation, self.scope.location)
+        text = f"{results} = {operation}" if results else operation
+        self.line = self.trace.write(text, self.scope.location)
         for passage in self.scope.passages:
             passage.leave(has_run)
 
@@ -117,20 +122,23 @@ def _name(value: Any) -> str:
     return _arithmetic.operand(value)._ssa
 
 
-def work(*axes: Any) -> _Loop:
-    """The kernel's loop over independent items, which are spread over the GPU.
+def work(*axes: Any, schedule: Schedule | None = None) -> _Loop:
+    """A loop over independent items, which are spread over the GPU.
 
-    An axis is `blocks(...)`, which gives a block, or a count, which gives an integer.
+    An axis is `blocks(...)`, which gives a block, or a count, which gives an integer. A kernel's
+    loops run one after another. For this one, the fields of `schedule` replace the kernel's.
     """
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise _trace.error(f"`schedule` must be a gemmc.Schedule, not {schedule!r}")
     ranges = [axis if isinstance(axis, Range) else make_range(0, axis, None) for axis in axes]
 
     def run() -> Iterator[Any]:
         trace = _trace.current()
-        if trace.work is not None:
-            raise _trace.error("a kernel has one `work` loop", (trace.work, "the first is here"))
+        if len(trace.loops) == MAX_WORK_LOOPS:
+            raise _trace.error(f"a kernel may have at most {MAX_WORK_LOOPS} `work` loops")
         if trace.scope is not trace.root or not ranges:
             raise _trace.error("`work` needs an axis, and must be the outermost traced loop")
-        trace.work = _trace.here()
+        trace.written = {}
         counts = ", ".join(_name(axis.count()) for axis in ranges)
         region = _Region("work loop")
         indices = [region.index() for _ in ranges]
@@ -138,6 +146,7 @@ def work(*axes: Any) -> _Loop:
         yield from region.visit(tuple(items) if len(items) > 1 else items[0])
         names = ", ".join(index._name for index in indices)
         region.write(f"tile.work ({names}) in ({counts}) {region.close(items)}")
+        trace.loops.append(_trace.WorkLoop(region.line, schedule, trace.written))
 
     return _Loop(run)
 
@@ -261,4 +270,5 @@ def require(condition: Any, message: str, argument: str | None = None) -> None:
     if holds._formula is None or trace.scope is not trace.root:
         raise _trace.error("`require` stands before `work`, and tests sizes and scalar arguments")
     subject = f" for {_trace.quote(argument)}" if argument else ""
-    trace.write(f"tile.require {holds._ssa}, {_trace.quote(message)}{subject}")
+    line = trace.write(f"tile.require {holds._ssa}, {_trace.quote(message)}{subject}")
+    trace.facts.append((line, argument))

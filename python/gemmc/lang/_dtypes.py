@@ -26,7 +26,8 @@ class DTypes:
     def __getitem__(self, shape: Any) -> Annotation:
         extents = shape if isinstance(shape, tuple) else (shape,)
         if not extents or not all(
-            isinstance(extent, Size) or (isinstance(extent, int) and extent >= 0)
+            # A scratch tensor's shape may hold traced scalars.
+            extent >= 0 if isinstance(extent, int) else isinstance(extent, Size) or _trace.tracing()
             for extent in extents
         ):
             raise _trace.error(f"a shape is one or more sizes or counts, not {shape!r}")

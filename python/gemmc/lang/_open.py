@@ -8,7 +8,7 @@ works out from that trace what other sizes would cost. The sizes that it picks a
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ from ._tile import Tile, emit
 
 # Two blocks of 128 scales, so that the trace shows which dimensions grow with the size.
 PROBE = 256
+
+SizeKey = tuple[int, int]
+"""Names an open size: how many `work` loops have ended, and how many sizes were taken since."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Marker:
     """One open size of a trace."""
 
     name: str
+    key: SizeKey
     allowed: Auto
     multiple_of: int
     """Grows as the kernel divides its blocks into groups."""
@@ -71,9 +75,15 @@ class Marker:
 class OpenSizes:
     """Hands out a trace's open sizes in the order that the kernel asks for them."""
 
-    def __init__(self, chosen: Sequence[int] | None = None, probe: int = PROBE) -> None:
-        """With nothing `chosen`, the trace is a probe."""
-        self.chosen, self.probe = chosen, probe
+    def __init__(
+        self,
+        chosen: Sequence[int] | None = None,
+        probe: int = PROBE,
+        fixed: Mapping[SizeKey, int] | None = None,
+    ) -> None:
+        """With nothing `chosen`, the trace is a probe of the sizes that are not `fixed`."""
+        self.chosen, self.probe, self._fixed = chosen, probe, fixed or {}
+        self.by_key: dict[SizeKey, OpenSize] = {}
         self.sizes: list[OpenSize] = []
         self._shared: dict[Hashable, OpenSize] = {}
         self._lines: list[tuple[_trace.Line, Marker]] = []
@@ -83,8 +93,12 @@ class OpenSizes:
         if (known := self._shared.get(shared_by)) is not None:
             return known
         choices = [count_in("a block's size", size, 1, 2**30) for size in allowed.choices]
-        marker = Marker(name, allowed, allowed.multiple_of)
-        if self.chosen is None:
+        stage = len(_trace.current().loops)
+        key = stage, sum(known[0] == stage for known in self.by_key)
+        marker = Marker(name, key, allowed, allowed.multiple_of)
+        if key in self._fixed:
+            size = OpenSize(self._fixed[key])
+        elif self.chosen is None:
             rounded = -(-self.probe // allowed.multiple_of) * allowed.multiple_of
             size = OpenSize(min(choices, key=lambda c: abs(c - self.probe), default=rounded))
             self._mark(marker, size)
@@ -94,6 +108,7 @@ class OpenSizes:
             raise _trace.error("which open sizes a kernel has must not depend on their values")
         size.marker = marker
         self.sizes.append(size)
+        self.by_key[key] = size
         if shared_by is not None:
             self._shared[shared_by] = size
         return size
@@ -103,6 +118,9 @@ class OpenSizes:
         with trace.at_root():
             marker.scalar = emit(f"tile.open_size {_trace.quote(marker.name)} = {probe} ", i32, ())
             self._lines.append((trace.scope.lines[-1], marker))
+
+    def marked_in(self, lines: Sequence[_trace.Line]) -> tuple[SizeKey, ...]:
+        return tuple(marker.key for line, marker in self._lines if line in lines)
 
     def finish(self) -> None:
         """Completes the markers, whose limits are known only once the whole kernel is traced."""
@@ -148,6 +166,9 @@ def expect(value: Any, usual: Any) -> Any:
     if not isinstance(actual, Tile) or _trace.current().open.chosen is not None:
         return actual
     result = emit(f"tile.expect {actual._ssa} usually {_arithmetic.operand(hint)._ssa}", i32, ())
+    trace = _trace.current()
+    if trace.scope is trace.root and actual._formula is not None:
+        trace.facts.append((trace.root.lines[-1], None))
     result._multiple, result._formula = actual._multiple, actual._formula
     result._is_natural, result._loops = actual._is_natural, actual._loops
     return result

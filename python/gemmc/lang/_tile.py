@@ -199,6 +199,10 @@ class Tile:
         """Converts the elements. Floats round to nearest, and saturate in FP8."""
         return _arithmetic.convert(_arithmetic.operand(self), as_dtype(dtype))
 
+    def bitcast(self, dtype: Any) -> Tile:
+        """The same bits, as elements of another dtype of the same width."""
+        return _arithmetic.bitcast(_arithmetic.operand(self), as_dtype(dtype))
+
     @property
     def T(self) -> Tile:
         """The tile with its dimensions reversed."""

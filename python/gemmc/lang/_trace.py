@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +18,8 @@ from .._errors import CompileError
 if TYPE_CHECKING:
     from ._limits import Passage
     from ._open import OpenSizes
+    from ._schedule import Schedule
+    from ._scratch import Scratch
     from ._tile import Tile
 
 _LANGUAGE = os.path.dirname(__file__) + os.sep
@@ -33,9 +35,10 @@ Location = tuple[Place, ...]
 """A call chain, innermost first."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Line:
     text: str
+    location: Location = ()
     needed: bool = True
     """False for an operation that a later one may absorb, until something else uses it."""
 
@@ -56,6 +59,19 @@ class Scope:
 
     def text(self) -> str:
         return "".join(line.text for line in self.lines if line.needed)
+
+
+class WorkLoop(NamedTuple):
+    """One that has ended."""
+
+    line: Line
+    schedule: Schedule | None
+    written: dict[str, tuple[str, Location]]
+    """By its MLIR name, each tensor that the loop writes: its own name, and the first store."""
+
+    def over(self, kernels: Schedule) -> Schedule:
+        """The kernel's schedule, with the fields that the loop gives instead."""
+        return replace(kernels, **self.schedule._given()) if self.schedule else kernels
 
 
 def quote(text: str) -> str:
@@ -147,7 +163,14 @@ class Trace:
         self.sizes: dict[str, Any] = {}
         """The value of each size: an int, or a scalar if it is dynamic."""
         self.open = open_sizes
-        self.work: Location | None = None
+        self.loops: list[WorkLoop] = []
+        self.written: dict[str, tuple[str, Location]] = {}
+        """So far, in the `work` loop that is open."""
+        self.facts: list[tuple[Line, str | None]] = []
+        """Requirements and hints, which hold for every stage, and the tensor each is about."""
+        self.scratch: list[Scratch] = []
+        self.names: set[str] = set()
+        """Of the arguments and the scratch tensors."""
         self.failure: CompileError | None = None
         """An error found where Python cannot raise one."""
         self.warned: set[Location] = set()
@@ -167,16 +190,17 @@ class Trace:
     def loc(self, location: Location) -> str:
         return self._locations.setdefault(location, f"loc(#loc{len(self._locations)})")
 
-    def location_aliases(self) -> str:
+    def location_aliases(self) -> dict[str, str]:
         def spell(location: Location) -> str:
             file, line, column = location[0]
             text = f"{quote(file)}:{line}:{column}"
             return f"callsite({text} at {spell(location[1:])})" if location[1:] else text
 
-        return "".join(f"#loc{i} = loc({spell(at)})\n" for i, at in enumerate(self._locations))
+        return {f"#loc{i}": f"loc({spell(at)})" for i, at in enumerate(self._locations)}
 
     def write(self, text: str, location: Location | None = None) -> Line:
-        line = Line(f"{'  ' * self.scope.depth}{text} {self.loc(location or here())}\n")
+        location = location or here()
+        line = Line(f"{'  ' * self.scope.depth}{text} {self.loc(location)}\n", location)
         self.scope.lines.append(line)
         return line
 

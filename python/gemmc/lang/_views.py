@@ -51,6 +51,10 @@ class View(NotATile):
             what = "an atomic" if combiner else "a store"
             raise _trace.error(f"{what} must be inside the `work` loop")
         _Access(self, key).store(value, combiner)
+        _trace.current().written.setdefault(self._ssa, (self._name, _trace.here()))
+
+    def _prefer_columns(self) -> None:
+        """Only a scratch tensor, whose layout is still open, can heed this."""
 
     def _address(self, indices: Sequence[Any], along: Sequence[int], rank: int) -> str:
         _trace.check_visible(self._scope, repr(self), self._scope.location)
@@ -201,6 +205,9 @@ class ScaledView:
 
     def __getitem__(self, key: Any) -> ScaledTile:
         access = _Access(self._view, key)
+        if self._block[-2:-1] == [1] and isinstance(access.parts[-2], Block):
+            # A dot takes one column of these scales at a time, which TMA can move if it is compact.
+            self._scales._prefer_columns()
         return ScaledTile(self, access, access.load(), transposed=False)
 
     def _has_spare_scales(self, dim: int) -> bool:

@@ -24,6 +24,7 @@ from ..compiler import Bundle
 from . import _arrays, _dlpack, _emulate
 from ._arrays import dtype_name, empty, numpy_dtype, scratch, torch_dtype
 from ._dlpack import View, view_of
+from ._workspace import with_scratch
 
 __all__ = [
     "EMULATOR",
@@ -45,6 +46,7 @@ __all__ = [
     "scratch",
     "torch_dtype",
     "view_of",
+    "with_scratch",
     "written_by",
 ]
 

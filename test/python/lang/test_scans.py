@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from dsl_support import BF16, M, N, assert_exact, matrices, slow_loads, small_integers, unwritten
+from dsl_support import (
+    BF16,
+    E4M3,
+    M,
+    N,
+    assert_exact,
+    matrices,
+    slow_loads,
+    small_integers,
+    unwritten,
+)
 
 import gemmc as g
 from gemmc import bf16, f32, i32
@@ -22,6 +32,18 @@ def test_cumsum_along_each_axis(device, shape):
     device(kernel, x, across, down)
     assert_exact(across, x.cumsum(1))
     assert_exact(down, (x + 0.5).cumsum(0))
+
+
+def test_bitcast(device):
+    @g.kernel
+    def kernel(x: f32[4], bits: i32[4], small: g.i8[4]):
+        for _ in g.work(1):
+            bits[:], small[:] = x[:].bitcast(i32), x[:].to(g.e4m3).bitcast(g.i8)
+
+    x, bits, small = np.float32([1, -0.0, 0.5, -3]), np.zeros(4, np.int32), np.zeros(4, np.int8)
+    device(kernel, x, bits, small)
+    assert_exact(bits, x.view(np.int32))
+    assert_exact(small, x.astype(E4M3).view(np.int8))
 
 
 def test_cumsum_of_an_accumulator(device):

@@ -200,8 +200,8 @@ def enumerated_loop(x, m, n):
         pass
 
 
-@refused("a kernel has one `work` loop")
-def second_work_loop(x, m, n):
+@refused("must be the outermost traced loop")
+def nested_work_loop(x, m, n):
     for _ in g.work(2):  # here
         pass
 

@@ -155,6 +155,8 @@ class _Problem:
 
     def load(self, candidate: Candidate) -> runtime.Kernel:
         request = self.request(candidate)
+        if request.source.is_chain:
+            return runtime.with_scratch(self.kernel._load(request, None), self.values)
         if request.source.is_open and candidate.choice == Choice():
             short_list = self.kernel._selection(request).short_list
             return self.kernel._load(request, short_list.look_up(request.point))
@@ -167,6 +169,8 @@ class _Problem:
         """
         try:
             request = self.request(candidate)
+            if request.source.is_chain:
+                return [candidate]
             selection, choices = self.kernel._selection(request), [Choice()]
             if request.source.is_open:
                 choices = [selection.choose(request.point)]
@@ -209,13 +213,20 @@ class _Problem:
         jobs: dict[Candidate, Future[compiler.Bundle]] = {}
         for candidate in candidates:
             try:
-                jobs[candidate] = builder.submit(self.request(candidate).source, candidate.choice)
+                request = self.request(candidate)
+                jobs[candidate] = (
+                    builder.submit_chain(self.kernel._chain(request), request.point)
+                    if request.source.is_chain
+                    else builder.submit(request.source, candidate.choice)
+                )
             except (CompileError, ArgumentError, AssertionError) as refusal:
                 jobs[candidate] = Future()
                 jobs[candidate].set_exception(refusal)
         return jobs
 
     def _axes(self, candidate: Candidate) -> int:
+        if self.request(candidate).source.is_chain:
+            return 0
         source = self.request(candidate).source.trace(candidate.choice)
         work = re.search(r"^\s*tile\.work \(([^)]*)\)", source, re.MULTILINE)
         return work[1].count("%") if work else 0

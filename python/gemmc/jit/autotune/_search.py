@@ -13,6 +13,8 @@ from typing import Any
 from ... import _native, compiler, runtime
 from ..._errors import ArgumentError, CompileError, EmulationError
 from ...lang._schedule import Schedule
+from .._chain import Chain
+from .._selection import Point
 from .._source import Choice, Source
 from ._rig import Rig
 from ._space import Candidate
@@ -66,6 +68,9 @@ class Builder:
         if key not in self._jobs:
             self._jobs[key] = self._pool.submit(build)
         return self._jobs[key]
+
+    def submit_chain(self, chain: Chain, point: Point) -> Future[compiler.Bundle]:
+        return self._pool.submit(lambda: chain.build(point)[1])
 
 
 class Progress:

@@ -1,0 +1,225 @@
+"""Chooses the open sizes of a kernel that has several `work` loops, and compiles and links them.
+
+The cost model knows one stage at a time. So the stages take turns, those with dots first. Each
+decides the open sizes and listed constants that its own text depends on and that no earlier turn
+has decided. The kernel is then traced once more with every decision, so the stages always agree.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from .. import compiler
+from .._errors import CompileError
+from .._types import Device
+from ..compiler._link import link
+from ..lang._function import Traced, trace_function
+from ..lang._open import OpenSizes, SizeKey
+from ..lang._schedule import Schedule
+from . import _timeline
+from ._selection import Point, Selection
+from ._source import Choice, Constants, Probe, Source
+
+
+class Decisions(NamedTuple):
+    constants: Constants = ()
+    sizes: tuple[tuple[SizeKey, int], ...] = ()
+    schedules: tuple[tuple[int, Schedule], ...] = ()
+    """What the compiler chose for each stage that had a choice."""
+
+
+class Table(NamedTuple):
+    """As a ShortList, but each entry is a point at which to build it."""
+
+    points: list[Point]
+    limits: dict[str, list[int]]
+    table: list[int]
+
+
+def _corners(limits: Mapping[str, Sequence[int]], typical: Point) -> list[Point]:
+    """The first point of each combination of ranges."""
+    starts = [[1, *(end + 1 for end in ends)] for ends in limits.values()]
+    return [{**typical, **dict(zip(limits, at, strict=True))} for at in itertools.product(*starts)]
+
+
+def _agreeing(source: Source, constants: Constants) -> list[Probe]:
+    return [probe for probe in source.probes if set(constants) <= set(probe.constants)]
+
+
+def _trace(source: Source, decided: Decisions, *, recorded: bool = False) -> Traced:
+    """What is not yet decided has the value that it had in a probe."""
+    probe = _agreeing(source, decided.constants)[0]
+    sizes = OpenSizes((), fixed={**probe.traced.open_sizes.by_key, **dict(decided.sizes)})
+    tracer = _timeline.trace_recorded if recorded else trace_function
+    return source._run(tracer, probe.constants, sizes, dict(decided.schedules))
+
+
+@dataclass(frozen=True, eq=False)
+class _Turn:
+    """One stage under the earlier turns' decisions. To a Selection, it is a Source."""
+
+    whole: Source
+    stage: int
+    decided: Decisions
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.whole, name)
+
+    def _reprobed(self, probe: Probe) -> Traced:
+        if not self.decided.sizes:
+            return probe.traced
+        sizes = OpenSizes(probe=probe.traced.open_sizes.probe, fixed=dict(self.decided.sizes))
+        return self.whole._run(trace_function, probe.constants, sizes, Schedule())
+
+    @functools.cached_property
+    def probes(self) -> list[Probe]:
+        """One for each combination of the listed constants that matter to this stage."""
+        candidates = _agreeing(self.whole, self.decided.constants)
+        names = _constants_that_matter(candidates, self.stage)
+        distinct: dict[Constants, Probe] = {}
+        for probe in candidates:
+            distinct.setdefault(tuple(pair for pair in probe.constants if pair[0] in names), probe)
+        probes = []
+        for constants, probe in distinct.items():
+            traced = self._reprobed(probe)
+            stage = traced.stages[self.stage]
+            sizes = [traced.open_sizes.by_key[key] for key in stage.sizes]
+            probes.append(Probe(constants, stage.text, sizes, traced))
+        return probes
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.probes[0].constants or self.probes[0].sizes)
+
+    def after(self, choice: Choice) -> Decisions:
+        probe = next(probe for probe in self.probes if probe.constants == choice.constants)
+        sizes = zip(probe.traced.stages[self.stage].sizes, choice.sizes, strict=True)
+        return Decisions(
+            (*self.decided.constants, *choice.constants),
+            (*self.decided.sizes, *sizes),
+            (*self.decided.schedules, (self.stage, choice.schedule)),
+        )
+
+    def trace(self, choice: Choice, *, recorded: bool = False) -> str:
+        return _trace(self.whole, self.after(choice), recorded=recorded).stages[self.stage].text
+
+
+def _constants_that_matter(probes: Sequence[Probe], stage: int) -> set[str]:
+    """Those that change the stage's text while all the others stay as they are."""
+    names = set()
+    for name, _ in probes[0].constants:
+        texts: dict[Constants, str] = {}
+        for probe in probes:
+            others = tuple(pair for pair in probe.constants if pair[0] != name)
+            text = probe.traced.stages[stage].text
+            if texts.setdefault(others, text) != text:
+                names.add(name)
+    return names
+
+
+class Chain:
+    """The compiler's choices for one source of several stages, on one device."""
+
+    def __init__(
+        self, source: Source, device: Device, num_sms: int | None, batch_invariant: bool
+    ) -> None:
+        self._source, self._device, self._options = source, device, (num_sms, batch_invariant)
+        stages = source.probes[0].traced.stages
+        if any(len(probe.traced.stages) != len(stages) for probe in source.probes):
+            raise CompileError(
+                f"how many `work` loops `{source.signature.name}` has must not depend on a "
+                "constant that is left to the compiler; give that constant a value"
+            )
+        self._order = [
+            stage
+            for stage in sorted(range(len(stages)), key=lambda stage: not stages[stage].has_dot)
+            if _Turn(source, stage, Decisions()).is_open
+        ]
+        self._turns: dict[Hashable, _Turn] = {}
+        self._selections: dict[Hashable, Selection] = {}
+        self._built: dict[Hashable, tuple[str, compiler.Bundle]] = {}
+
+    def _turn(self, stage: int, decided: Decisions) -> tuple[_Turn, Selection]:
+        if (turn := self._turns.get((stage, decided))) is None:
+            turn = self._turns[stage, decided] = _Turn(self._source, stage, decided)
+        # Most decisions leave the other stages as they were, and so their short lists.
+        key = tuple((probe.constants, probe.text) for probe in turn.probes)
+        if key not in self._selections:
+            self._selections[key] = Selection(cast(Source, turn), self._device, *self._options)
+        return turn, self._selections[key]
+
+    def _decide(
+        self, point: Point, *, must_fit: bool = False, recorded: bool = False
+    ) -> tuple[Decisions, dict[int, Selection]]:
+        """With `must_fit`, each turn compiles its stage, and may fall back to a smaller choice."""
+        decided, asked = Decisions(), {}
+        for stage in self._order:
+            turn, selection = self._turn(stage, decided)
+            if not turn.is_open:
+                # It had a choice until another stage made it, so the model still picks a schedule.
+                choice = Choice(schedule=selection.choose(point).schedule)
+            elif must_fit:
+                entry = selection.short_list.look_up(point)
+                choice = selection.build(entry, recorded=recorded).choice
+            else:
+                choice = selection.choose(point)
+            decided, asked[stage] = turn.after(choice), selection
+        return decided, asked
+
+    def choose(self, point: Point) -> Decisions:
+        return self._decide(point)[0]
+
+    def trace(self, point: Point) -> str:
+        return _trace(self._source, self.choose(point)).text
+
+    def explain(self, point: Point) -> str:
+        asked = sorted(self._decide(point)[1].items())
+        return "".join(f"sizes of stage {n + 1}:\n{own.explain(point)}" for n, own in asked)
+
+    def limits_at(self, point: Point) -> dict[str, set[int]]:
+        """For each dynamic size that the choices at `point` depend on, where they change."""
+        limits: dict[str, set[int]] = {}
+        for selection in self._decide(point)[1].values():
+            for name, ends in selection.short_list.limits.items():
+                limits.setdefault(name, set()).update(ends)
+        return limits
+
+    def tabulate(self, typical: Point) -> Table:
+        """The combinations of choices that between them serve every value of the dynamic sizes."""
+        limits: dict[str, list[int]] = {}
+        corners: list[Point] = []
+        # A later turn's ranges appear only once an earlier one has decided.
+        while corners != (corners := _corners(limits, typical)):
+            for point in corners:
+                for name, ends in self.limits_at(point).items():
+                    limits[name] = sorted(ends.union(limits.get(name, ())))
+        cells = [self.choose(point) for point in corners]
+        points = dict(zip(cells, corners, strict=True))
+        return Table(list(points.values()), limits, list(map(list(points).index, cells)))
+
+    def build(self, point: Point, *, recorded: bool = False) -> tuple[str, compiler.Bundle]:
+        """The stages' MLIR, and their linked code."""
+        decided = self.choose(point)
+        if (decided, recorded) not in self._built:
+            try:
+                built = self._compile(decided, recorded)
+            except CompileError as error:
+                if error._refusal is None or not self._order:
+                    raise
+                fitting, _ = self._decide(point, must_fit=True, recorded=recorded)
+                built = self._compile(fitting, recorded)
+            self._built[decided, recorded] = built
+        return self._built[decided, recorded]
+
+    def _compile(self, decided: Decisions, recorded: bool) -> tuple[str, compiler.Bundle]:
+        traced = _trace(self._source, decided, recorded=recorded)
+        texts = [stage.text for stage in traced.stages]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            bundles = list(pool.map(compiler.compile_for, texts, [self._device] * len(texts)))
+        return traced.text, link(self._source.signature.name, bundles, traced.scratch)
