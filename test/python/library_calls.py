@@ -215,6 +215,15 @@ def indexers(draw, every):
         yield "paged_indexer_logits, small pages", paged(5, 3, 20, 64, 16, 21)
 
 
+def layers(draw, every):
+    yield "top_k", Call(ops.top_k, draw(3, 133), 7, ends=draw.indices(-3, 140, 3))
+    yield "add_norm_quantize", Call(ops.add_norm_quantize, draw(3, 200), draw(3, 200), draw(200))
+    weights = *draw.weights(2 * 80, 144), *draw.weights(144, 80)
+    yield "gated_mlp", Call(ops.gated_mlp, *draw.operand(5, 144), *weights)
+    if every:
+        yield "top_k, long", Call(ops.top_k, draw(3, 40001), 2048)
+
+
 def drop_in(draw, every):
     yield "bf16_gemm_tn", Call(dg.bf16_gemm_tn, draw(77, 136), draw(77, 264), zeros(136, 264))
     a, b, ends = draw(133, 80), draw(2, 72, 80), np.int32([70, 131])
@@ -238,7 +247,7 @@ def drop_in(draw, every):
 def calls(seed=0, every=False):
     """Each call by its name. `every` adds large tiles, clusters and the slower transfers."""
     draw = Draw(seed)
-    families = products, experts, indexers, drop_in
+    families = products, experts, indexers, layers, drop_in
     return {name: call for family in families for name, call in family(draw, every)}
 
 

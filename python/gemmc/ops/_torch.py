@@ -14,7 +14,7 @@ from .._types import LIBRARY_NAMES
 from ..lang._dtypes import e4m3
 from ..runtime._arrays import dtype_name
 from ..runtime._eager import mark_written
-from . import _dense, _grouped, _indexer, _moe, _quantize, _training
+from . import _dense, _grouped, _indexer, _layers, _moe, _quantize, _top_k, _training
 from ._op import Op
 from ._options import FP8
 
@@ -182,6 +182,9 @@ OPS = {
     "weight_gradient": _register(_training.OP),
     "grouped_scaled_mm": _register_product(_grouped.OP, optional=("a_scale", "b_scale")),
     "moe": _register(_moe.OP),
+    "add_norm_quantize": _register(_layers.NORM, results=3, optional=("residual",)),
+    "gated_mlp": _register(_layers.MLP),
+    "top_k": _register(_top_k.OP),
     "indexer_logits": _register(_indexer.LOGITS),
     "paged_indexer_logits": _register(_indexer.PAGED),
     "paged_indexer_shares": _register(_indexer.SHARES),
