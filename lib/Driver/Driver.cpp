@@ -34,8 +34,12 @@ public:
       initial.fallback = fallback.getValue();
     initial.hasOwnMmas = startsOwnMmas(kernel);
     // With no ptxas to say whether they are needed, the copies are made to be safe.
-    if (initial.hasOwnMmas && options.stage == Stage::Ptx && !options.skipVerifiers)
+    if (initial.hasOwnMmas && options.stage == Stage::Ptx && !options.skipVerifiers) {
       initial = isolateSums(initial, "ptxas might add a wait");
+      // ptxas would make the copies of every unrolled iteration at once, and spill them.
+      if (!tile::Schedule::requested(kernel).unroll && !kernel.getOps<tile::WorkOp>().empty())
+        initial.chosen.unroll = 1;
+    }
   }
 
   FailureOr<Compiled> run() {

@@ -95,5 +95,5 @@ def test_a_result_that_is_still_needed_keeps_its_registers(seed):
 
 @pytest.mark.parametrize(("check", "count"), [(check_pipe, 30), (check_dsl, 12)])
 def test_accepted_programs_are_safe(check, count):
-    outcomes = Counter(map(check, range(5, 5 + count)))
+    outcomes = Counter(map(check, range(count)))
     assert count / 3 <= outcomes["right"] < count, outcomes
