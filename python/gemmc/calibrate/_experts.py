@@ -13,9 +13,7 @@ from ..lang._sizes import cdiv
 from ..ops._dense._recipe import Recipe
 from ..ops._grouped.grouped import grouped
 from ..ops._grouped.tiling import BAND
-from ..ops._moe import pairs
-from ..ops._moe.swiglu import down as down_kernel
-from ..ops._moe.swiglu import swiglu
+from . import _expert_stages as stages
 from ._calls import Call, Tensor, by_columns
 
 _TOP = 8
@@ -81,7 +79,7 @@ def gate_and_up(tokens: int, experts: int, h: int, f: int) -> Call:
         rows = e4m3[count + 128, h], by_columns(count + 128, h // 128), None
     most = count // 32 + 2 * experts
     tensors = *rows, *_weights(experts, 2 * f, h), i32[count + 1, 4], *_hidden(most, 128, f)
-    return Call(swiglu, (*tensors, count), {}, contents)
+    return Call(stages.swiglu, (*tensors, count), {}, contents)
 
 
 def down(tokens: int, experts: int, h: int, f: int) -> Call:
@@ -90,7 +88,7 @@ def down(tokens: int, experts: int, h: int, f: int) -> Call:
     inputs = *_hidden(count // height + experts, height, f), *_weights(experts, h, f)
     table = {"tiles": _routed(tokens, experts, height)}
     return Call(
-        down_kernel, (*inputs, i32[count + 1, 4], bf16[count, h], count), {}, lambda *_: table
+        stages.down, (*inputs, i32[count + 1, 4], bf16[count, h], count), {}, lambda *_: table
     )
 
 
@@ -101,11 +99,10 @@ def _choices(tokens: int, experts: int) -> Any:
 def gate_and_up_of_pairs(tokens: int, experts: int, h: int, f: int) -> Call:
     inputs = e4m3[tokens, h], f32[tokens, h // 128], i32[tokens, _TOP], *_weights(experts, 2 * f, h)
     arguments = *inputs, *_hidden(tokens * _TOP, _TOP, f)
-    constants = {"ACTIVATION": (1.0, 0.0, None)}
-    return Call(pairs.swiglu_of_pairs, arguments, constants, _choices(tokens, experts))
+    return Call(stages.swiglu_of_pairs, arguments, {}, _choices(tokens, experts))
 
 
 def down_of_pairs(tokens: int, experts: int, h: int, f: int) -> Call:
     inputs = *_hidden(tokens * _TOP, _TOP, f), i32[tokens, _TOP], f32[tokens, _TOP]
     arguments = *inputs, *_weights(experts, h, f), bf16[tokens, h]
-    return Call(pairs.down_of_pairs, arguments, {}, _choices(tokens, experts))
+    return Call(stages.down_of_pairs, arguments, {}, _choices(tokens, experts))

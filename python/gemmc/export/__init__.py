@@ -2,5 +2,6 @@
 
 from ..jit._export import kernel
 from ._dense import scaled_mm
+from ._moe import moe
 
-__all__ = ["kernel", "scaled_mm"]
+__all__ = ["kernel", "moe", "scaled_mm"]

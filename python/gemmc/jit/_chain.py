@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -136,56 +136,80 @@ class Chain:
                 f"how many `work` loops `{source.signature.name}` has must not depend on a "
                 "constant that is left to the compiler; give that constant a value"
             )
+        self._has_dot = [stage.has_dot for stage in stages]
         self._order = [
             stage
-            for stage in sorted(range(len(stages)), key=lambda stage: not stages[stage].has_dot)
+            for stage in sorted(range(len(stages)), key=lambda stage: not self._has_dot[stage])
             if _Turn(source, stage, Decisions()).is_open
         ]
         self._turns: dict[Hashable, _Turn] = {}
         self._selections: dict[Hashable, Selection] = {}
         self._built: dict[Hashable, tuple[str, compiler.Bundle]] = {}
 
-    def _turn(self, stage: int, decided: Decisions) -> tuple[_Turn, Selection]:
+    def _turn(self, stage: int, decided: Decisions) -> _Turn:
         if (turn := self._turns.get((stage, decided))) is None:
             turn = self._turns[stage, decided] = _Turn(self._source, stage, decided)
+        return turn
+
+    def _selection(self, turn: _Turn) -> Selection:
         # Most decisions leave the other stages as they were, and so their short lists.
         key = tuple((probe.constants, probe.text) for probe in turn.probes)
         if key not in self._selections:
             self._selections[key] = Selection(cast(Source, turn), self._device, *self._options)
-        return turn, self._selections[key]
+        return self._selections[key]
 
-    def _decide(
+    def _take_turns(
         self, point: Point, *, must_fit: bool = False, recorded: bool = False
-    ) -> tuple[Decisions, dict[int, Selection]]:
-        """With `must_fit`, each turn compiles its stage, and may fall back to a smaller choice."""
-        decided, asked = Decisions(), {}
+    ) -> Iterator[tuple[int, Selection, Decisions]]:
+        """Each stage that asks the cost model, and all that is decided after its turn.
+
+        With `must_fit`, each turn compiles its stage, and may fall back to a smaller choice.
+        """
+        decided = Decisions()
         for stage in self._order:
-            turn, selection = self._turn(stage, decided)
+            turn = self._turn(stage, decided)
+            if not (turn.is_open or self._has_dot[stage]):
+                continue
+            selection = self._selection(turn)
             if not turn.is_open:
-                # It had a choice until another stage made it, so the model still picks a schedule.
+                # Other stages chose its sizes, but the model still picks a schedule for its dots.
                 choice = Choice(schedule=selection.choose(point).schedule)
             elif must_fit:
                 entry = selection.short_list.look_up(point)
                 choice = selection.build(entry, recorded=recorded).choice
             else:
                 choice = selection.choose(point)
-            decided, asked[stage] = turn.after(choice), selection
-        return decided, asked
+            decided = turn.after(choice)
+            yield stage, selection, decided
 
-    def choose(self, point: Point) -> Decisions:
-        return self._decide(point)[0]
+    def _decide(self, point: Point, **options: bool) -> Decisions:
+        return [Decisions(), *(decided for *_, decided in self._take_turns(point, **options))][-1]
+
+    def _constants_turns(self, point: Point) -> list[tuple[int, Selection, Decisions]]:
+        """The turns up to that which decides the last listed constant."""
+        turns = []
+        for turn in self._take_turns(point):
+            turns.append(turn)
+            if len(turn[2].constants) == len(self._source.probes[0].constants):
+                break
+        return turns
+
+    def choose_constants(self, point: Point) -> Constants:
+        turns = self._constants_turns(point)
+        # One that no stage depends on keeps its first value.
+        return _agreeing(self._source, turns[-1][2].constants if turns else ())[0].constants
 
     def trace(self, point: Point) -> str:
-        return _trace(self._source, self.choose(point)).text
+        return _trace(self._source, self._decide(point)).text
 
     def explain(self, point: Point) -> str:
-        asked = sorted(self._decide(point)[1].items())
-        return "".join(f"sizes of stage {n + 1}:\n{own.explain(point)}" for n, own in asked)
+        turns = self._take_turns(point)
+        return "".join(f"sizes of stage {n + 1}:\n{own.explain(point)}" for n, own, _ in turns)
 
-    def limits_at(self, point: Point) -> dict[str, set[int]]:
+    def limits_at(self, point: Point, *, of_constants: bool = False) -> dict[str, set[int]]:
         """For each dynamic size that the choices at `point` depend on, where they change."""
         limits: dict[str, set[int]] = {}
-        for selection in self._decide(point)[1].values():
+        for _, selection, _ in (self._constants_turns if of_constants else self._take_turns)(point):
             for name, ends in selection.short_list.limits.items():
                 limits.setdefault(name, set()).update(ends)
         return limits
@@ -199,20 +223,20 @@ class Chain:
             for point in corners:
                 for name, ends in self.limits_at(point).items():
                     limits[name] = sorted(ends.union(limits.get(name, ())))
-        cells = [self.choose(point) for point in corners]
+        cells = [self._decide(point) for point in corners]
         points = dict(zip(cells, corners, strict=True))
         return Table(list(points.values()), limits, list(map(list(points).index, cells)))
 
     def build(self, point: Point, *, recorded: bool = False) -> tuple[str, compiler.Bundle]:
         """The stages' MLIR, and their linked code."""
-        decided = self.choose(point)
+        decided = self._decide(point)
         if (decided, recorded) not in self._built:
             try:
                 built = self._compile(decided, recorded)
             except CompileError as error:
                 if error._refusal is None or not self._order:
                     raise
-                fitting, _ = self._decide(point, must_fit=True, recorded=recorded)
+                fitting = self._decide(point, must_fit=True, recorded=recorded)
                 built = self._compile(fitting, recorded)
             self._built[decided, recorded] = built
         return self._built[decided, recorded]

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,6 +30,18 @@ def _write_short_list(
         else:
             choices, limits, table = selection.short_list
             bundles = [built.bundle for built in pool.map(selection.build, range(len(choices)))]
+    return write_table(folder, name, bundles, limits, table, point)
+
+
+def write_table(
+    folder: str | os.PathLike[str],
+    name: str | None,
+    bundles: Sequence[Bundle],
+    limits: Mapping[str, Sequence[int]],
+    table: Sequence[int],
+    point: Point,
+) -> Path:
+    """`limits` and `table` are as a short list's, whose entries the `bundles` are."""
     places = {each["name"]: i for i, each in enumerate(json.loads(bundles[0].plan)["arguments"])}
     sizes = []
     for spelling, ends in limits.items():

@@ -201,7 +201,7 @@ class Kernel:
         """
         request = self._describe(arguments, schedule, keywords)
         if request.source.is_chain:
-            return dict(self._chain(request).choose(request.point).constants)
+            return dict(self._chain(request).choose_constants(request.point))
         if not request.source.is_open:
             return {}
         return dict(self._selection(request).choose(request.point).constants)

@@ -84,7 +84,9 @@ def cut(trace: Trace, schedule: Schedule, constant: set[str]) -> list[Slice]:
         _check_loads(trace, needed, trace.loops[:number], places)
         # Constants are written where they are first used, which depends on the other stages.
         constants = {line for line in needed if re.match(r"\s*%\d+ = arith.constant ", line.text)}
-        own = sorted(constants, key=lambda line: line.text.partition("=")[2])
+        place = trace.loc(trace.root.location)
+        own = [Line(f"{line.text.rpartition(' loc(')[0]} {place}\n") for line in constants]
+        own.sort(key=lambda line: line.text.partition("=")[2])
         own += sorted(needed - constants - {loop.line}, key=places.__getitem__)
         has_dot = bool(_find(_DOT, loop.line.text))
         merged = loop.over(schedule)

@@ -24,6 +24,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from .. import runtime
+from .._errors import ArgumentError
 from ..jit import _target
 from ..jit._kernel import Kernel, remember
 from ..lang._schedule import Schedule, count_in
@@ -94,6 +95,17 @@ def traceable(function: _Function) -> _Function:
 
 def checked_sms(num_sms: Any) -> int | None:
     return None if num_sms is None else count_in("num_sms", num_sms, 1, sys.maxsize)
+
+
+def as_matrix(x: Any, shape: str = "[T, H]") -> Any:
+    """An op's argument `x` as something with a `.shape` and a `.dtype`, to allocate results by."""
+    if hasattr(x, "new_empty") and x.ndim == 2:
+        return x
+    described = bind(x).arguments[0]
+    if described.kind != "tensor" or len(described.shape) != 2:
+        found = f", but is {described.dtype}" if described.kind == "other" else ""
+        raise ArgumentError(f"`x` must be a tensor of shape {shape}{found}")
+    return runtime.view_of(x)
 
 
 def check(signature: Signature, call: Call) -> Device:

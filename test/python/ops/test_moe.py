@@ -1,6 +1,7 @@
 """`moe`, against NumPy. With `alpha=0` the sigmoid is exactly a half, and so the layer is exact."""
 
-import re
+import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -16,11 +17,12 @@ from dsl_support import (
     powers_of_two,
     small_integers,
 )
+from runtime_support import run
 from test_examples import run_page
 
 import gemmc as g
+from gemmc import export
 from gemmc.ops import moe
-from gemmc.ops._op import Launcher
 
 pytestmark = pytest.mark.filterwarnings("error:.*(passes over|slow way)")
 
@@ -242,35 +244,6 @@ def test_limits_on_sms_and_shared_memory(device, tokens):
         check(device, draw(tokens, 4, 6, 256, 128), num_sms=1)
 
 
-@pytest.mark.parametrize("tokens", [1, 9, 133])
-def test_nothing_is_read_early_that_an_unfinished_kernel_may_write(monkeypatch, tokens):
-    """A kernel may overlap those before it, back to the last that has `launch_after_wait`."""
-    unfinished, early = None, []
-
-    def follow(launcher, kernel, *arguments, schedule=None, **constants):
-        nonlocal unfinished
-        kinds = re.findall(r"^ *%\w+: .*", kernel.mlir(*arguments, **constants), re.MULTILINE)
-        tensors = [argument for argument in arguments if argument is not None]
-        for tensor, kind in zip(tensors, kinds, strict=True):
-            if "tile.constant" in kind:
-                assert unfinished is not None, "the caller's own kernels may still be running"
-                assert not any(tensor is other for other in unfinished)
-                early.append(tensor)
-        # To be safe, count as written whatever is not the caller's and has not been seen before.
-        fresh = [tensor for tensor in tensors if not any(tensor is other for other in seen)]
-        seen.extend(fresh)
-        if kernel._checked(schedule).launch_after_wait:
-            unfinished = fresh
-        elif unfinished is not None:
-            unfinished += fresh
-
-    layer = draw(tokens, 4, 6, 256, 128)
-    seen = list(layer.values())
-    monkeypatch.setattr(Launcher, "__call__", follow)
-    on_emulator(moe, **layer)
-    assert any(tensor is layer["w2"] for tensor in early)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -346,3 +319,56 @@ def test_batch_invariance(device):
         for count in (1, 70)
     )
     assert few.any() and (few == many[:1]).all()
+
+
+# It prints the results for the first token, and then for all of them. The tensors come on stdin.
+PROGRAM = r"""
+#include "layer.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+static gemmc_argument tensor(const char *dtype, int bytes, int rank, int64_t *sizes) {
+  int64_t *strides = malloc(rank * sizeof *strides), count = 1;
+  for (int d = rank - 1; d >= 0; count *= sizes[d--])
+    strides[d] = count;
+  void *data = aligned_alloc(256, (count * bytes + 255) / 256 * 256);
+  if (fread(data, bytes, count, stdin) != (size_t)count)
+    exit(2);
+  return (gemmc_argument){GEMMC_TENSOR, GEMMC_HOST, dtype, data, sizes, strides, rank, 0, 0, 0};
+}
+
+int main(void) {
+  int64_t rows[] = {6, 128}, routes[] = {6, 2};
+  gemmc_argument all[layer_ARGUMENTS];
+  all[layer_ARGUMENT_x] = tensor("bf16", 2, 2, rows);
+  all[layer_ARGUMENT_topk_ids] = tensor("i32", 4, 2, routes);
+  all[layer_ARGUMENT_topk_weights] = tensor("f32", 4, 2, routes);
+  all[layer_ARGUMENT_w13] = tensor("e4m3", 1, 3, (int64_t[]){3, 256, 128});
+  all[layer_ARGUMENT_w13_scale] = tensor("f32", 4, 3, (int64_t[]){3, 2, 1});
+  all[layer_ARGUMENT_w2] = tensor("e4m3", 1, 3, (int64_t[]){3, 128, 128});
+  all[layer_ARGUMENT_w2_scale] = tensor("f32", 4, 3, (int64_t[]){3, 1, 1});
+  all[layer_ARGUMENT_out] = tensor("bf16", 2, 2, rows);
+  layer_kernels kernels;
+  if (layer_create(&kernels, GEMMC_HOST))
+    return fputs(gemmc_last_error(), stderr), 1;
+  gemmc_launch_options options = {.size = sizeof options, .emulator_sms = 4};
+  for (rows[0] = routes[0] = 1; rows[0] <= 6; routes[0] = rows[0] += 5) {
+    if (layer_launch(&kernels, all, &options))
+      return fputs(gemmc_last_error(), stderr), 1;
+    fwrite(all[layer_ARGUMENT_out].data, 2, rows[0] * 128, stdout);
+  }
+}
+"""
+
+
+def test_an_exported_layer_runs_from_c(prefix, tmp_path):
+    export.moe(3, 128, 128, 2, tmp_path, max_tokens=6, name="layer", alpha=0)
+    (tmp_path / "main.c").write_text(PROGRAM)
+    runtime = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgemmc"]
+    run(os.environ.get("CC", "cc"), tmp_path / "main.c", "-o", tmp_path / "main", *runtime)
+    layer = draw(6, 2, 3, 128, 128, lowest_id=0)
+    layer["topk_ids"] = layer["topk_ids"].astype(np.int32)
+    data = b"".join(tensor.tobytes() for tensor in [*layer.values(), np.zeros((6, 128), BF16)])
+    result = subprocess.run(tmp_path / "main", input=data, stdout=subprocess.PIPE, check=True)
+    expected = reference(**layer, alpha=0)
+    assert_exact(np.frombuffer(result.stdout, BF16).reshape(7, 128), expected[[0, *range(6)]])

@@ -64,7 +64,7 @@ def test_too_few(shape):
     [
         (rows(9), 0, {}, "`k` must be an integer from 1 to 2048"),
         (rows(9), 2049, {}, "`k` must be an integer from 1 to 2048"),
-        (rows(9)[0], 2, {}, r"`x` must have shape \[T, S\]"),
+        (rows(9)[0], 2, {}, r"`x` must be a tensor of shape \[T, S\]"),
         ([1.0], 2, {}, "`x` must be a tensor"),
         (np.ones((2, 9), np.int32), 2, {}, "`x` must have dtype"),
         (rows(9), 2, {"ends": np.ones(4, np.int32)}, "`ends` must have shape"),

@@ -145,7 +145,7 @@ def test_a_failed_export_is_named(name):
 
     call = CALLS[name]
     inputs = {key: value for key, value in call.keywords.items() if key != "out"}
-    with pytest.raises(g.ArgumentError, match=r"`[axq]` must be a tensor.*no such dtype"):
+    with pytest.raises(g.ArgumentError, match=r"`[akqx]` must be a tensor.*no such dtype"):
         on_emulator(through_dlpack(call.function, Refusing), *call.arguments, **inputs)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..._errors import ArgumentError
 from ...lang._dtypes import bf16
-from ...runtime import Call, bind, dtype_name, empty, view_of
-from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
+from ...runtime import Call, bind, dtype_name, empty
+from .._op import NOTHING, Launchable, Op, as_matrix, check, checked_sms, prepare
 from .._options import REAL, dtype_among, switch
 from .._quantize import empty_quantized
 from . import layers
@@ -40,7 +40,7 @@ def add_norm_quantize(
         num_sms: The most SMs to use.
     """
     if out is None:
-        out = _normalised(_matrix(x))
+        out = _normalised(as_matrix(x))
     if not isinstance(out, tuple) or len(out) != 3 or any(part is None for part in out):
         raise ArgumentError("`out` must be a tuple of the values, the scales and the sum")
     if not isinstance(eps, numbers.Real) or not 0 <= float(eps) < 3e38:
@@ -49,16 +49,6 @@ def add_norm_quantize(
     call = bind(*(arguments := (x, None if in_place else residual, weight, *out, eps)))
     NORM.plan(call, arguments, (in_place, power_of_two, num_sms)).launch(call, num_sms)
     return out
-
-
-def _matrix(x: Any) -> Any:
-    """`x` as something that has a shape and a dtype."""
-    if len(getattr(x, "shape", ())) == 2 and hasattr(x, "dtype"):
-        return x
-    described = bind(x).arguments[0]
-    if described.kind != "tensor" or len(described.shape) != 2:
-        raise ArgumentError("`x` must be a tensor of shape [T, H]")
-    return view_of(x)
 
 
 def _normalised(x: Any) -> tuple[Any, Any, Any]:
@@ -108,7 +98,7 @@ def gated_mlp(
         num_sms: The most SMs to use.
     """
     if out is None:
-        out = _projected(_matrix(x), out_dtype)
+        out = _projected(as_matrix(x), out_dtype)
     call = bind(*(arguments := (x, x_scale, w2, w2_scale, w13, w13_scale, out)))
     MLP.plan(call, arguments, (power_of_two, constant_weights, num_sms)).launch(call, num_sms)
     return out

@@ -8,22 +8,34 @@ The table's row 0 starts with the number of tiles. Each later row gives a tile's
 place and the number of its band's first tile, and the place before which its expert stops.
 """
 
-# A kernel's annotations are shapes, which are not Python types.
-# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
-
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmc as g
 
-from .._grouped.grouped import real
-from .._grouped.tiling import BAND, count_peers, integer, write_tiles
+from .._grouped.tiling import BAND, count_peers, write_tiles
 from .._quantize.quantize import quantized
 
-T, P, C, R, S = (g.Size(name, dynamic=True) for name in "TPCRS")
-H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "TOP", "ALL"))
-Values, Scales = g.e4m3[T, H], g.f32[T, g.cdiv(H, 128)]
-Table = g.i32[S, 4]
+T = g.Size("T", dynamic=True)
+H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "k", "ids"))
+Quantised = tuple[g.View, g.View]
+"""FP8 values, and a scale for each 128 of a row."""
+
+# Pairs are counted in chunks of this many, and experts in bands of this many.
+_CHUNK, _EXPERTS = 128, 512
+_COUNTING = g.Schedule(warpgroups=2, ctas_per_sm=3)
+_SORTING = g.Schedule(warpgroups=2, ctas_per_sm=4, band=1)
+_COMBINING = g.Schedule(warpgroups=1, ctas_per_sm=8)
+
+
+class Routes(NamedTuple):
+    places: g.View
+    """[T, k]: each pair's place."""
+    sources: g.View
+    """[T k]: each place's token."""
+    tiles: g.View
+    offsets: g.View
+    """[E + 1]: each expert's first place. Only `route_many` fills it."""
 
 
 def experts_of(ids: g.View, expert_map: Any, token: Any, choice: Any) -> g.Tile:
@@ -70,146 +82,115 @@ def walk(tiles: g.View, usual: Any, height: Any, width: Any, block: int) -> Iter
         yield tile, expert, g.span(start, height, stop=stop), columns
 
 
-def _parts(tile: tuple[int, int]) -> Any:
-    """How many such tiles cover the tokens."""
-    return g.cdiv(T, tile[0]) * g.cdiv(H, tile[1])
+class Quantiser(NamedTuple):
+    """Quantises the tokens `x` into `tokens`, as the spare items of another stage."""
+
+    x: g.View
+    tokens: Quantised
+    power_of_two: bool
+
+    def count(self, rows: int) -> Any:
+        return g.cdiv(T, rows) * g.cdiv(H, 1024)
+
+    def run(self, item: Any, rows: int) -> None:
+        (values, scales), across = self.tokens, g.cdiv(H, 1024)
+        t, h = g.span(item // across * rows, rows), g.span(item % across * 1024, 1024)
+        values[t, h], scales[t, h // 128] = quantized(
+            self.x[t, h], g.e4m3, 1, 128, self.power_of_two
+        )
 
 
-def _quantise(
-    x: g.View, values: Any, scales: Any, part: Any, tile: tuple[int, int], power_of_two: bool
-) -> None:
-    across = g.cdiv(H, tile[1])
-    t, h = g.span(part // across * tile[0], tile[0]), g.span(part % across * tile[1], tile[1])
-    values[t, h], scales[t, h // 128] = quantized(x[t, h], g.e4m3, 1, 128, power_of_two)
+def make_routes(height: int) -> Routes:
+    pairs = T * TOP
+    # Each expert has at most one short tile.
+    most_tiles = g.minimum(pairs, pairs // height + E)
+    return Routes(
+        g.scratch(g.i32[T, TOP], "places"),
+        g.scratch(g.i32[pairs], "sources"),
+        g.scratch(g.i32[most_tiles + 1, 4], "tiles"),
+        g.scratch(g.i32[E + 1], "offsets"),
+    )
 
 
-@g.kernel
-def quantise_tokens(
-    x: real[T, H],
-    values: Values,
-    scales: Scales,
-    *,
-    TILE: tuple[int, int],
-    POWER_OF_TWO: bool = False,
-) -> None:
-    for part in g.work(_parts(TILE)):
-        _quantise(x, values, scales, part, TILE, POWER_OF_TWO)
-
-
-@g.kernel
 def route_few(
-    x: real[T, H],
-    values: Values,
-    scales: Scales,
-    ids: integer[T, TOP],
-    expert_map: integer[ALL] | None,
-    places: g.i32[T, TOP],
-    sources: g.i32[P],
-    tiles: Table,
-    *,
-    E: int,
-    BM: int,
-    PAIRS: int,
-    TILE: tuple[int, int],
-    POWER_OF_TWO: bool = False,
+    quantiser: Quantiser, ids: g.View, expert_map: Any, routes: Routes, height: int, most: int
 ) -> None:
-    """All the routing of up to PAIRS pairs, by comparing each with each. Other items quantise."""
-    for item in g.work(1 + _parts(TILE)):
+    """Routes up to `most` pairs in one item, by comparing each with each."""
+    g.require(most >= T * TOP, f"this kernel routes at most {most} pairs of token and expert")
+    places, sources, tiles, _ = routes
+    for item in g.work(1 + quantiser.count(2)):
         with g.when(item == 0):
-            pair = g.iota(PAIRS)
+            pair = g.iota(most)
             expert = experts_of(ids, expert_map, pair // TOP, pair % TOP)
-            key = expert * PAIRS + pair
-            others, own = key[:, None], expert[None, :] * PAIRS
+            key = expert * most + pair
+            others, own = key[:, None], expert[None, :] * most
             earlier = others < key[None, :]
             # Three counts share one sum.
-            counts = g.where(others < own, 1 << 8, 0) + g.where(others < own + PAIRS, 1 << 16, 0)
+            counts = g.where(others < own, 1 << 8, 0) + g.where(others < own + most, 1 << 16, 0)
             counts = (counts + g.where(earlier, 1, 0)).sum(axis=0)
             place, start, stop = counts & 255, counts >> 8 & 255, counts >> 16
             found = g.where(expert < E, place, -1)
             places[pair // TOP, pair % TOP], sources[found] = found, pair // TOP
-            starts = (expert < E) & ((place - start) % BM == 0)
+            starts = (expert < E) & ((place - start) % height == 0)
             number = (starts[:, None] & earlier).sum(axis=0)
-            _list_tiles(tiles, starts, expert, (place - start) // BM, number, start, stop, BM)
+            tile = (place - start) // height
+            _list_tiles(tiles, starts, expert, tile, number, start, stop, height)
             tiles[0, 0] = starts.sum()
         with g.when(item > 0):
-            _quantise(x, values, scales, item - 1, TILE, POWER_OF_TWO)
+            quantiser.run(item - 1, 2)
 
 
-@g.kernel
-def count_pairs(
-    x: real[T, H],
-    values: Values,
-    scales: Scales,
-    ids: integer[T, TOP],
-    expert_map: integer[ALL] | None,
-    below: g.i32[E + 1, C],
-    ranks: g.i32[T, TOP],
-    *,
-    E: int,
-    CHUNK: int,
-    TILE: tuple[int, int],
-    POWER_OF_TWO: bool = False,
+def _count_pairs(
+    quantiser: Quantiser, ids: g.View, expert_map: Any, below: g.View, ranks: g.View
 ) -> None:
-    """In each chunk: how many pairs come before each expert, and each pair's rank in its own.
-
-    Other items quantise the tokens meanwhile.
-    """
-    bands = g.cdiv(E + 1, 64)
-    shares = bands + CHUNK // 64
-    for item in g.work(C * shares + _parts(TILE)):
-        with g.when(item < C * shares):
-            chunk, share = item // shares, item % shares
-            pair = chunk * CHUNK + g.iota(CHUNK)
+    """In each chunk: how many pairs come before each expert, and each pair's rank in its own."""
+    bands = g.cdiv(E + 1, _EXPERTS)
+    parts = bands + _CHUNK // 64
+    counting = below.shape[1] * parts
+    for item in g.work(counting + quantiser.count(4), schedule=_COUNTING):
+        with g.when(item < counting):
+            chunk, part = item // parts, item % parts
+            pair = chunk * _CHUNK + g.iota(_CHUNK)
             expert = experts_of(ids, expert_map, pair // TOP, pair % TOP)
-            with g.when(share < bands):
-                e = g.span(share * 64, 64)
-                below[e, chunk] = (expert[None, :] < e.indices[:, None]).sum(axis=1)
-            with g.when(share >= bands):
-                own = chunk * CHUNK + (share - bands) * 64 + g.iota(64)
-                same = (
-                    expert[None, :] == experts_of(ids, expert_map, own // TOP, own % TOP)[:, None]
-                )
-                ranks[own // TOP, own % TOP] = (same & (pair[None, :] < own[:, None])).sum(axis=1)
-        with g.when(item >= C * shares):
-            _quantise(x, values, scales, item - C * shares, TILE, POWER_OF_TWO)
+            with g.when(part < bands):
+                # The first bin has all the earlier experts, and bin i + 1 has the band's i-th.
+                e = g.span(part * _EXPERTS, _EXPERTS)
+                below[e, chunk] = g.histogram(g.maximum(expert + 1 - e.start, 0), e.size).cumsum()
+            with g.when(part >= bands):
+                own = chunk * _CHUNK + (part - bands) * 64 + g.iota(64)
+                theirs = experts_of(ids, expert_map, own // TOP, own % TOP)
+                is_earlier = (expert[None, :] == theirs[:, None]) & (pair[None, :] < own[:, None])
+                ranks[own // TOP, own % TOP] = is_earlier.sum(axis=1)
+        with g.when(item >= counting):
+            quantiser.run(item - counting, 4)
 
 
-@g.kernel
-def sum_chunks(
-    below: g.i32[E + 1, C], offsets: g.i32[E + 1], firsts: g.i32[E + 1, C], *, E: int
-) -> None:
+def _sum_chunks(below: g.View, offsets: g.View, firsts: g.View) -> None:
     """The place of each expert's first pair: of all, and of each chunk."""
     for e in g.work(E + 1):
         place = g.var(g.full(1, 0))
-        for chunks in g.steps(C, 512):
+        for chunks in g.steps(below.shape[1], 512):
             place += below[e, chunks].sum()
         offsets[e] = place
-        for chunks in g.steps(C, 64):
-            own, chunk = below[e + 1, chunks] - below[e, chunks], g.iota(64)
-            earlier = g.where(chunk[None, :] < chunk[:, None], own[None, :], 0)
-            firsts[e, chunks] = place + earlier.sum(axis=1)
+        for chunks in g.steps(below.shape[1], 512):
+            own = below[e + 1, chunks] - below[e, chunks]
+            firsts[e, chunks] = place + own.cumsum() - own
             place += own.sum()
 
 
-@g.kernel
-def place_pairs(
-    ids: integer[T, TOP],
-    expert_map: integer[ALL] | None,
-    offsets: g.i32[E + 1],
-    firsts: g.i32[E + 1, C],
-    ranks: g.i32[T, TOP],
-    places: g.i32[T, TOP],
-    sources: g.i32[P],
-    tiles: Table,
-    *,
-    E: int,
-    BM: int,
-    CHUNK: int,
+def route_many(
+    quantiser: Quantiser, ids: g.View, expert_map: Any, routes: Routes, height: int
 ) -> None:
-    """An item places a chunk's pairs, or lists an expert's tiles."""
-    for item in g.work(E + C):
+    """A counting sort, in three stages. An item of the last places a chunk or lists tiles."""
+    places, sources, tiles, offsets = routes
+    chunks = g.cdiv(T * TOP, _CHUNK)
+    below, firsts = (g.scratch(g.i32[E + 1, chunks], name) for name in ("below", "firsts"))
+    ranks = g.scratch(g.i32[T, TOP], "ranks")
+    _count_pairs(quantiser, ids, expert_map, below, ranks)
+    _sum_chunks(below, offsets, firsts)
+    for item in g.work(E + chunks):
         with g.when(item >= E):
-            pair = (item - E) * CHUNK + g.iota(CHUNK)
+            pair = (item - E) * _CHUNK + g.iota(_CHUNK)
             token, choice = pair // TOP, pair % TOP
             expert = experts_of(ids, expert_map, token, choice)
             place = g.where(expert < E, firsts[expert, item - E] + ranks[token, choice], -1)
@@ -217,44 +198,32 @@ def place_pairs(
         with g.when(item < E):
             start, stop, before = offsets[item], offsets[item + 1], g.var(g.full(1, 0))
             for e in g.steps(item, 512):
-                before += g.cdiv(offsets[e + 1] - offsets[e], BM).sum()
-            count = g.cdiv(stop - start, BM)
+                before += g.cdiv(offsets[e + 1] - offsets[e], height).sum()
+            count = g.cdiv(stop - start, height)
             for own in g.steps(count, 128):
-                _list_tiles(tiles, True, item, own.indices, before + own.indices, start, stop, BM)
+                number = before + own.indices
+                _list_tiles(tiles, True, item, own.indices, number, start, stop, height)
             with g.when(item == E - 1):
                 tiles[0, 0] = before + count
 
 
-@g.kernel
-def sort_tokens(
-    values: Values,
-    scales: Scales,
-    sources: g.i32[P],
-    offsets: g.i32[E + 1],
-    rows: g.e4m3[R, H],
-    row_scales: g.f32[R, g.cdiv(H, 128)],
-    *,
-    E: int,
-    TILE: tuple[int, int],
-) -> None:
+def sort_tokens(tokens: Quantised, routes: Routes, height: int) -> Quantised:
     """Copies each place's token to it, some columns at a time so that L2 holds them."""
-    for h, part in g.work(g.blocks(H, TILE[1]), g.cdiv(offsets[E], TILE[0])):
-        m = g.span(part * TILE[0], TILE[0])
-        tokens = sources[m]
-        rows[m, h], row_scales[m, h // 128] = values[tokens, h], scales[tokens, h // 128]
+    # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
+    count = g.cdiv(T * TOP + height, 8) * 8
+    rows = g.scratch(g.e4m3[count, H], "rows")
+    row_scales = g.scratch(g.f32[count, g.cdiv(H, 128)], "row_scales")
+    values, scales = tokens
+    for h, part in g.work(g.blocks(H, 1024), g.cdiv(routes.offsets[E], 16), schedule=_SORTING):
+        m = g.span(part * 16, 16)
+        source = routes.sources[m]
+        rows[m, h], row_scales[m, h // 128] = values[source, h], scales[source, h // 128]
+    return rows, row_scales
 
 
-@g.kernel
-def combine(
-    rows: real[P, H],
-    places: g.i32[T, TOP],
-    weights: real[T, TOP],
-    out: real[T, H],
-    *,
-    TILE: tuple[int, int],
-) -> None:
+def combine(rows: g.View, places: g.View, weights: g.View, out: g.View) -> None:
     """Sums each token's weighted rows, in the order of its choices."""
-    for t, h in g.work(g.blocks(T, TILE[0]), g.blocks(H, TILE[1])):
+    for t, h in g.work(g.blocks(T, 1), g.blocks(H, 1024), schedule=_COMBINING):
         total = g.full((t, h), 0.0)
         for choice in range(TOP):
             place = places[t, choice]

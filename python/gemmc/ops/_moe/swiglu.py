@@ -3,102 +3,94 @@
 Between them the hidden values are in FP8, in whole tiles.
 """
 
-# A kernel's annotations are shapes, which are not Python types.
-# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmc as g
 
-from .._grouped.grouped import fp8, real, scale
 from .._grouped.tiling import usual_tiles
 from .._quantize.quantize import quantized
-from .routing import E, H, R, T, Table, walk
+from .routing import E, H, Quantised, walk
 
-Q, F, ROWS = g.Size("Q", dynamic=True), g.Size("F"), g.Size("ROWS")
-# How many scales the weights have along F, which depends on OFFSET.
-WF = g.Size("WF")
+F = g.Size("F")
 
 
-def gate_and_up(b: g.View, b_scale: g.View, offset: int | None) -> tuple[Any, Any]:
-    """`b` as each projection scales it. With an `offset`, each has rows of scales to itself."""
-    if offset is None:
-        both = g.scaled(b, b_scale, (128, 128))
-        return both, both
-    gap = 128 * g.cdiv(offset + F, 128) - F
-    gate, up = (g.scaled(b, b_scale, (128, 128), offset=(offset + i, 0)) for i in (0, gap))
-    return gate, up
+class Projection(NamedTuple):
+    """Every expert's weights for one of its products."""
+
+    values: g.View
+    scales: g.View
+    bias: Any
+    offset: int | None
+    """Where a shard starts in its first block of scales along F."""
+
+    def gate_and_up(self) -> tuple[Any, Any]:
+        """The weights as each half scales them. With an offset, each has its own scales."""
+        b, b_scale, _, offset = self
+        if offset is None:
+            both = g.scaled(b, b_scale, (128, 128))
+            return both, both
+        gap = 128 * g.cdiv(offset + F, 128) - F
+        gate, up = (g.scaled(b, b_scale, (128, 128), offset=(offset + i, 0)) for i in (0, gap))
+        return gate, up
+
+    def down(self) -> Any:
+        return g.scaled(self.values, self.scales, (128, 128), offset=(0, self.offset or 0))
 
 
-def activated(gate: Any, up: Any, alpha: float, beta: float, limit: float | None) -> Any:
-    if limit is not None:
-        gate, up = g.minimum(gate, limit), g.clamp(up, -limit, limit)
-    gated = g.silu(gate) if alpha == 1 else gate * g.sigmoid(alpha * gate)
-    return gated * (up + beta if beta else up)
+class Activation(NamedTuple):
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
+    power_of_two: bool = False
+    """Of the scales with which the results are quantised."""
+
+    def apply(self, gate: Any, up: Any, is_real: Any) -> tuple[g.Tile, g.Tile]:
+        """The hidden values and their scales, with zeros in the rows that are not real."""
+        if self.limit is not None:
+            gate, up = g.minimum(gate, self.limit), g.clamp(up, -self.limit, self.limit)
+        gated = g.silu(gate) if self.alpha == 1 else gate * g.sigmoid(self.alpha * gate)
+        hidden = g.where(is_real, gated * (up + self.beta if self.beta else up), 0.0)
+        return quantized(hidden, g.e4m3, 1, 128, self.power_of_two)
 
 
-# The down projection can then read its table and its weights without waiting.
-FIRST = g.Schedule(launch_after_wait=True)
+def make_hidden(count: Any, height: int) -> Quantised:
+    return (
+        g.scratch(g.e4m3[count, height, F], "hidden"),
+        g.scratch(g.f32[count, height, g.cdiv(F, 128)], "hidden_scales"),
+    )
 
 
-@g.kernel(schedule=FIRST)
 def swiglu(
-    a: fp8[T, H],
-    a_scale: scale[T, g.cdiv(H, 128)],
-    sources: g.i32[R] | None,
-    b: fp8[E, 2 * F, H],
-    b_scale: scale[E, WF, g.cdiv(H, 128)],
-    bias: real[E, 2 * F] | None,
-    tiles: Table,
-    out: g.e4m3[Q, ROWS, F],
-    out_scale: g.f32[Q, ROWS, g.cdiv(F, 128)],
-    usual_pairs: g.i32,
-    *,
-    BM: Any = g.auto(8, 16, 32, 48, 64, 128),
-    ACTIVATION: tuple[float, float, float | None] = (1.0, 0.0, None),
-    POWER_OF_TWO: bool = False,
-    OFFSET: int | None = None,
+    tokens: Quantised,
+    sources: Any,
+    first: Projection,
+    activation: Activation,
+    tiles: g.View,
+    hidden: Quantised,
+    usual_pairs: Any,
+    height: int,
 ) -> None:
-    """Fills each tile from its rows of `a`, or from the rows that `sources` names for them."""
-    x, (w1, w3) = g.scaled(a, a_scale, (1, 128)), gate_and_up(b, b_scale, OFFSET)
-    g.expect(T, usual_pairs)
-    for tile, expert, m, f in walk(tiles, usual_tiles(usual_pairs, E, BM), BM, F, 128):
+    """Fills each tile from its rows of `tokens`, or from the rows that `sources` names for them."""
+    x, (w1, w3), (out, out_scale) = g.scaled(*tokens, (1, 128)), first.gate_and_up(), hidden
+    for tile, expert, m, f in walk(tiles, usual_tiles(usual_pairs, E, height), height, F, 128):
         rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
         gate, up = g.accumulator(m, f), g.accumulator(m, f)
         for k in g.steps(H, g.auto):
             gate += g.dot(x[rows, k], w1[expert, f, k].T)
             up += g.dot(x[rows, k], w3[expert, f + F, k].T)
-        if bias is not None:
-            gate, up = gate + bias[expert, f], up + bias[expert, f + F]
-        hidden = g.where(m.indices < m.stop, activated(gate, up, *ACTIVATION), 0.0)
-        values, scales = quantized(hidden, g.e4m3, 1, 128, POWER_OF_TWO)
-        out[tile, :BM, f], out_scale[tile, :BM, f // 128] = values, scales
+        if first.bias is not None:
+            gate, up = gate + first.bias[expert, f], up + first.bias[expert, f + F]
+        values, scales = activation.apply(gate, up, m.indices < m.stop)
+        out[tile, :height, f], out_scale[tile, :height, f // 128] = values, scales
 
 
-@g.kernel
 def down(
-    a: g.e4m3[Q, ROWS, F],
-    a_scale: g.f32[Q, ROWS, g.cdiv(F, 128)],
-    b: g.constant(fp8[E, H, F]),
-    b_scale: g.constant(scale[E, g.cdiv(H, 128), WF]),
-    bias: real[E, H] | None,
-    tiles: g.constant(Table),
-    out: g.bf16[R, H],
-    usual_pairs: g.i32,
-    *,
-    OFFSET: int = 0,
-    BN: Any = g.auto(64, 128, 256),
+    hidden: Quantised, second: Projection, tiles: g.View, out: g.View, usual_pairs: Any, width: int
 ) -> None:
-    """Projects each tile down, into its rows of `out`.
-
-    The kernel before it must have `launch_after_wait`, as only the hidden values are waited for.
-    """
-    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128), offset=(0, OFFSET))
-    usual = usual_tiles(usual_pairs, E, int(ROWS))
-    g.expect(Q, usual)
-    g.expect(R, usual_pairs)
-    for tile, expert, m, n in walk(tiles, usual, ROWS, H, BN):
+    """Projects each tile down, into its rows of `out`, `width` columns at a time."""
+    x, w, height = g.scaled(*hidden, (1, 128)), second.down(), hidden[0].shape[1]
+    for tile, expert, m, n in walk(tiles, usual_tiles(usual_pairs, E, height), height, H, width):
         acc = g.accumulator(m, n)
         for k in g.steps(F, g.auto):
             acc += g.dot(x[tile, :, k], w[expert, n, k].T)
-        out[m, n] = acc if bias is None else acc + bias[expert, n]
+        out[m, n] = acc if second.bias is None else acc + second.bias[expert, n]

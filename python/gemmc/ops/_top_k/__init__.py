@@ -8,8 +8,8 @@ from typing import Any
 from ..._errors import ArgumentError
 from ...lang._schedule import count_in
 from ...lang._sizes import cdiv
-from ...runtime import Call, bind, empty, view_of
-from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
+from ...runtime import Call, bind, empty
+from .._op import NOTHING, Launchable, Op, as_matrix, check, checked_sms, prepare
 from . import top_k as kernels
 
 MAX_K = 2048
@@ -38,14 +38,7 @@ def top_k(
         num_sms: The most SMs to use.
     """
     if out is None:
-        k = count_in("k", k, 1, MAX_K)
-        try:
-            out = _results(x, k)
-        except (AttributeError, IndexError, TypeError, ValueError):
-            described = bind(x).arguments[0]
-            if described.kind != "tensor" or len(described.shape) != 2:
-                raise ArgumentError("`x` must be a tensor of shape [T, S]") from None
-            out = _results(view_of(x), k)
+        out = _results(as_matrix(x, "[T, S]"), count_in("k", k, 1, MAX_K))
     call = bind(*(arguments := (x, starts, ends, out)))
     OP.plan(call, arguments, (k, num_sms)).launch(call, num_sms)
     return out
