@@ -6,6 +6,7 @@ from dsl_support import BF16, E4M3, assert_exact, dequantised, on_emulator, oper
 
 import gemmc as g
 from gemmc.ops import add_norm_quantize, gated_mlp, quantize
+from gemmc.ops._layers import layers
 
 RNG = np.random.default_rng(0)
 
@@ -30,6 +31,12 @@ def test_norm(device, width):
     x, residual, weight = normal(3, width), normal(3, width), normal(width)
     results = device(add_norm_quantize, x, residual, weight, eps=0.25)
     check_norm(results, x.astype(float) + residual.astype(float), weight, 0.25)
+
+
+@pytest.mark.parametrize("dtype", [g.bf16, g.f32])
+def test_the_widest_row_fits_in_registers(dtype):
+    rows, quantised = dtype[4, 16384], (g.e4m3[4, 16384], g.f32[128, 4].T)
+    assert layers.add_norm_quantize.compile(rows, rows, dtype[16384], *quantised, rows, 0.0).cubin
 
 
 def test_norm_in_place_and_with_no_residual():

@@ -53,6 +53,13 @@ def test_three_levels_and_empty_ranges(device, monkeypatch):
     np.testing.assert_array_equal(device(top_k, x, 100, ends=ends), expected(x, 100, ends=ends))
 
 
+@pytest.mark.parametrize(("dtype", "widths"), [(g.f32, (16384, 16384, 4096)), (g.bf16, (16384,))])
+def test_the_widest_chunks_fit_in_registers(dtype, widths):
+    """Only ptxas knows, and the emulator does not ask it."""
+    tensors = dtype[8, 10**6], g.i32[8], g.i32[8], g.i32[8, 2048]
+    assert _top_k.kernels.top_k.compile(*tensors, WIDTHS=widths).cubin
+
+
 @pytest.mark.parametrize("shape", [(0, 9), (2, 0), (2, 3)])
 def test_too_few(shape):
     x = np.ones(shape, np.float32)

@@ -19,8 +19,6 @@ _WORST = 2**31 - 1
 # Two counts share one sum, in the low and the high half of an integer.
 _HALF = 16
 _LOW = (1 << _HALF) - 1
-# How many neighbouring columns a thread holds. A running sum needs shuffles only between such runs.
-_RUN = 4
 
 
 def _ranks(values: g.Tile) -> g.Tile:
@@ -47,8 +45,7 @@ def _places(ranks: g.Tile, wanted: Any, digits: tuple[int, ...]) -> g.Tile:
     """Numbers the `wanted` least in order of position, and gives the others -1."""
     threshold, ties = _threshold(ranks, wanted, digits)
     flags = g.where(ranks < threshold, 1, g.where(ranks == threshold, 1 << _HALF, 0))
-    runs = flags.sum(axis=0)
-    seen = flags.cumsum(axis=0) + (runs.cumsum() - runs)
+    seen = flags.cumsum()
     better, equal = seen & _LOW, seen >> _HALF
     is_taken = (ranks < threshold) | ((ranks == threshold) & (equal <= ties))
     return g.where(is_taken, better + g.minimum(equal, ties) - 1, -1)
@@ -67,22 +64,23 @@ def select(x: g.View, bounds: Any, out: g.View, widths: tuple[int, ...]) -> None
 
     def level(number: int, most: Any, candidates: Any, kept: Any) -> None:
         width = widths[number]
-        for row, chunk in g.work(rows, g.cdiv(most, width) if kept else 1):
+        # Later levels have few items, so their time is one item's latency.
+        schedule = g.Schedule(warpgroups=min(g.cdiv(width, 1024), 4)) if candidates else None
+        for row, chunk in g.work(rows, g.cdiv(most, width) if kept else 1, schedule=schedule):
             start, end = bounds(row)
             count = end - start
             for earlier in widths[:number]:
                 count = survivors(count, earlier, k)
             count = g.clamp(count - chunk * width, 0, width)
-            position = g.iota(_RUN)[:, None] + g.iota(width // _RUN)[None, :] * _RUN
-            source = chunk * width + position
+            source = g.span(chunk * width, width)
             with g.when(count > 0):
                 if candidates:
                     ranks = candidates[0][row, source]
                 else:
-                    ranks = _ranks(x[row, start + source]) >> shift
-                ranks = g.where(position < count, ranks, _WORST >> shift)
+                    ranks = _ranks(x[row, source + start]) >> shift
+                ranks = g.where(g.iota(width) < count, ranks, _WORST >> shift)
                 places = _places(ranks, g.minimum(count, k), digits)
-                columns = candidates[1][row, source] if candidates else start + source
+                columns = candidates[1][row, source] if candidates else start + source.indices
                 if kept:
                     places = g.where(places < 0, -1, chunk * k + places)
                     kept[0][row, places], kept[1][row, places] = ranks, columns
