@@ -102,8 +102,10 @@ static std::optional<StorePlan> planStaging(tile::StoreOp store, int64_t budget)
     int64_t registers = computeProduct(plan.chunk) / layout.getDistinctThreads();
     // Under a split each warp's sum goes to its own CTA, unless warps must meet to store.
     bool keepsSplit = schedule.splitK.value_or(1) == 1 || plan.teamWarps == 1;
+    // L2 is slow to merge the halves of a sector that two chunks share.
+    bool fillsSectors = plan.share.getRowBytes() % 32 == 0;
     return std::tuple(keepsSplit, std::min<int64_t>(plan.share.getPanelBytes(), 64),
-                      -plan.teamWarps, !loads || registers <= maxRegistersWithLoads,
+                      -plan.teamWarps, !loads || registers <= maxRegistersWithLoads, fillsSectors,
                       plan.share.getSwizzle() == 128, registers, plan.share.getRowBytes());
   };
   for (int64_t teamWarps : {int64_t(1), int64_t(4), warps})
@@ -250,7 +252,11 @@ private:
         staged, [&](tile::StoreOp store) { return planStaging(store, budget / 2).has_value(); });
     if (!schedule.stages && fewSlots < shortRing && halfServes && budget / 2 <= spare(fewSlots + 1))
       budget /= 2;
-    while (budget >= least && budget > spare(schedule.stages.value_or(neededSlots)))
+    // Staging does not give way for a slot that cannot be had anyway.
+    int64_t needed = neededSlots;
+    while (needed > 1 && spare(needed) < least)
+      --needed;
+    while (budget >= least && budget > spare(schedule.stages.value_or(needed)))
       budget /= 2;
     if (budget < least)
       return least <= spare(schedule.stages.value_or(1)) ? least : 0;

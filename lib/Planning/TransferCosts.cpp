@@ -41,16 +41,6 @@ static double getMemoryLatency(const Measurements &measured) {
   return measured.estimate({"registers", "direct"}, 0).latency;
 }
 
-/// Whether a gather among MMAs may take other rows in each trip of its loop.
-static bool changesRows(tile::LoadOp load) {
-  Block *block = load->getBlock();
-  return !block->getOps<pipe::MmaStartOp>().empty() &&
-         llvm::any_of(load.getIndices(), [&](Value index) {
-           return isa<TensorType>(index.getType()) &&
-                  dependsOn(index, [&](Operation *op) { return op == block->getParentOp(); });
-         });
-}
-
 static double getContention(tile::LoadOp load) {
   if (!contains<pipe::MmaStartOp>(tile::getKernel(load)))
     return 1;
@@ -107,8 +97,8 @@ void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
     // Such a kernel keeps memory busy, so the load queues with those of the SM's other CTAs.
     int64_t bytes = entry.bytes * schedule.ctasPerSm.value_or(1);
     entry.cost.latency = measured.estimate(kind, bytes).interval;
-  } else if (kind.gathered && changesRows(load)) {
-    // Each trip of a probe gathers the same rows, from L1. New ones come from memory.
+  } else if (kind.gathered && !load->getBlock()->getOps<pipe::MmaStartOp>().empty()) {
+    // Each trip of a probe gathers the same rows, from L1. Beside a ring, little of L1 is left.
     entry.cost.latency += getMemoryLatency(measured);
   }
 }

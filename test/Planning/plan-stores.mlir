@@ -230,3 +230,19 @@ func.func @a_sum_that_is_needed_again_is_loaded(%t: !t, %out: !out, %copy: !out,
   }
   return
 }
+
+// -----
+
+!out = memref<?x160xbf16>
+!t = tensor<64x160xbf16, #pipe.layout<[warp:4, reg:2, lane:8/4], [reg:20, lane:4, reg:2]>>
+// Chunks of 40 columns would fit too, but their rows end inside a sector.
+// CHECK-LABEL: @chunks_fill_whole_sectors
+// CHECK: pipe.tensor_map %arg1 order [1, 0] box [16, 32] swizzle 64
+func.func @chunks_fill_whole_sectors(%t: !t, %out: !out, %n: i32)
+    attributes {tile.schedule = #tile.schedule<staging = 2048>} {
+  %c0 = arith.constant 0 : i32
+  tile.work (%i) in (%n) {
+    tile.store %t, %out[%c0, %c0] : !t, !out
+  }
+  return
+}
