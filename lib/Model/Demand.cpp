@@ -12,7 +12,9 @@ using pipe::MmaTiling;
 static constexpr int64_t kMmaDepthBytes = 32, kPanelBytes = 128;
 static constexpr int64_t kMostSlots = 16;
 /// What a warp usually gets for staging its stores, and the least that still serves.
-static constexpr int64_t kUsualStaging = 4096, kLeastStaging = 1024;
+static constexpr int64_t kUsualStaging = 4096, kLeastStaging = 512;
+/// With this many to spare, registers constrain nothing.
+static constexpr double kRoomyRegisters = 48;
 
 Gpu Gpu::of(func::FuncOp kernel) {
   Target target = getTarget(kernel);
@@ -137,6 +139,7 @@ private:
     demand.registers = std::max(need(piece) + scales, parts);
     if (demand.registers > limit)
       return Misfit{Misfit::Kind::Registers, demand.registers, limit};
+    demand.pressure = std::max(1 - double(limit - demand.registers) / kRoomyRegisters, 0.0);
     return std::nullopt;
   }
 
@@ -149,6 +152,8 @@ private:
     iteration.tensorNs += double(elements * depth * dot.elementBytes) / gpu.target.productsPerNs;
     iteration.operandRows +=
         pieces * double(depth * dot.elementBytes / kMmaDepthBytes * (pipe::kMmaRows + width));
+    iteration.shallow =
+        std::max(iteration.shallow, double(kPanelBytes) / double(depth * dot.elementBytes) - 1);
     iteration.isWide |= dot.elementBytes > 1;
     for (const Shape &operand : dot.computed) {
       iteration.exchanges += 1;
@@ -198,15 +203,15 @@ private:
     bool isInRing = access.feedsMma || (!body.dots.empty() && body.parent != kNone);
     bool isAligned = access.isAligned && !isTransposedByThreads(access, body);
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
+    // A box that starts a little early is longer than its tile, and none may be longer than 256.
+    byTma &= access.startsAligned || rowBytes / access.elementBytes < 256;
     int64_t sharers = 1;
     for (auto [axis, ctas] : llvm::enumerate(schedule.cluster))
       if (byTma && access.feedsMma && sharers == 1 && !(access.axes >> axis & 1))
         sharers = ctas;
     // Memory moves whole sectors of 32 bytes.
     double asked = double(bytes) / double(sharers) * std::max(32.0 / double(rowBytes), 1.0);
-    iteration.l2Bytes += asked;
-    if (!(access.axes >> (schedule.cluster.size() - 1) & 1))
-      iteration.neighbourBytes += asked;
+    iteration.requests.push_back({access.view, access.axes, asked});
     iteration.isMulticast |= sharers > 1;
     if (!isInRing) {
       iteration.directBytes += double(bytes);
@@ -230,6 +235,7 @@ private:
     auto bytes = double(access.shape.count(sizes) * access.elementBytes);
     int64_t rowBytes = getRowBytes(access);
     iteration.storedBytes += bytes;
+    iteration.raggedBytes += access.isRagged ? bytes : 0;
     iteration.narrowBytes +=
         rowBytes % 64 == 0 ? 0 : bytes * std::max(32.0 / double(rowBytes), 1.0);
   }
@@ -275,6 +281,9 @@ private:
     demand.slots = schedule.stages.value_or(std::clamp<int64_t>(slots, 1, kMostSlots));
     // Staging gets what is left beside the slots that matter.
     int64_t staging = most - fixed - slot * std::min<int64_t>(demand.slots, 6);
+    if (stored > staging)
+      demand.cramped = std::max(double(warps * kUsualStaging / 2) / double(staging + 1) - 1, 0.0);
+    demand.cramped = std::min(demand.cramped, 3.0);
     demand.unstaged = stored > staging ? 1 - double(staging) / double(stored) : 0;
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
       iteration.slots = getDepth(body) == deepest ? double(demand.slots) : 1;
@@ -295,6 +304,12 @@ private:
                               workload.bodies[0].dots.empty() && demand.bodies[0].exchanges == 0 &&
                               demand.bodies[0].storedBytes > 0 &&
                               sums + piece / 2 + kSpareRegisters <= limit;
+    // The columns' scales take more registers than are counted, so planning gives these up.
+    if (hasColumnScales && limit - demand.registers < 16) {
+      demand.overlapsEpilogue &= schedule.overlapEpilogue.has_value();
+      for (Demand::Iteration &iteration : demand.bodies)
+        iteration.unroll = schedule.unroll ? iteration.unroll : 1;
+    }
   }
 
   const Workload &workload;

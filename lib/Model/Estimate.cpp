@@ -52,7 +52,8 @@ public:
   Estimator(const tile::Schedule &schedule, const Demand &demand, const Launch &launch,
             const Gpu &gpu, const Coefficients &coefficients)
       : schedule(schedule), demand(demand), launch(launch), gpu(gpu), c(coefficients),
-        warpgroups(double(*schedule.warpgroups)) {}
+        warpgroups(double(*schedule.warpgroups)),
+        hasMmas(llvm::any_of(demand.bodies, [](auto &body) { return body.groups > 0; })) {}
 
   Estimate run() const {
     // Full waves have as many CTAs on each SM as fit. The last one has what is left.
@@ -64,7 +65,7 @@ public:
     // The GPU waits for the longest item, which may come last.
     last.nanoseconds *= launch.imbalance;
     rest.nanoseconds *= full;
-    return {rest.nanoseconds + last.nanoseconds + ends.nanoseconds,
+    return {(rest.nanoseconds + last.nanoseconds) * getDrag() + ends.nanoseconds,
             longest({rest, last, ends}).bound};
   }
 
@@ -75,16 +76,31 @@ private:
     StringRef bound;
   };
 
-  Times getIteration(const Demand::Iteration &d, double missingRows, double crowd, double busy,
-                     double drifted) const {
+  /// While every SM asks. Neighbouring SMs share a path, and a request waits longer for a line that
+  /// is still on its way from memory.
+  double getL2Time(const Demand::Iteration &d) const {
+    double all = 1, time = 0;
+    for (const Launch::Traffic &view : launch.traffic)
+      all += view.isWritten ? 0 : view.bytes;
+    double odds = schedule.getClusterSize() > 1 ? c.farNeighbours : c.neighbours;
+    for (auto [view, axes, bytes] : d.requests)
+      time += bytes / (axes >> launch.fastestAxis & 1 ? 1 : 1 + odds) *
+              (c.l2Byte + c.coldByte * launch.traffic[view].bytes / all);
+    return time * (1 + d.shallow * c.shortRequest);
+  }
+
+  Times getIteration(const Demand::Iteration &d, double missingRows, double crowd,
+                     double busy) const {
     double tensor = d.tensorNs * c.tensor;
     double scales = d.columnScales * c.columnScale + d.blockScales * c.blockScale;
-    double operands = d.operandRows * c.operandRow;
+    double operands = d.operandRows * c.operandRow * (1 + d.shallow * c.shallow);
     double shared = operands + d.ringBytes * c.fillByte + scales * warpgroups;
     double promoting = (d.promotions + 2 * d.columnScales) * c.promotion;
     double arithmetic = d.instructions * c.instruction;
-    double stores = d.storedBytes * (c.storeByte + *schedule.swap * c.swappedStoreByte + demand.unstaged * c.unstagedByte) +
-                    d.narrowBytes * c.narrowStoreByte;
+    double stores =
+        d.storedBytes * (c.storeByte + *schedule.swap * c.swappedStoreByte +
+                         demand.unstaged * c.unstagedByte + demand.cramped * c.crampedByte) +
+        d.narrowBytes * c.narrowStoreByte;
     double exchanges = d.exchanges * c.exchange + d.exchangedBytes * c.exchangeByte;
     double path =
         (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box + missingRows * c.missingRow;
@@ -93,32 +109,37 @@ private:
     // A warpgroup waits for its own MMAs, and then works on their results.
     double mmas = overlap<3>(tensor, shared);
     double waits = promoting + scales + d.groups * c.mmaLatency;
-    waits *= demand.inFlight > 1 ? c.exposed + (1 - c.exposed) / d.unroll : 1;
+    double hidden = demand.inFlight > 1 ? c.hidden / (1 + c.hidden) : 0;
+    waits *= 1 - hidden * (1 - 1 / d.unroll);
     double handshake = d.ringBytes > 0 ? c.iteration + c.backEdge / d.unroll : 0;
-    handshake += d.isMulticast * c.multicast;
-    double pipeline = overlap<2>(mmas + c.alternate * waits * (warpgroups - 1),
+    double pipeline = overlap<2>(mmas + c.alternate * waits * (warpgroups > 1),
                                  mmas / warpgroups + waits + handshake);
     // The warpgroups do the rest in step with one another, while the tensor cores are idle.
-    double serial = arithmetic * warpgroups + stores + exchanges;
-    serial += d.directBytes > 0 ? c.directLatency : 0;
+    double serial = arithmetic * (warpgroups + c.dependent) + stores + exchanges +
+                    d.storedBytes / warpgroups * c.warpStoreByte;
+    if (d.directBytes > 0 && hasMmas)
+      serial += c.directLatency + demand.pressure * c.pressedLoads;
+    else if (d.directBytes > 0)
+      serial += c.memoryLatency;
 
     // Busy SMs slow one another, through the power limit and through L2.
     double unthrottled = overlap<2>(pipeline, path) + serial + 1e-9;
     double heat = tensor * launch.filled * (d.isWide ? c.widePower : c.power) +
                   (d.ringBytes * c.loadByte + operands) * c.trafficPower;
     double clock = 1 + busy * heat / unthrottled;
-    double l2 = (d.l2Bytes - d.neighbourBytes * c.neighbours / (1 + c.neighbours)) * c.l2Byte *
-                busy * (1 + c.drift * drifted);
+    double l2 = getL2Time(d) * busy;
     double ring = d.ringBytes > 0 ? (c.ringLatency + c.held * pipeline * crowd) / d.slots : 0;
     double consumer = (pipeline + serial) * clock, loads = overlap<2>(path * clock, l2, threads);
-    double issue = (promoting + arithmetic) * warpgroups * c.issue + (stores + exchanges) * c.crowded;
+    double issue =
+        (promoting + arithmetic) * warpgroups * c.issue + (stores + exchanges) * c.crowded;
     StringRef busiest =
         longest({{tensor, "the tensor cores"},
                  {shared, "shared memory"},
                  {mmas / warpgroups + waits + handshake, "each warpgroup's waits for its MMAs"},
                  {serial, "the work between MMAs"}})
             .bound;
-    return {overlap<2>(consumer, loads, ring), overlap<2>(mmas * clock, issue * clock, loads),
+    return {overlap<2>(consumer, loads, ring),
+            overlap<2>(mmas * clock, issue * clock, path * clock, l2),
             longest({{consumer, d.groups > 0 ? busiest : "arithmetic, stores and direct loads"},
                      {l2, "L2"},
                      {path * clock, "the loads into each SM"},
@@ -133,7 +154,7 @@ private:
     double alone = c.item + getSplitSum(), load = 0, ramp = 0;
     Estimate slowest{0, "the launch"};
     for (auto [index, body] : llvm::enumerate(demand.bodies)) {
-      Times times = getIteration(body, launch.missingRows[index], crowd, busy, full / (full + 1));
+      Times times = getIteration(body, launch.missingRows[index], crowd, busy);
       double count = launch.iterations[index];
       if (index == 0 && demand.overlapsEpilogue)
         count *= (c.overlapped * full + 1) / (full + 1);
@@ -145,13 +166,16 @@ private:
     }
     double compute = crowd > 1 ? overlap<2>(alone, load * crowd) : alone;
     memory *= items / launch.items * (1 + c.idleSms * (1 - busy));
-    return {overlap<2>(compute, memory) + ramp / (full + 1), memory > compute ? "memory" : slowest.bound};
+    // Threads wait for their own stores. Only another CTA of the SM keeps memory busy meanwhile.
+    double stall = demand.bodies[0].raggedBytes * c.raggedStoreByte / crowd;
+    return {overlap<2>(compute, memory) + ramp / (full + 1) + stall,
+            memory > compute ? "memory" : slowest.bound};
   }
 
   double getSplitSum() const {
     if (*schedule.splitK == 1)
       return 0;
-    return c.sum + demand.splitElements * c.sumElement +
+    return c.sum + demand.splitElements * c.sumElement + (*schedule.splitK > 2) * c.wideSum +
            double(demand.sumRegisters * *schedule.splitK) * c.sumRegister;
   }
 
@@ -162,24 +186,55 @@ private:
       missed = view.isEvictedFirst ? 1 : missed / (missed + room * room);
       double factor = 1 + (view.turns - 1) * missed * c.missed;
       if (view.isWritten)
-        factor = c.writtenByte;
+        factor = c.writtenByte + !view.isEvictedFirst * c.dirty * view.bytes / (view.bytes + room);
+      else if (view.isEvictedFirst)
+        factor += std::min(view.readers - 1, 1.0) * (c.reread + c.evicted);
       else if (view.readers > 1.5)
-        factor += c.reread + view.isEvictedFirst * c.evicted;
-      else if (!view.isEvictedFirst)
+        factor += c.reread;
+      else
         factor += c.kept;
       bytes += view.bytes * (factor + c.shortRow * 128 / std::max(view.rowBytes, 32.0));
     }
     return bytes / gpu.target.bytesPerNs * c.memory;
   }
 
+  /// A factor for what slows a whole kernel a little, whatever bounds it.
+  double getDrag() const {
+    double written = 0, all = 1;
+    bool evictsLoads = false;
+    bool meets = llvm::any_of(demand.bodies, [](auto &body) { return body.exchanges > 0; });
+    bool isMulticast = llvm::any_of(demand.bodies, [](auto &body) { return body.isMulticast; });
+    for (const Launch::Traffic &view : launch.traffic) {
+      all += view.bytes;
+      written += view.isWritten ? view.bytes : 0;
+      evictsLoads |= view.isEvictedFirst && !view.isWritten;
+    }
+    double drag = evictsLoads * written / all * c.evictedByStores;
+    drag += isMulticast * c.lockstep + double(schedule.prefetch.value_or(0)) * c.prefetchDrag;
+    if (hasMmas)
+      drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag;
+    else
+      drag += (c.fewWarps / warpgroups + meets * c.fewCtas) / double(*schedule.ctasPerSm);
+    return 1 + drag;
+  }
+
   /// What comes before the first iteration and after the last.
   double getEnds() const {
-    double time = c.launch + double(demand.slots) * c.slot;
+    double time = c.launch;
+    // Under dependent launch, a kernel starts on the SMs that the one before it leaves idle.
+    time -= (2 * launch.items <= launch.sms) * c.early;
+    double weights = 0, all = 1;
+    for (const Launch::Traffic &view : launch.traffic) {
+      weights += view.isWeight && view.readers < 1.5 ? view.bytes : 0;
+      all += view.bytes;
+    }
     if (launch.hasConstants)
       time -= c.constant;
     else if (schedule.prefetch.value_or(0) > 0)
-      time -= c.prefetch;
+      time -= c.prefetch * weights * weights / all / all;
     time += (schedule.getClusterSize() > 1) * c.cluster + demand.overlapsEpilogue * c.unusedOverlap;
+    time += double(schedule.getClusterSize() - 1) * c.clusterCta + (warpgroups - 1) * c.warpgroup;
+    time += (hasMmas && demand.inFlight == 1) * c.lone;
     for (const Demand::Iteration &body : demand.bodies)
       time += body.storedBytes * c.lastStoreByte +
               (body.promotions + body.instructions) * body.unroll * c.code;
@@ -192,6 +247,7 @@ private:
   const Gpu &gpu;
   const Coefficients &c;
   double warpgroups;
+  bool hasMmas;
 };
 } // namespace
 

@@ -23,15 +23,16 @@ public:
     countItems();
     countIterations();
     launch.traffic.resize(workload.views.size());
-    for (auto [body, iterations] : llvm::zip_equal(workload.bodies, launch.iterations)) {
+    for (auto [index, body] : llvm::enumerate(workload.bodies)) {
       double &missing = launch.missingRows.emplace_back();
       for (const Access &access : body.accesses) {
-        addTraffic(access, iterations * (body.onlyAccumulates ? double(*schedule.splitK) : 1));
+        addTraffic(access, index);
         missing += access.feedsMma ? countMissingRows(access) : 0;
         launch.hasConstants |= access.feedsMma && workload.views[access.view].isConstant;
       }
     }
     findReuse();
+    findPasses();
     return std::move(launch);
   }
 
@@ -46,6 +47,9 @@ private:
       if (axis.length.size != kNone)
         launch.filled *= std::min(length / double(sizes[axis.length.size]), 1.0);
     }
+    size_t last = launch.fastestAxis = counts.size() - 1;
+    if (last > 0 && schedule.band.value_or(8) > 1 && launch.clustersAlong[last - 1] > 1)
+      --launch.fastestAxis;
     launch.sms = double(gpu.countUsableSms(schedule.getClusterSize()));
     waves = std::ceil(launch.items / launch.sms);
   }
@@ -86,7 +90,9 @@ private:
     return missing;
   }
 
-  void addTraffic(const Access &access, double iterations) {
+  void addTraffic(const Access &access, size_t body) {
+    double iterations = launch.iterations[body];
+    iterations *= workload.bodies[body].onlyAccumulates ? double(*schedule.splitK) : 1;
     const View &view = workload.views[access.view];
     Launch::Traffic &traffic = launch.traffic[access.view];
     double bytes = double(access.shape.count(sizes) * access.elementBytes) * iterations,
@@ -97,10 +103,11 @@ private:
       else
         readers *= launch.clustersAlong[axis];
     // Whatever is asked for beyond the view's size is padding, or is asked for by several items.
-    double inside = std::min(traffic.bytes + bytes, extents.viewBytes[access.view]) - traffic.bytes;
-    traffic.bytes += inside;
-    if (inside > 0)
-      readers *= std::max(bytes * launch.filled / inside, 1.0);
+    // Only the accesses of one body are added up: another body makes another pass over the view.
+    double asked = askedBy[{access.view, body}] += bytes;
+    traffic.bytes = std::max(traffic.bytes, std::min(asked, extents.viewBytes[access.view]));
+    if (traffic.bytes > 0)
+      readers *= std::max(asked * launch.filled / traffic.bytes, 1.0);
     traffic.readers = std::max(traffic.readers, readers);
     traffic.isWritten |= access.isStore;
     traffic.isWeight |= access.feedsMma && view.isStatic;
@@ -138,6 +145,25 @@ private:
     }
   }
 
+  /// A view that an item reads in one loop, and again in another, must stay in L2 in between.
+  void findPasses() {
+    double resident = std::min(launch.sms * double(*schedule.ctasPerSm) / launch.items, 1.0);
+    for (auto [view, traffic] : llvm::enumerate(launch.traffic)) {
+      double asked = 0, most = 0;
+      for (size_t body = 0; body < workload.bodies.size(); ++body) {
+        asked += askedBy.lookup({int(view), body});
+        most = std::max(most, askedBy.lookup({int(view), body}));
+      }
+      if (asked <= most || traffic.isWritten)
+        continue;
+      // Bodies that each take a part of the view make one pass between them.
+      double whole = std::min(asked, extents.viewBytes[view]);
+      traffic.turns *= std::max(asked * std::min(traffic.bytes / most, 1.0) / whole, 1.0);
+      traffic.bytes = whole;
+      traffic.reuseDistance = std::max(traffic.reuseDistance, whole * resident);
+    }
+  }
+
   const Workload &workload;
   const Sizes &sizes;
   const tile::Schedule &schedule;
@@ -146,6 +172,7 @@ private:
   Launch launch;
   SmallVector<double, 3> counts;
   llvm::SmallDenseMap<size_t, unsigned, 8> axesOf;
+  llvm::SmallDenseMap<std::pair<int, size_t>, double, 8> askedBy;
   double waves = 1;
 };
 } // namespace

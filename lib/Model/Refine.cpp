@@ -1,5 +1,5 @@
-// Settles the lesser fields of a schedule, one at a time. A field stays unset, and so is left to the
-// pass that owns it, unless a value for it lowers the estimate.
+// Settles the lesser fields of a schedule, one at a time. A field stays unset, and so is left to
+// the pass that owns it, unless a value for it lowers the estimate.
 
 #include "gemmc/Model/Search.h"
 
@@ -66,7 +66,6 @@ Choice Search::refine(Choice choice, const Extents &extents) const {
     consider(&Schedule::prefetch, 2);
 
   consider(&Schedule::overlapEpilogue, false);
-  consider(&Schedule::inFlight, 1);
   if (int64_t most = getMostUnroll(choice.demand);
       most > 1 && *llvm::max_element(launch.iterations) >= kLongLoop)
     consider(&Schedule::unroll, most);

@@ -15,13 +15,18 @@ using namespace gemmc::model;
 
 /// How many of the best are refined, beyond those asked for.
 static constexpr size_t kRunnersUp = 10;
+/// The part of the memory's peak rate that a kernel can reach.
+static constexpr double kReachedRate = 0.92;
 
 Search::Search(ArrayRef<Workload> variants, SearchOptions given)
     : variants(variants), options(std::move(given)), gpu(Gpu::of(variants.front().kernel)),
       coefficients(Coefficients::from(*gpu.measurements)) {
   gpu.sms = std::min(gpu.sms, options.sms.value_or(gpu.sms));
-  if (options.bytesPerNs)
-    gpu.target.bytesPerNs = double(*options.bytesPerNs);
+  // The target's rate was measured, so it stands unless this is clearly another card, or a part.
+  if (double best = kReachedRate * double(options.peakBytesPerNs.value_or(0));
+      best > 0 && std::abs(best / gpu.target.bytesPerNs - 1) > 0.08)
+    gpu.target.bytesPerNs = best;
+  gpu.target.l2Bytes = std::min(gpu.target.l2Bytes, options.l2Bytes.value_or(gpu.target.l2Bytes));
   for (auto [index, variant] : llvm::enumerate(variants)) {
     for (const Variable &variable : variant.variables)
       if (!llvm::is_contained(variables, variable.getName()))

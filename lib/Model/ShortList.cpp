@@ -23,17 +23,19 @@ static constexpr double kTolerance = 1.01;
 static Values getSamples(size_t variables) {
   if (variables == 1)
     // Sizes just past a whole tile lose most, so they are sampled too.
-    return {1,   8,   16,  24,   32,   48,   64,   72,   96,   128,  136,  192,  256,  264,  384,
-            512, 520, 768, 1024, 1032, 1536, 2048, 2056, 3072, 4096, 4104, 6144, 8192, 16384};
-  return variables == 2 ? Values{1, 4, 16, 64, 256, 1024, 4096} : Values{1, 16, 256, 4096};
+    return {1,    8,    16,   24,   32,   48,   64,    72,    96,    128,  136,
+            192,  256,  264,  384,  512,  520,  768,   1024,  1032,  1536, 2048,
+            2056, 3072, 4096, 4104, 6144, 8192, 16384, 32760, 131000};
+  return variables == 2 ? Values{1, 16, 64, 256, 1024, 4096, 16384} : Values{1, 32, 512, 8192};
 }
 
 static Values getLimits(size_t variables) {
   Values limits;
   // Ranges are a fixed part of their values wide, but no narrower than the smallest tile.
   int64_t parts = variables == 1 ? 32 : variables == 2 ? 2 : 1;
-  for (int64_t value = 1; value <= 16384;) {
+  for (int64_t value = 1; value <= (variables == 1 ? 1 << 17 : 1 << 14);) {
     limits.push_back(value);
+    parts = value < 1 << 14 ? parts : 2;
     value +=
         std::max<int64_t>(llvm::bit_floor(uint64_t(value)) / parts, std::min<int64_t>(value, 8));
   }

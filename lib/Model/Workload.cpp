@@ -108,7 +108,9 @@ private:
         if (isa<TensorType>(load.getType()))
           add(load.getAccess(), load, body, axes);
       } else if (auto store = dyn_cast<tile::StoreOpInterface>(op)) {
-        add(store.getAccess(), store.getValue(), body, ~0U).isStore = true;
+        Access &access = add(store.getAccess(), store.getValue(), body, ~0U);
+        access.isStore = true;
+        access.isRagged = isa<tile::StoreOp>(op) && cast<tile::StoreOp>(op).getUntil();
       } else if (isDot(&op)) {
         workload.bodies[body].dots.push_back(readDot(&op));
       } else if (op.getNumResults() == 1 && isa<TensorType>(op.getResult(0).getType())) {
@@ -173,7 +175,10 @@ private:
     result.feedsMma = matrices.contains(tile);
     if (std::optional<int64_t> dim = access.getContiguousTileDim()) {
       result.contiguous = int(*dim);
-      result.isAligned = view.getRowAlignment(*access.getViewDim(*dim)) % 16 == 0;
+      int64_t viewDim = *access.getViewDim(*dim);
+      result.isAligned = view.getRowAlignment(viewDim) % 16 == 0;
+      int64_t step = getDivisor(access.indices[viewDim]);
+      result.startsAligned = access.block[viewDim] > 1 || step * result.elementBytes % 16 == 0;
     }
     return workload.bodies[body].accesses.emplace_back(std::move(result));
   }

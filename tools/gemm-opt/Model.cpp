@@ -22,7 +22,9 @@ cl::opt<unsigned> numSms("num-sms", cl::desc("Choose for at most this many SMs")
 cl::opt<bool> batchInvariant("batch-invariant", cl::cat(category),
                              cl::desc("Choose so that no result's bits depend on a dynamic size"));
 cl::opt<unsigned> memoryRate("memory-rate", cl::value_desc("GB/s"), cl::cat(category),
-                             cl::desc("The memory's best rate, if it is not the target's"));
+                             cl::desc("The memory's peak rate, if it is not the target's"));
+cl::opt<unsigned> l2Bytes("l2-bytes", cl::desc("The size of L2, if it is less than the target's"),
+                          cl::cat(category));
 cl::opt<std::string> requestFile("request", cl::desc("For the Python package only"), cl::Hidden);
 
 LogicalResult complain(const Twine &message) {
@@ -33,8 +35,9 @@ LogicalResult complain(const Twine &message) {
 FailureOr<ChoiceOptions> readOptions(const TargetFlags &flags) {
   ChoiceOptions options{flags};
   options.search.batchInvariant = batchInvariant;
-  for (auto [flag, field] :
-       {std::pair(&numSms, &options.search.sms), {&memoryRate, &options.search.bytesPerNs}}) {
+  for (auto [flag, field] : {std::pair(&numSms, &options.search.sms),
+                             {&memoryRate, &options.search.peakBytesPerNs},
+                             {&l2Bytes, &options.search.l2Bytes}}) {
     if (flag->getNumOccurrences() == 0)
       continue;
     if (*flag == 0)
@@ -87,6 +90,8 @@ FailureOr<std::string> gemmc::emitChoices(StringRef text, StringRef name, MLIRCo
     return failure();
   return llvm::formatv("{0}\n", *answer).str();
 }
+
+bool gemmc::hasExpectedSizes() { return !expected.empty(); }
 
 FailureOr<std::string> gemmc::consultModel(ModuleOp module, const TargetFlags &flags,
                                            bool explains) {

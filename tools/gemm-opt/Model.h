@@ -9,6 +9,9 @@ namespace gemmc {
 FailureOr<std::string> emitChoices(StringRef text, StringRef name, MLIRContext &context,
                                    const TargetFlags &flags);
 
+/// Whether the command line has --expect.
+bool hasExpectedSizes();
+
 /// With --expect, fills in the kernel's schedule. Returns lines for --explain, if `explains`.
 FailureOr<std::string> consultModel(ModuleOp module, const TargetFlags &flags, bool explains);
 

@@ -298,7 +298,10 @@ LogicalResult run(int argc, char **argv) {
   if (failed(config.setupPassPipeline(requested)))
     return failure();
   if (emit == Output::None && !report && (!explain || !requested.empty()))
-    return runNamedPasses(input, output, registry, *flags);
+    return hasExpectedSizes()
+               ? complain(
+                     "--expect needs --emit, --explain or --report, and takes no passes by name")
+               : runNamedPasses(input, output, registry, *flags);
   if (!requested.empty())
     return complain("--emit and --report run every pass; they take no passes by name");
   return compileFile(input, output, registry, *flags);

@@ -51,16 +51,24 @@ struct Misfit {
 };
 
 struct Demand {
+  /// What one load asks of L2, less what multicast saves.
+  struct Request {
+    int view;
+    unsigned axes;
+    double bytes;
+  };
+
   /// One iteration of one of the workload's bodies. Instructions are counted for one thread.
   struct Iteration {
     double tensorNs = 0, operandRows = 0, groups = 0;
     double promotions = 0, columnScales = 0, blockScales = 0, instructions = 0;
     double exchanges = 0, exchangedBytes = 0;
     double ringBytes = 0, boxes = 0, threadNs = 0, smallCopies = 0, directBytes = 0;
-    /// What the CTA asks of L2, less what multicast saves; and the part that a neighbour asks too.
-    double l2Bytes = 0, neighbourBytes = 0;
-    double storedBytes = 0, narrowBytes = 0;
+    SmallVector<Request, 4> requests;
+    double storedBytes = 0, narrowBytes = 0, raggedBytes = 0;
     double slots = 1, unroll = 1;
+    /// How many more rows of an operand it takes to fill 128 bytes.
+    double shallow = 0;
     bool isWide = false, isMulticast = false;
   };
 
@@ -75,6 +83,10 @@ struct Demand {
   double splitElements = 0;
   /// The part of an item's results that does not fit in its staging memory at once.
   double unstaged = 0;
+  /// How many chunks the results are cut into, beyond those that a usual staging memory needs.
+  double cramped = 0;
+  /// From 0 to 1, as the last few registers are taken. ptxas then has no room to load ahead.
+  double pressure = 0;
   bool overlapsEpilogue = false;
 
   static std::variant<Demand, Misfit> of(const Workload &workload, const Candidate &candidate,
@@ -102,6 +114,8 @@ struct Launch {
   /// The part of the tiles' elements that lies inside the problem.
   double filled = 1;
   SmallVector<double, 3> clustersAlong;
+  /// The axis of the work loop along which the items of neighbouring clusters lie.
+  size_t fastestAxis = 0;
   SmallVector<Traffic, 8> traffic;
   bool hasConstants = false;
 

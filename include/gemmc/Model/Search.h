@@ -8,8 +8,9 @@ namespace gemmc::model {
 struct SearchOptions {
   /// The most SMs to use.
   std::optional<int64_t> sms;
-  /// The memory's best rate, where that is not the target's, as on a part of a card.
-  std::optional<int64_t> bytesPerNs;
+  /// What the driver reports of the memory and of L2. On an NVL card or a MIG instance, these are
+  /// not the target's.
+  std::optional<int64_t> peakBytesPerNs, l2Bytes;
   /// Allows only choices that all give the same bits.
   bool batchInvariant = false;
   /// What tracing has refused: a variant, and its open sizes. A size of 0 stands for any.

@@ -65,8 +65,12 @@ struct Access {
   /// For each dimension of `shape`, the work axis whose last tile may leave the view along it.
   SmallVector<int, 2> edges;
   bool isStore = false, feedsMma = false, isGather = false;
+  /// Whether it is a store that stops at a row of its own, which TMA cannot do.
+  bool isRagged = false;
   /// Whether the view's address and strides let TMA take it.
   bool isAligned = false;
+  /// Whether its tiles also start at multiples of 16 bytes.
+  bool startsAligned = false;
 };
 
 struct Dot {

@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-# Each series' colour, marker, and shift along the logarithmic axis, which keeps the two apart.
-_STYLES = {"gemmc": ("#0b62a4", "o", 0.94), "gemmc_constant": ("#e08214", "^", 1.06)}
+# Each series' colour, marker, and shift along the logarithmic axis, which keeps them apart.
+_STYLES = {
+    "gemmc_open": ("#1b7837", "s", 0.88),
+    "gemmc": ("#0b62a4", "o", 1.0),
+    "gemmc_constant": ("#e08214", "^", 1.13),
+}
 
 
 def check_can_draw(path: Path) -> None:
@@ -42,7 +46,7 @@ def draw(results: Results, path: Path) -> None:
         panel.set_title(suite)
         _draw_panel(panel, cases)
     panels[0].set_ylabel("fastest peer's time ÷ gemmc's")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"{results['card']}: a dot a case, a line a band's geometric mean")
     figure.savefig(path, dpi=150)
 

@@ -47,7 +47,7 @@ def _case_section(cases: Sequence[CaseResult]) -> list[str]:
     names = [name for name in LABELS if any(name in case["outcomes"] for case in cases)]
     ours = [name for name in names if name in OURS]
     # The long label would double the table's width.
-    short = LABELS | {"gemmc_constant": "gemmc*", "unscaled": "unscaled"}
+    short = LABELS | {"gemmc_constant": "gemmc*", "gemmc_open": "gemmc†", "unscaled": "unscaled"}
     header = ["Shape", *(short[name] for name in names)]
     header += [short[name].replace("gemmc", "Ratio") for name in ours]
     rows = [
@@ -63,6 +63,8 @@ def _case_section(cases: Sequence[CaseResult]) -> list[str]:
         notes.append("A ratio is the fastest peer's time ÷ gemmc's: above 1, gemmc wins.")
     if "gemmc_constant" in names:
         notes.append("Columns marked * are with `constant_weights=True`.")
+    if "gemmc_open" in names:
+        notes.append("Columns marked † are the README's kernel, which also adds a bias.")
     if "unscaled" in names:
         notes.append("Unscaled FP8 (cuBLASLt, one scale a tensor) is an easier job, and no peer.")
     if "bf16" in names:

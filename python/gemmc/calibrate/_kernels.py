@@ -121,7 +121,7 @@ def cross_entropy(
 
 @g.kernel
 def attention(q: bf16[H, M, D], k: bf16[H, M, D], v: bf16[H, M, D], out: bf16[H, M, D]) -> None:
-    scale = math.log2(math.e) / math.sqrt(q.shape[2])
+    scale = math.log2(math.e) / math.sqrt(int(D))
     for h, m in g.work(H, g.blocks(M)):
         rows = q[h, m, :]
         top, total = g.var(g.full((m, 1), -math.inf)), g.var(g.full((m, 1), 0.0))

@@ -26,14 +26,14 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.cuda import CUDAGraph
 
-# For each call: the model's best, choices drawn from further down, and variations of the best.
+# For each call, beside the short list's choice: the model's best, choices drawn from further down,
+# and variations of the best.
 _BEST, _DRAWN, _VARIED, _RANKED = 2, 4, 2, 60
 _VARIATIONS: Mapping[str, Sequence[Any]] = {
     "unroll": (None, 1, 2),
-    "in_flight": (None, 1),
     "band": (1, 4, 8, 16),
     "overlap_epilogue": (None, False),
-    "prefetch": (None, 1, 2, 4),
+    "prefetch": (None, 1, 2),
     "eviction": (None, {"b": "first"}, {"out": "first"}),
 }
 _POOL_BYTES = 1 << 30
@@ -63,7 +63,7 @@ def _build(job: tuple[Case, int, Device, int]) -> tuple[Case, int, _Built]:
     ranked = selection.rank(request.point, _RANKED)
     # The further down a choice is, the less likely it is to be drawn.
     drawn = sorted(ranked[_BEST:], key=lambda c: c.microseconds * rng.uniform(1, 1.5))
-    choices = [*ranked[:_BEST], *drawn[:_DRAWN]]
+    choices = [selection.choose(request.point), *ranked[:_BEST], *drawn[:_DRAWN]]
     names, variants = request.source.signature.names, [p.constants for p in request.source.probes]
     choices += [_varied(ranked[0], names, rng) for _ in range(_VARIED)]
     built = []

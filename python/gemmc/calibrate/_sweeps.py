@@ -4,6 +4,8 @@ A sweep's file has a line for each compiled kernel, with these fields between ta
 
     family   shape       variant   sizes       schedule                     microseconds at each M
     fp8      4096x7168   0         16x64x128   swap=true split_k=2 ...      1:10.9 16:11.2
+
+Each run starts with a comment that names its card. Only the times of one run are compared.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ class Measured(NamedTuple):
     choice: Choice
     times: Mapping[int, float]
     """Microseconds, by M."""
+    run: Hashable = None
 
     def line(self) -> str:
         (family, shape), given = self.case, self.choice.schedule._given()
@@ -65,10 +68,13 @@ class Measured(NamedTuple):
 def read(paths: Iterable[Path]) -> Iterator[Measured]:
     for path in paths:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        run = path, 0
         for number, line in enumerate(lines, 1):
             try:
-                if line.strip() and not line.startswith("#"):
-                    yield Measured.parse(line)
+                if line.startswith("#"):
+                    run = path, number
+                elif line.strip():
+                    yield Measured.parse(line)._replace(run=run)
             except (ValueError, TypeError) as cause:
                 raise ArgumentError(f"{path}:{number} is no line of a sweep: {cause}") from None
 
@@ -105,16 +111,16 @@ def judge(
     sweep: Iterable[Measured], device: Device, *, fit: bool = False
 ) -> tuple[list[Contest], dict[str, float]]:
     """The model's estimates and coefficients, which with `fit` are first fitted to the sweep."""
-    groups: dict[tuple[Case, int], list[Measured]] = {}
+    groups: dict[tuple[Case, int, Hashable], list[Measured]] = {}
     for measured in sweep:
         for m in measured.times:
-            groups.setdefault((measured.case, m), []).append(measured)
+            groups.setdefault((measured.case, m, measured.run), []).append(measured)
     if not groups:
         raise ArgumentError("the sweeps hold no times")
     places: dict[object, int] = {}
     texts: list[str] = []
     contests: list[dict[str, Any]] = []
-    for (case, m), entrants in groups.items():
+    for (case, m, _), entrants in groups.items():
         request = request_for(case, m, device)
         if request.source not in places:
             places[request.source] = len(texts)
@@ -134,7 +140,7 @@ def judge(
         )
     answer = ask_model(texts, request.device, [], {"fit": fit, "contests": contests})
     pairs = zip(groups.items(), answer["estimates"], strict=True)
-    judged = [Contest(case, m, entrants, times) for ((case, m), entrants), times in pairs]
+    judged = [Contest(case, m, entrants, times) for ((case, m, _), entrants), times in pairs]
     return judged, answer["coefficients"]
 
 

@@ -64,6 +64,9 @@ class Selection:
         self.source, self.device = source, device
         self._options = [f"--num-sms={min(num_sms or device.sms, device.sms)}"]
         self._options += ["--batch-invariant"] * batch_invariant
+        if device.rates and device.rates.memory_gbps and device.rates.l2_bytes:
+            self._options += [f"--memory-rate={device.rates.memory_gbps}"]
+            self._options += [f"--l2-bytes={device.rates.l2_bytes}"]
         # Rows of a variant and its sizes, in which 0 stands for any size.
         self._refused: list[list[int]] = []
 

@@ -82,6 +82,8 @@ def restricted(device: Device) -> Device:
     for target in active.get():
         if target._measurements or target.name not in (None, device.target):
             device = device._replace(measurements=target._measurements)
+        if target.name not in (None, device.target):
+            device = device._replace(rates=None)
         if target.name:
             device = device._replace(target=target.name, sms=_SMS[target.name])
         if target.max_shared_memory:
