@@ -4,4 +4,4 @@ from . import _dense, _plain
 
 DIMENSIONS, SUITES, rows = _dense.DIMENSIONS, _dense.SUITES, _plain.rows
 _PRODUCT = _plain.Product(is_fp8=True, fast_accum=True)
-precompile, workload = _PRODUCT.precompile, _PRODUCT.workload
+workload = _PRODUCT.workload

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import itertools
+import math
 import os
 import shlex
 import sys
@@ -11,13 +13,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import _chart, _host, _machine, _report, _results
+from . import _chart, _host, _machine, _published, _report, _results
 from ._results import Results, shape_text
-from ._work import KINDS, OURS, PEERS, REFERENCES, BenchError, Case, Shape, describe, load_kind
+from ._warm_up import Job, warm_up
+from ._work import KINDS, OURS, PEERS, REFERENCES, BenchError, Case, Shape, load_kind
 
 _PROGRAM = "python -m gemmc.bench"
 _RIVALS = (*PEERS, *REFERENCES)
 _DEFAULT_SUITES = ("baseline", "large")
+# With the last case and the reports, a part then ends within eight minutes.
+_PART_SECONDS = 420
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,6 +74,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         help="time the host's side of a warm call and of a first call with an empty cache; "
         "kernels are then timed only if --suite or --shape is given",
     )
+    add(
+        "--published",
+        metavar="COMMIT",
+        help="time every case that the manual reports, and record this commit with them; "
+        "what --json's file already has is kept, so a run can be resumed",
+    )
+    add("--seconds", type=float, help="start no case after this long (with --published: 420)")
     add("--from-json", type=Path, metavar="FILE", help="report saved results; needs no GPU")
     add = parser.add_argument_group("what to write").add_argument
     add("--json", type=Path, metavar="FILE", help="all results, updated after each case")
@@ -76,9 +88,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="a chart, as .png, .svg or .pdf")
     options = parser.parse_args(argv)
     if options.from_json:
-        for flag in ("suite", "shape", "m", "peers", "peers_only", "host", "json"):
+        for flag in ("suite", "shape", "m", "peers", "peers_only", "host", "json", "published"):
             if getattr(options, flag) not in (None, False):
                 parser.error(f"--from-json runs nothing, so it takes no --{flag.replace('_', '-')}")
+    if options.published:
+        if not options.json:
+            parser.error("--published needs --json")
+        if options.suite or options.shape or options.m or options.peers_only:
+            parser.error("--published has its own cases, and times gemmc in each")
+        options.host, options.seconds = True, options.seconds or _PART_SECONDS
     return options
 
 
@@ -164,7 +182,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace, command: str) -> Results:
     start = time.perf_counter()
-    cases = select_cases(options)
+    cases = [] if options.published else select_cases(options)
     card = _machine.require_gpu()
     names = select_contenders(options)
     results: Results = {
@@ -179,10 +197,18 @@ def _run(options: argparse.Namespace, command: str) -> Results:
         "host": [],
         "seconds": {"start": time.perf_counter() - start},
     }
+    jobs: list[Job] = [(case, names) for case in cases]
+    if options.published:
+        results["versions"]["commit"] = options.published
+        jobs = resume(results, options.json, _published.jobs(names))
+    deadline = start + (options.seconds or math.inf)
     try:
-        if cases:
-            _time_cases(cases, names, results, options)
-        if options.host:
+        # Each kind is compiled and then timed, so that a part which is cut short wastes little.
+        for _, group in itertools.groupby(jobs, lambda job: job[0].kind):
+            if not _time_cases(list(group), results, options.json, deadline):
+                _say("the time is up; with --published, the same command goes on from here")
+                return results
+        if options.host and not results["host"]:
             _time_host(names, results)
         results["complete"] = True
     finally:
@@ -194,45 +220,40 @@ def _run(options: argparse.Namespace, command: str) -> Results:
     return results
 
 
-def _time_cases(
-    cases: Sequence[Case], names: Sequence[str], results: Results, options: argparse.Namespace
-) -> None:
-    import torch
-
-    from ._data import Pool
-    from ._measure import Stopwatch, measure
-
-    kind, pool, watch = load_kind(options.kind), Pool(), Stopwatch(results["seconds"])
-    _say(f"{len(cases)} cases on {results['card']}; compiling")
-    with watch.step("precompile"):
-        try:
-            kind.precompile([case.shape for case in cases], names)
-        except Exception as error:  # The cases at fault fail again below; the rest can be timed.
-            _say(f"note: precompiling stopped: {describe(error)}")
-    for number, case in enumerate(cases, 1):
-        shape = shape_text(case.shape)
-        try:
-            with watch.step("data"):
-                work = kind.workload(case.shape, names, pool)
-            outcomes = measure(work, watch)
-        except torch.cuda.OutOfMemoryError as error:
-            raise BenchError(f"{shape} and its FP64 reference do not fit on the GPU") from error
-        except BenchError as error:
-            raise BenchError(f"at {shape}, {error}") from error
-        results["cases"].append(
-            {
-                "kind": case.kind,
-                "shape": list(case.shape),
-                "rows": kind.rows(case.shape),
-                "suites": list(case.suites),
-                "calls": work.rotation.calls,
-                "outcomes": outcomes,
-            }
+def resume(results: Results, path: Path, jobs: Sequence[Job]) -> list[Job]:
+    """Takes over what an earlier part wrote to `path`, and returns the jobs that are left."""
+    if not path.exists():
+        return list(jobs)
+    earlier = _results.load(path)
+    if (earlier["card"], earlier["versions"]) != (results["card"], results["versions"]):
+        raise BenchError(
+            f"{path} is from another card, commit or version of a peer; delete it to start afresh"
         )
-        times = (f"{name} {_report.outcome_text(outcome)}" for name, outcome in outcomes.items())
-        _say(f"[{number}/{len(cases)}] {shape}: {', '.join(times)}")
-        if options.json:
-            _results.save(results, options.json)
+    results["cases"], results["host"] = earlier["cases"], earlier["host"]
+    done = {(case["kind"], tuple(case["shape"])) for case in earlier["cases"]}
+    return [job for job in jobs if (job[0].kind, job[0].shape) not in done]
+
+
+def _time_cases(jobs: Sequence[Job], results: Results, path: Path | None, deadline: float) -> bool:
+    """Returns whether it came to the end."""
+    from ._data import Pool
+    from ._measure import Stopwatch, time_case
+
+    if time.perf_counter() > deadline:
+        return False
+    pool, watch = Pool(), Stopwatch(results["seconds"])
+    _say(f"{len(jobs)} cases of {jobs[0][0].kind} on {results['card']}; compiling")
+    with watch.step("precompile"):
+        warm_up(jobs)
+    for number, (case, names) in enumerate(jobs, 1):
+        results["cases"].append(result := time_case(case, names, pool, watch))
+        times = (f"{name} {_report.outcome_text(own)}" for name, own in result["outcomes"].items())
+        _say(f"[{number}/{len(jobs)}] {shape_text(case.shape)}: {', '.join(times)}")
+        if path:
+            _results.save(results, path)
+        if time.perf_counter() > deadline and number < len(jobs):
+            return False
+    return True
 
 
 def _time_host(names: Sequence[str], results: Results) -> None:

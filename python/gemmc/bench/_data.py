@@ -36,8 +36,9 @@ class Pool:
     memory, so a pool serves one problem at a time.
     """
 
-    def __init__(self, device: str = "cuda", seed: int = 0) -> None:
-        self._device = device
+    def __init__(self, device: str = "cuda", seed: int = 0, *, filled: bool = True) -> None:
+        """Unless it is `filled`, the operands are zeros, which take no time to make."""
+        self._device, self._filled = device, filled
         self._random = torch.Generator(device).manual_seed(seed)
         self._buffers: dict[str, torch.Tensor] = {}
 
@@ -86,7 +87,8 @@ class Pool:
     ) -> list[torch.Tensor]:
         step = round_up(rows * columns, _ALIGNMENT)
         if name not in self._buffers or len(self._buffers[name]) < count * step:
-            self._buffers[name] = make(count * step)
+            size = count * step
+            self._buffers[name] = make(size) if self._filled else make(1).new_zeros(size)
         return list(self._buffers[name].as_strided((count, rows, columns), (step, columns, 1)))
 
     def _quantised(self, size: int, block: int) -> torch.Tensor:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..jit.autotune._timing import Call
-from ..lang._dtypes import bf16, e4m3, f32
-from ..lang._sizes import cdiv
 from ._work import Contender, Shape, Workload
 
 if TYPE_CHECKING:
@@ -63,21 +61,6 @@ _UNSCALED_TOLERANCE = 1e-2
 
 def rows(shape: Shape) -> int:
     return shape[0]
-
-
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    for name, constant in (("gemmc", False), ("gemmc_constant", True)):
-        if name in names:
-            ops = importlib.import_module("gemmc.ops")
-            for n, k in dict.fromkeys(shape[1:] for shape in shapes):
-                ops.precompile(n, k, constant_weights=constant)
-    if "gemmc_open" in names:
-        from ._readme import linear
-
-        for n, k in dict.fromkeys(shape[1:] for shape in shapes):
-            depth = cdiv(k, 128)
-            operands = e4m3[128, k], f32[depth, 128].T, e4m3[n, k], f32[cdiv(n, 128), depth]
-            linear.precompile(*operands, f32[n], bf16[128, n])
 
 
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:

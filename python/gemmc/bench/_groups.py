@@ -31,10 +31,6 @@ def rows(shape: Shape) -> int:
     return shape[1]
 
 
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """Each case has one product of its own, which its first call builds."""
-
-
 class Problem:
     """Operands in which group `i` starts at row `starts[i]`, however they are then shaped."""
 

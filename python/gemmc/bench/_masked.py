@@ -6,5 +6,5 @@ from . import _groups
 
 DIMENSIONS = _groups.DIMENSIONS
 SUITES = _groups.suites((6, 1024), (32, 192), (32, 20), (6, 20))
-rows, precompile = _groups.rows, _groups.precompile
+rows = _groups.rows
 workload = functools.partial(_groups.workload, "counts")

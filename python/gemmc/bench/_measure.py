@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..jit.autotune._timing import Call, capture, race_graphs
-from ._data import relative_error
-from ._results import Outcome
-from ._work import BenchError, Contender, Workload, describe
+from ._data import Pool, relative_error
+from ._results import CaseResult, Outcome, shape_text
+from ._work import BenchError, Case, Contender, Workload, describe, load_kind
 
 if TYPE_CHECKING:
     from torch.cuda import CUDAGraph
@@ -37,6 +37,26 @@ class Stopwatch:
 
 class _WrongResult(Exception):
     pass
+
+
+def time_case(case: Case, names: Sequence[str], pool: Pool, watch: Stopwatch) -> CaseResult:
+    kind, shape = load_kind(case.kind), shape_text(case.shape)
+    try:
+        with watch.step("data"):
+            work = kind.workload(case.shape, names, pool)
+        outcomes = measure(work, watch)
+    except torch.cuda.OutOfMemoryError as error:
+        raise BenchError(f"{shape} and its FP64 reference do not fit on the GPU") from error
+    except BenchError as error:
+        raise BenchError(f"at {shape}, {error}") from error
+    return {
+        "kind": case.kind,
+        "shape": list(case.shape),
+        "rows": kind.rows(case.shape),
+        "suites": list(case.suites),
+        "calls": work.rotation.calls,
+        "outcomes": outcomes,
+    }
 
 
 def measure(work: Workload, watch: Stopwatch) -> dict[str, Outcome]:
@@ -70,7 +90,11 @@ def measure(work: Workload, watch: Stopwatch) -> dict[str, Outcome]:
     # Slowest first, so that each contender is left with its best variant.
     for key in sorted(times, key=times.__getitem__, reverse=True):
         name, variant = key
-        outcomes[name] = {"us": times[key], "variant": variant, "error": errors[key]}
+        outcomes[name] = {
+            "us": round(times[key], 3),
+            "variant": variant,
+            "error": float(f"{errors[key]:.2g}"),
+        }
     return {name: outcomes[name] for name in work.contenders}
 
 

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import multiprocessing
-import os
-import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..jit.autotune._timing import Call, plan_rotation
@@ -29,8 +24,6 @@ SUITES: dict[str, list[Shape]] = {
 }
 
 _CONTENDERS = ("gemmc", "deepgemm", "triton")
-# What a process that builds kernels may come to hold on the GPU.
-_BUILDER_BYTES = 6 << 30
 
 # Whatever rounds before the requantisation tips some values to the next step of E4M3.
 _TOLERANCE = 1e-2
@@ -50,53 +43,6 @@ class Layer(NamedTuple):
 
 def rows(shape: Shape) -> int:
     return shape[0]
-
-
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """Runs the cases in other processes, whose kernels reach this one through the caches."""
-    import torch
-
-    jobs = [(shape, name) for name in _CONTENDERS if name in names for shape in shapes]
-    room = torch.cuda.mem_get_info()[0] // _BUILDER_BYTES
-    workers = min(len(shapes), len(os.sched_getaffinity(0)), room)
-    if workers < 2:
-        return
-    start = time.time()
-    try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as builders:
-            for job in [builders.submit(build, *job) for job in jobs]:
-                job.result()
-    finally:
-        if "deepgemm" in names:
-            # Inductor timed its tilings on a crowded GPU. It must time them again, alone.
-            folder = importlib.import_module("torch._inductor.runtime.runtime_utils").cache_dir()
-            for choice in Path(folder).rglob("*.best_config"):
-                if choice.stat().st_mtime >= start:
-                    choice.unlink()
-
-
-def build(shape: Shape, name: str) -> None:
-    """Calls each of a contender's variants once, on zeros."""
-    import torch
-
-    # The cores are already shared among cases.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    torch.cuda.empty_cache()
-    tokens, experts, h, f = shape
-    zeros = functools.partial(torch.zeros, device="cuda")
-    layer = Layer(
-        zeros(tokens, h, dtype=torch.bfloat16),
-        torch.arange(tokens * TOP, dtype=torch.int32, device="cuda").view(-1, TOP) % experts,
-        zeros(tokens, TOP),
-        zeros(experts, 2 * f, h, dtype=torch.float8_e4m3fn),
-        zeros(experts, 2 * f // 128, h // 128),
-        zeros(experts, h, f, dtype=torch.float8_e4m3fn),
-        zeros(experts, h // 128, f // 128),
-        zeros(tokens, h, dtype=torch.bfloat16),
-    )
-    for run in _variants(name, shape).values():
-        run(layer)
-    torch.cuda.synchronize()
 
 
 def _variants(name: str, shape: Shape) -> Mapping[str, Callable[[Layer], object]]:

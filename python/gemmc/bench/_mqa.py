@@ -25,10 +25,6 @@ def rows(shape: Shape) -> int:
     return shape[0]
 
 
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """One kernel serves every shape."""
-
-
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     import torch
 
@@ -59,10 +55,10 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         return out[i]
 
     def deepgemm(i: int) -> Tensor:
-        from deep_gemm import fp8_mqa_logits
+        from deep_gemm import fp8_fp4_mqa_logits
 
-        operands = q[i], (k[i], k_scale[i]), weights[i], starts, ends
-        return cast("Tensor", fp8_mqa_logits(*operands, clean_logits=False))
+        operands = (q[i], None), (k[i], k_scale[i]), weights[i], starts, ends
+        return cast("Tensor", fp8_fp4_mqa_logits(*operands, max_seqlen_k=keys))
 
     def expected() -> Tensor:
         return reference(q[0], k[0], k_scale[0], weights[0])

@@ -6,5 +6,5 @@ from . import _groups
 
 DIMENSIONS = _groups.DIMENSIONS
 SUITES = _groups.suites((4, 8192), (32, 256), (32, 64))
-rows, precompile = _groups.rows, _groups.precompile
+rows = _groups.rows
 workload = functools.partial(_groups.workload, "offsets")

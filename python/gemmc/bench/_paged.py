@@ -31,10 +31,6 @@ def rows(shape: Shape) -> int:
     return shape[0]
 
 
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """One kernel serves each Q."""
-
-
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     import torch
 
@@ -84,10 +80,10 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         return deep_gemm.get_paged_mqa_logits_metadata(ends, _PAGE, deep_gemm.get_num_sms())
 
     def deepgemm(i: int) -> Tensor:
-        from deep_gemm import fp8_paged_mqa_logits
+        from deep_gemm import fp8_fp4_paged_mqa_logits
 
-        operands = q[i], cache[i], weights[i], ends, table, schedule(), width * _PAGE
-        return cast("Tensor", fp8_paged_mqa_logits(*operands, clean_logits=False))
+        operands = (q[i], None), cache[i], weights[i], ends, table, schedule(), width * _PAGE
+        return cast("Tensor", fp8_fp4_paged_mqa_logits(*operands))
 
     def expected() -> Tensor:
         values = k[0].bfloat16()

@@ -33,11 +33,6 @@ class Product:
     def options(self) -> dict[str, Any]:
         return {"block": (1, None), "fast_accum": self.fast_accum} if self.is_fp8 else {}
 
-    def precompile(self, shapes: Sequence[Shape], names: Sequence[str]) -> None:
-        dtypes = {} if self.is_fp8 else {"dtype": "bf16", "scale_dtype": None}
-        for n, k in dict.fromkeys(shape[1:] for shape in shapes) if "gemmc" in names else ():
-            importlib.import_module("gemmc.ops").precompile(n, k, **dtypes, **self.options)
-
     def _operands(self, shape: Shape, pool: Pool) -> tuple[list[DenseSet], Rotation]:
         from ._data import DenseSet
 

@@ -67,7 +67,10 @@ class Summary(NamedTuple):
 
 
 def save(results: Results, path: Path) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    """With a line for each case, so that a file of many stays easy to read and to compare."""
+    head = json.dumps({name: v for name, v in results.items() if name != "cases"}, indent=1)
+    cases = ",\n".join(f"  {json.dumps(case)}" for case in results["cases"])
+    path.write_text(f'{head[:-2]},\n "cases": [\n{cases}\n ]\n}}\n', encoding="utf-8")
 
 
 def load(path: Path) -> Results:

@@ -32,10 +32,6 @@ def rows(shape: Shape) -> int:
     return shape[0]
 
 
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """Each shape needs one kernel, which its first call builds."""
-
-
 def operands(shape: Shape, pool: Pool) -> tuple[list[DenseSet], Rotation]:
     from ._data import BLOCK, DenseSet
 

@@ -30,10 +30,6 @@ def rows(shape: Shape) -> int:
     return shape[0]
 
 
-def precompile(shapes: Sequence[Shape], names: Sequence[str]) -> None:
-    """Each shape needs one kernel, which its first call builds."""
-
-
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     import torch
 

@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 KINDS = {
     "dense": "._dense",
+    "between": "._between",
     "bf16": "._bf16",
     "channel": "._channel",
     "channel_fast": "._channel_fast",
@@ -93,9 +94,6 @@ class Kind(Protocol):
 
     def rows(self, shape: Shape) -> int:
         """The size that `--m` filters by and that summaries are banded by."""
-
-    def precompile(self, shapes: Sequence[Shape], names: Sequence[str]) -> None:
-        """Builds the named contenders' kernels, where that is faster than one by one."""
 
     def workload(self, shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         """Operands, and those of the named contenders that can do this kind of work."""

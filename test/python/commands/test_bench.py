@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from gemmc.bench import _cli, _machine, _report, _results
+from gemmc.bench import _cli, _machine, _published, _report, _results
 from gemmc.bench._work import BenchError, Contender, Workload
 from gemmc.jit.autotune import _timing
 
@@ -98,6 +98,8 @@ def test_shapes_and_m_filter():
         ("--json missing/folder/run.json", "cannot write"),
         ("--chart chart.doc", "must end in one of"),
         ("--from-json missing.json", "cannot read missing.json"),
+        ("--published abc", "needs --json"),
+        ("--published abc --json run.json --m 1", "has its own cases"),
         ("--from-json run.json --m 1", "takes no --m"),
     ],
 )
@@ -106,6 +108,18 @@ def test_bad_arguments_are_named(argv, message, capsys):
         sys.exit(_cli.main(argv.split()))
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_published_run_resumes_only_with_the_same_card_and_versions(tmp_path):
+    path, jobs = tmp_path / "run.json", _published.jobs(["gemmc", "cublaslt"])
+    assert _cli.resume(results(), path, jobs) == jobs
+    assert {name for _, names in jobs for name in names} == {"gemmc", "cublaslt"}
+    first = case(1, gemmc=5) | {"shape": list(jobs[0][0].shape)}
+    _results.save(results(first), path)
+    resumed = results()
+    assert _cli.resume(resumed, path, jobs) == jobs[1:] and resumed["cases"] == [first]
+    with pytest.raises(BenchError, match="another card, commit or version"):
+        _cli.resume(results(versions={"commit": "other"}), path, jobs)
 
 
 def test_no_gpu_is_a_clear_error():

@@ -1,0 +1,47 @@
+"""The cases behind the manual's figures, which `--published` times."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ._warm_up import Job
+from ._work import Case, load_kind
+
+
+class Part(NamedTuple):
+    kind: str
+    suites: tuple[str, ...]
+    contenders: tuple[str, ...]
+
+
+_BASELINE = ("baseline",)
+_DENSE = ("gemmc", "gemmc_open", "gemmc_constant", "deepgemm", "cublaslt")
+_BESIDE_DEEPGEMM, _BESIDE_CUBLAS = ("gemmc", "deepgemm"), ("gemmc", "cublaslt")
+PARTS = (
+    Part("dense", ("baseline", "held-out"), _DENSE),
+    Part("between", _BASELINE, ("gemmc_open", "deepgemm", "cublaslt")),
+    Part("bf16", _BASELINE, _BESIDE_CUBLAS),
+    Part("channel", _BASELINE, _BESIDE_CUBLAS),
+    Part("channel_fast", _BASELINE, _BESIDE_CUBLAS),
+    Part("offsets", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("contig", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("masked", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("wgrad", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("mqa", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("paged", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("quantize", _BASELINE, ("gemmc", "torch")),
+    Part("argmin", _BASELINE, ("gemmc", "torch")),
+    Part("moe", _BASELINE, ("gemmc", "deepgemm", "triton")),
+    Part("scales32", _BASELINE, ("gemmc", "triton", "bf16")),
+)
+
+
+def jobs(present: Collection[str]) -> list[Job]:
+    """Every case, with those of its contenders that are `present`."""
+    return [
+        (Case(kind, shape, (suite,)), [name for name in contenders if name in present])
+        for kind, suites, contenders in PARTS
+        for suite in suites
+        for shape in load_kind(kind).SUITES[suite]
+    ]
