@@ -23,6 +23,8 @@ class Program(Writer):
     def __init__(self, seed):
         super().__init__(seed)
         self.outputs, self.transfers = [], {}
+        self.extents = {}
+        """The shape of each output that `output` made, as the source spells it."""
         self.rows = {}
         """The index tile of each output that is scattered to."""
         self.is_open = self.chance(0.2)
@@ -199,6 +201,7 @@ class Program(Writer):
     def output(self, extents):
         name, array = self.tensor(extents)
         self.outputs.append(Output(array))
+        self.extents[name] = [str(extent) for extent in extents]
         if self.has_dot and len(extents) == 2 and self.chance(0.25):
             self.transfers[name] = self.pick("staged", "direct")
         return name, self.outputs[-1]
@@ -333,13 +336,33 @@ class Program(Writer):
         self.drawn["items that may collide"] += 1
         self.store(*self.output([200]), dims, x, adds=self.chance(0.4))
 
+    def through_scratch(self):
+        """Stages that copy some outputs to scratch tensors of their names, and afterwards back."""
+        before, after = [], []
+        for name, extents in self.extents.items():
+            if not self.chance(0.15):
+                continue
+            self.drawn["stages"] += 1
+            place = [parameter.partition(":")[0] for parameter in self.parameters].index(name)
+            self.parameters[place] = f"real_{self.parameters[place]}"
+            shape = f"g.f32[{', '.join(extents)}]"
+            if name not in self.transfers and self.chance(0.3):
+                shape = f"g.f32[{', '.join(reversed(extents))}].T"
+            before.append(f"    {name} = g.scratch({shape}, {name!r})")
+            copies = (before, name, f"real_{name}"), (after, f"real_{name}", name)
+            for lines, target, source in copies:
+                axes = [f"g.blocks({extent}, {self.pick(4, 32)})" for extent in extents]
+                lines.append(f"    for index in g.work({', '.join(axes)}):")
+                lines.append(f"        {target}[index] = {source}[index]")
+        return before, after
+
     def schedule(self):
         chosen = {"transfers": self.transfers}
         if self.is_open:
             return chosen
         if self.chance(0.25):
             chosen["cluster"] = tuple(self.pick(1, 2) for _ in self.items)
-        if self.has_dot and self.chance(0.25):
+        if self.chance(0.25 if self.has_dot else 0.1):
             chosen["split_k"] = 2
         if not self.has_dot and self.chance(0.3):
             chosen["warpgroups"] = self.pick(1, 2)
@@ -381,13 +404,18 @@ class Program(Writer):
             self.collide()
         for item, runs in enumerate(itertools.product(*(runs for _, _, runs in axes))):
             execute(self.steps, {"item": item, **dict(zip(names, runs, strict=True))})
+        symbols = [f"{name} = g.Size({name!r}, dynamic={self.chance(0.5)})" for name in self.sizes]
+        loops.append(f"schedule=g.Schedule(**{self.schedule()})")
+        before, after = self.through_scratch()
         return "\n".join(
             [
-                *(f"{name} = g.Size({name!r}, dynamic={self.chance(0.5)})" for name in self.sizes),
-                f"@g.kernel(schedule=g.Schedule(**{self.schedule()}))",
+                *symbols,
+                "@g.kernel",
                 f"def kernel({', '.join(self.parameters)}):",
+                *before,
                 f"    for {', '.join(names)} in g.work({', '.join(loops)}):",
                 *self.lines,
+                *after,
                 "",
             ]
         )

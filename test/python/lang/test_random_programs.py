@@ -76,4 +76,4 @@ def test_every_kind_of_fault_is_drawn():
         program = Program(seed)
         program.draw()
         drawn += program.drawn
-    assert len(drawn) == 20, drawn
+    assert len(drawn) == 21, drawn
