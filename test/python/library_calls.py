@@ -208,6 +208,7 @@ def indexers(draw, every):
         return Call(ops.paged_indexer_logits, q, cache(draw, 5, page, depth), weights, lens, table)
 
     yield "indexer_logits", dense(5, 4, 32, 133)
+    yield "indexer_top_k", Call(ops.indexer_top_k, *dense(5, 4, 32, 133).arguments, 7)
     yield "paged_indexer_logits", paged(3, 2, 4, 32, 64, 3)
     if every:
         yield "indexer_logits, large", dense(133, 64, 128, 3001)

@@ -2,12 +2,14 @@
 
 from . import _dense, _grouped, _indexer, _layers, _moe, _quantize, _top_k, _training
 from ._dense._precompile import precompile
+from ._indexer import _selecting
 from ._op import traceable as _traceable
 
 add_norm_quantize = _traceable(_layers.add_norm_quantize)
 gated_mlp = _traceable(_layers.gated_mlp)
 grouped_scaled_mm = _traceable(_grouped.grouped_scaled_mm)
 indexer_logits = _traceable(_indexer.indexer_logits)
+indexer_top_k = _traceable(_selecting.indexer_top_k)
 moe = _traceable(_moe.moe)
 paged_indexer_logits = _traceable(_indexer.paged_indexer_logits)
 paged_indexer_shares = _traceable(_indexer.paged_indexer_shares)
@@ -21,6 +23,7 @@ __all__ = [
     "gated_mlp",
     "grouped_scaled_mm",
     "indexer_logits",
+    "indexer_top_k",
     "moe",
     "paged_indexer_logits",
     "paged_indexer_shares",

@@ -15,6 +15,7 @@ from ..lang._dtypes import e4m3
 from ..runtime._arrays import dtype_name
 from ..runtime._eager import mark_written
 from . import _dense, _grouped, _indexer, _layers, _moe, _quantize, _top_k, _training
+from ._indexer import _selecting
 from ._op import Op
 from ._options import FP8
 
@@ -186,6 +187,7 @@ OPS = {
     "gated_mlp": _register(_layers.MLP),
     "top_k": _register(_top_k.OP),
     "indexer_logits": _register(_indexer.LOGITS),
+    "indexer_top_k": _register(_selecting.OP),
     "paged_indexer_logits": _register(_indexer.PAGED),
     "paged_indexer_shares": _register(_indexer.SHARES),
 }

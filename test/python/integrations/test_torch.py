@@ -77,6 +77,10 @@ CUSTOM_OPS = {
     "grouped_scaled_mm": "grouped by offsets",
     "grouped_scaled_mm_fp8": "grouped to fp8",
     "moe": "moe",
+    "add_norm_quantize": "add_norm_quantize",
+    "gated_mlp": "gated_mlp",
+    "top_k": "top_k",
+    "indexer_top_k": "indexer_top_k",
     "indexer_logits": "indexer_logits",
     "paged_indexer_logits": "paged_indexer_logits",
 }

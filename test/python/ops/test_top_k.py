@@ -2,10 +2,19 @@
 
 import numpy as np
 import pytest
-from dsl_support import BF16, assert_only_writes, embedded, on_emulator
+from dsl_support import (
+    BF16,
+    E4M3,
+    assert_only_writes,
+    embedded,
+    on_emulator,
+    powers_of_two,
+    small_integers,
+)
 
 import gemmc as g
-from gemmc.ops import _top_k, top_k
+from gemmc.ops import _top_k, indexer_top_k, top_k
+from gemmc.ops._indexer import _selecting
 
 
 def expected(x, k, starts=None, ends=None):
@@ -58,6 +67,20 @@ def test_the_widest_chunks_fit_in_registers(dtype, widths):
     """Only ptxas knows, and the emulator does not ask it."""
     tensors = dtype[8, 10**6], g.i32[8], g.i32[8], g.i32[8, 2048]
     assert _top_k.kernels.top_k.compile(*tensors, WIDTHS=widths).cubin
+
+
+@pytest.mark.parametrize("tokens", [0, 37])
+def test_the_indexer_selects_band_by_band(device, monkeypatch, tokens):
+    monkeypatch.setattr(_selecting, "_MOST_LOGIT_BYTES", 1)
+    rng = np.random.default_rng(0)
+    q, k = small_integers(rng, (tokens, 4, 32), E4M3), small_integers(rng, (133, 32), E4M3)
+    scales, weights = powers_of_two(rng, 133), powers_of_two(rng, (tokens, 4))
+    starts, ends = (rng.integers(*span, tokens, dtype=np.int32) for span in [(-3, 40), (30, 140)])
+    logits = np.einsum("thj,th->tj", np.maximum(q.astype(float) @ k.astype(float).T, 0), weights)
+    best = device(indexer_top_k, q, k, scales, weights, starts, ends, 20)
+    np.testing.assert_array_equal(best, expected(logits * scales, 20, starts, ends))
+    with pytest.raises(g.ArgumentError, match=f"`ends` must be a tensor of {tokens} rows"):
+        device(indexer_top_k, q, k, scales, weights, starts, np.zeros(99, np.int32), 20)
 
 
 @pytest.mark.parametrize("shape", [(0, 9), (2, 0), (2, 3)])
