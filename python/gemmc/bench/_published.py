@@ -32,6 +32,8 @@ PARTS = (
     Part("paged", _BASELINE, _BESIDE_DEEPGEMM),
     Part("quantize", _BASELINE, ("gemmc", "torch")),
     Part("argmin", _BASELINE, ("gemmc", "torch")),
+    Part("top_k", _BASELINE, ("gemmc", "torch")),
+    Part("mlp", _BASELINE, _BESIDE_DEEPGEMM),
     Part("moe", _BASELINE, ("gemmc", "deepgemm", "triton")),
     Part("scales32", _BASELINE, ("gemmc", "triton", "bf16")),
 )

@@ -32,6 +32,8 @@ KINDS = {
     "paged": "._paged",
     "quantize": "._quantize",
     "argmin": "._argmin",
+    "top_k": "._top_k",
+    "mlp": "._mlp",
 }
 
 # Every contender's key in the JSON and on the command line, and its heading in tables.
