@@ -212,7 +212,8 @@ private:
     double drag = evictsLoads * written / all * c.evictedByStores;
     drag += isMulticast * c.lockstep + double(schedule.prefetch.value_or(0)) * c.prefetchDrag;
     if (hasMmas)
-      drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag;
+      drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag +
+              (demand.slots <= 2) * c.shortRing;
     else
       drag += (c.fewWarps / warpgroups + meets * c.fewCtas) / double(*schedule.ctasPerSm);
     return 1 + drag;

@@ -18,7 +18,7 @@ static constexpr size_t kMostEntries = 12;
 static constexpr size_t kMostVariables = 3;
 static constexpr int64_t kUsualValue = 1024;
 /// The list is long enough once no sample loses more than this.
-static constexpr double kTolerance = 1.01;
+static constexpr double kTolerance = 1.003;
 
 static Values getSamples(size_t variables) {
   if (variables == 1)

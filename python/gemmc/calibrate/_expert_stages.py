@@ -41,6 +41,8 @@ def swiglu(
     BM: Any = HEIGHTS,
 ) -> None:
     g.expect(T, usual_pairs)
+    if sources is not None:
+        g.expect(R, usual_pairs)
     first, hidden = Projection(b, b_scale, bias, None), (out, out_scale)
     tiled.swiglu((a, a_scale), sources, first, Activation(), tiles, hidden, usual_pairs, BM)
 

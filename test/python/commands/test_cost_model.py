@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import statistics
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def test_no_family_is_left_behind(family):
 
 def test_a_fit_recovers_from_wrong_coefficients_and_serves_unseen_shapes(tmp_path):
     right = json.loads(BUILT_IN.read_text())["model"]
-    wrong = {name: value * 3 ** (i % 3 - 1) for i, (name, value) in enumerate(right.items())}
+    wrong = {name: v * 6 ** random.Random(name).uniform(-1, 1) for name, v in right.items()}
     dense = [line for line in measured() if line.case[0] in ("fp8", "bf16", "channel_fast")]
     unseen = sorted({line.case[1] for line in dense})[1::3]
     trial = [line for line in dense if line.case[1] in unseen]
@@ -65,7 +66,7 @@ def test_a_fit_recovers_from_wrong_coefficients_and_serves_unseen_shapes(tmp_pat
         fitted = _sweeps.judge([x for x in dense if x.case[1] not in unseen], OFFLINE, fit=True)[1]
     with g.Target(file=target_file(tmp_path, fitted)):
         after = regret(_sweeps.judge(trial, OFFLINE)[0])
-    assert after < 1.035 < before
+    assert after < 1.03 and before > 1.05
 
 
 def first_choice(device=OFFLINE):

@@ -158,7 +158,7 @@ def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
     # The height decides whether there is a stage that sorts, so it is chosen first.
     height = kernels.moe.choose(*layer, **for_choosing_height(keywords))["BM"]
     few = next((most for most in FEW_PAIRS if tokens * top <= most), None)
-    is_sorted = not few and height >= 64 and layer.w2.shape[2] > _MOST_GATHERED_WIDTH
+    is_sorted = not few and height > 64 and layer.w2.shape[2] > _MOST_GATHERED_WIDTH
     method = "sorted" if is_sorted else "gathered"
     return keywords | {"TOKENS": method, "FEW_PAIRS": few, "BM": height, "BN": kernels.WIDTHS}
 
