@@ -66,7 +66,7 @@ def test_a_fit_recovers_from_wrong_coefficients_and_serves_unseen_shapes(tmp_pat
         fitted = _sweeps.judge([x for x in dense if x.case[1] not in unseen], OFFLINE, fit=True)[1]
     with g.Target(file=target_file(tmp_path, fitted)):
         after = regret(_sweeps.judge(trial, OFFLINE)[0])
-    assert after < 1.03 and before > 1.05
+    assert after < min(1.025, before - 0.01)
 
 
 def first_choice(device=OFFLINE):
