@@ -3,7 +3,25 @@
 
 include "dialects/Pipe/Base.td"
 
-def Pipe_MmaOperand : Arg<AnyTypeOf<[Pipe_BufferType, Tile_Matrix]>, "", [MemRead<Pipe_SharedMemory>]>;
+def Pipe_Words : Tile_MatrixOf<[I32]>;
+def Pipe_MmaOperand : Arg<AnyTypeOf<[Pipe_BufferType, Tile_Matrix, Pipe_Words]>, "", [MemRead<Pipe_SharedMemory>]>;
+
+def Pipe_PackOp : Pipe_Op<"pack", [Pure]> {
+  let summary = "Packs a matrix into the 32-bit registers from which wgmma reads its 64-row operand";
+  let description = [{
+    Each word holds neighbouring columns of one row. The words are a tile like any other, so a loop can
+    carry them. A 16-bit tile in an accumulator's layout is packed within each thread. An 8-bit one takes
+    shuffles among each four lanes.
+
+    ```mlir
+    %words = pipe.pack %p : tensor<128x128xbf16> -> tensor<128x64xi32>
+    ```
+  }];
+  let arguments = (ins Tile_Matrix:$source);
+  let results = (outs Pipe_Words:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
+}
 
 class Pipe_MmaOp<string mnemonic, list<Trait> traits = []>
     : Pipe_Op<mnemonic, traits # [Pipe_InConsumer, Pipe_Timed, Tile_UsesTensorCores]>;
@@ -16,6 +34,13 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
     `swap` the second operand is on wgmma's 64-row side. The operands are tiles until rings are formed.
     The MMA borrows its buffers until it is awaited or retired.
 
+    With `packed`, the 64-row operand is the words of a `pipe.pack` of that type, and wgmma reads all of it
+    from registers. The MMA borrows those too, so it must end before its loop makes the words again.
+
+    Such an MMA may keep the sums of `depth` apart in equal `parts`, which then lie side by side along
+    wgmma's columns. With `k_groups`, its rows are that many equal groups, each in warpgroups of its own,
+    and each group multiplies the next `depth` columns of the operand in shared memory.
+
     MMAs that start from zero and have the same `register_set` run in the same registers, one after another.
     ptxas adds a wait (C7517) if a register that some MMA will use as its accumulator is read while another
     MMA runs. An `isolated` start takes its `acc` through a copy that ptxas cannot remove, and an `isolated`
@@ -27,16 +52,23 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
   }];
   let arguments = (ins Pipe_MmaOperand:$lhs, DenseI64ArrayAttr:$lhs_offsets, Pipe_MmaOperand:$rhs,
                        DenseI64ArrayAttr:$rhs_offsets, I64Attr:$depth,
-                       Optional<AnyTypeOf<[Tile_F32Matrix, Tile_InFlightType]>>:$acc, UnitAttr:$swap,
-                       OptionalAttr<Pipe_Within<0, 255>>:$register_set, UnitAttr:$isolated);
+                       Optional<AnyTypeOf<[Tile_SumMatrix, Tile_InFlightType]>>:$acc, UnitAttr:$swap,
+                       OptionalAttr<Pipe_Within<0, 255>>:$register_set, UnitAttr:$isolated,
+                       OptionalAttr<TypeAttr>:$packed, DefaultValuedAttr<Pipe_Within<1, 32>, "1">:$parts,
+                       DefaultValuedAttr<Pipe_Within<1, 4>, "1">:$k_groups);
   let results = (outs Tile_InFlightType:$result);
   let assemblyFormat = [{
-    $lhs `` $lhs_offsets `,` $rhs `` $rhs_offsets (`,` $acc^)? `depth` $depth (`swap` $swap^)? attr-dict `:`
-    type($lhs) `,` type($rhs) (`,` type($acc)^)? `->` qualified(type($result))
+    $lhs `` $lhs_offsets `,` $rhs `` $rhs_offsets (`,` $acc^)? `depth` $depth (`swap` $swap^)?
+    (`packed` $packed^)? attr-dict `:` type($lhs) `,` type($rhs) (`,` type($acc)^)? `->` qualified(type($result))
   }];
   let extraClassDeclaration = [{
     /// How the warpgroups of its role cover it; nothing if they cannot.
     std::optional<MmaTiling> getTiling();
+    /// The operand on wgmma's 64-row side, and the other.
+    ::mlir::OpOperand &getRowOperand() { return getSwap() ? getRhsMutable() : getLhsMutable(); }
+    ::mlir::OpOperand &getColumnOperand() { return getSwap() ? getLhsMutable() : getRhsMutable(); }
+    /// Whether wgmma reads `operand` from registers.
+    bool readsRegisters(::mlir::OpOperand &operand) { return getPacked() && &operand == &getRowOperand(); }
   }];
   let hasVerifier = 1;
 }
@@ -52,7 +84,7 @@ def Pipe_MmaAwaitOp : Pipe_MmaOp<"mma.await", [TypesMatchWith<"the operand holds
     ```
   }];
   let arguments = (ins Tile_InFlightType:$mma, OptionalAttr<Pipe_Within<0, 7>>:$pending, UnitAttr:$isolated);
-  let results = (outs Tile_F32Matrix:$result);
+  let results = (outs Tile_SumMatrix:$result);
   let builders = [OpBuilder<(ins "::mlir::Value":$mma), [{
     $_state.addOperands(mma);
     $_state.addTypes(::llvm::cast<::gemmc::tile::InFlightType>(mma.getType()).getTile());

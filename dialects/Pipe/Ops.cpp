@@ -213,19 +213,20 @@ LogicalResult ShareOp::verify() {
 }
 
 static LogicalResult verifyMmaOperand(MmaStartOp op, Type type, ArrayRef<int64_t> offsets,
-                                      int64_t rows) {
+                                      int64_t rows, int64_t depth) {
   auto buffer = dyn_cast<BufferType>(type);
   ArrayRef<int64_t> shape = buffer ? buffer.getShape() : tile::getShape(type);
   if (shape.size() != 2 || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < 0 ||
-      offsets[0] > shape[0] - rows || offsets[1] > shape[1] - int64_t(op.getDepth()))
+      offsets[0] > shape[0] - rows || offsets[1] > shape[1] - depth)
     return op.emitOpError("reaches outside an operand");
   if (!buffer)
     return success();
   int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
   if (buffer.getSwizzle() == 0 || buffer.getRows() % 8 != 0)
     return op.emitOpError("needs swizzled buffers with a multiple of 8 rows");
-  if (buffer.getMinor() == 0 && elementBytes == 1)
-    return op.emitOpError("needs FP8 operands that are contiguous along K");
+  if (buffer.getMinor() == 0 && elementBytes != 2)
+    return op.emitOpError("needs ")
+           << (elementBytes == 1 ? "8-bit" : "f32") << " operands that are contiguous along K";
   int64_t rowStep = buffer.getMinor() == 0 ? buffer.getSwizzle() / elementBytes : 8;
   if (offsets[0] % rowStep != 0 || offsets[1] * elementBytes % 32 != 0)
     return op.emitOpError("starts inside a swizzle pattern");
@@ -233,26 +234,62 @@ static LogicalResult verifyMmaOperand(MmaStartOp op, Type type, ArrayRef<int64_t
 }
 
 std::optional<MmaTiling> MmaStartOp::getTiling() {
-  return MmaTiling::get(tile::getShape(getType()), getSwap(),
-                        std::max<int64_t>(getConsumerWarps(*this) / 4, 1));
+  SmallVector<int64_t, 2> shape(tile::getShape(getType()));
+  auto parts = int64_t(getParts()), groups = int64_t(getKGroups());
+  shape[!getSwap()] /= parts;
+  std::optional<MmaTiling> tiling =
+      MmaTiling::get(shape, getSwap(), std::max<int64_t>(getConsumerWarps(*this) / 4, 1));
+  if (!tiling || (parts > 1 && tiling->columnGroups * tiling->columnRepeats > 1) ||
+      (groups > 1 && (tiling->rowRepeats > 1 || tiling->rowGroups % groups != 0)))
+    return std::nullopt;
+  tiling->columnRepeats *= parts;
+  return tiling;
 }
 
 LogicalResult MmaStartOp::verify() {
   RankedTensorType result = getType().getTile();
-  if (result.getRank() != 2 || !result.hasStaticShape() || !result.getElementType().isF32())
-    return emitOpError("accumulates in a matrix of f32");
+  auto getElement = [&](OpOperand &operand) {
+    if (readsRegisters(operand))
+      return *getPacked();
+    auto buffer = dyn_cast<BufferType>(operand.get().getType());
+    return buffer ? buffer.getElementType() : getElementTypeOrSelf(operand.get());
+  };
+  Type element = getElement(getLhsMutable());
+  if (result.getRank() != 2 || !result.hasStaticShape() ||
+      result.getElementType() != tile::getSumType(element))
+    return emitOpError("accumulates in a matrix of ") << tile::getSumType(element);
   if (getAcc() && getAcc().getType() != result && getAcc().getType() != getType())
     return emitOpError("needs an accumulator of its result's type");
-  auto element = [](Value operand) {
-    auto buffer = dyn_cast<BufferType>(operand.getType());
-    return buffer ? buffer.getElementType() : getElementTypeOrSelf(operand);
-  };
-  return success(
-      succeeded(tile::verifyMmaElements(*this, element(getLhs()), element(getRhs()), getDepth())) &&
-      succeeded(
-          verifyMmaOperand(*this, getLhs().getType(), getLhsOffsets(), result.getDimSize(0))) &&
-      succeeded(
-          verifyMmaOperand(*this, getRhs().getType(), getRhsOffsets(), result.getDimSize(1))));
+  auto depth = int64_t(getDepth()), parts = int64_t(getParts()), groups = int64_t(getKGroups());
+  int64_t rows = result.getDimSize(getSwap()), columns = result.getDimSize(!getSwap());
+  if (depth % parts != 0 || columns % parts != 0 || (parts * groups > 1 && !getPacked()))
+    return emitOpError("can have `parts` that divide its depth and columns, and `k_groups`, only "
+                       "with `packed`");
+  if (failed(tile::verifyMmaElements(*this, element, getElement(getRhsMutable()), depth / parts)))
+    return failure();
+
+  Type rowType = getRowOperand().get().getType();
+  ArrayRef<int64_t> rowOffsets = getSwap() ? getRhsOffsets() : getLhsOffsets();
+  if (getPacked()) {
+    int64_t words = depth * tile::getElementBytes(element) / 4;
+    if (!getElementTypeOrSelf(rowType).isInteger(32) || rowOffsets != ArrayRef<int64_t>{0, 0} ||
+        tile::getShape(rowType) != ArrayRef<int64_t>{rows, words})
+      return emitOpError("needs all of a ")
+             << rows << " x " << words << " tile of words as its 64-row operand";
+  } else if (failed(verifyMmaOperand(*this, rowType, rowOffsets, rows, depth))) {
+    return failure();
+  }
+  return verifyMmaOperand(*this, getColumnOperand().get().getType(),
+                          getSwap() ? getLhsOffsets() : getRhsOffsets(), columns / parts,
+                          depth * groups);
+}
+
+LogicalResult PackOp::verify() {
+  RankedTensorType source = getSource().getType();
+  if (getType().getDimSize(0) != source.getDimSize(0) ||
+      4 * getType().getDimSize(1) != source.getDimSize(1) * tile::getElementBytes(source))
+    return emitOpError("gives a word for each four bytes of a row");
+  return success();
 }
 
 LogicalResult WarpReduceOp::verify() {

@@ -3,26 +3,33 @@
 
 include "dialects/Thread/Base.td"
 
+def Thread_Sum : AnyTypeOf<[F32, I32]>;
+
 def Thread_WgmmaOp : Thread_Op<"wgmma", "One group of wgmmas, with its fence and its commit",
                                [AttrSizedOperandSegments]> {
   let description = [{
     The results are whole accumulators of `width / 2` registers each, in wgmma's order. Each accumulator
     gets an equal number of the MMAs in turn, and each MMA has two `descriptors`: that of its 64-row
-    operand, then the other's. `initial` holds the registers that the group runs in, and may be empty. With
-    `from_zero`, the first MMA on each accumulator ignores what those hold.
+    operand, then the other's. If there are `fragments`, each MMA has four of those words as its 64-row
+    operand, and one descriptor. `initial` holds the registers that the group runs in, and may be empty.
+    With `from_zero`, the first MMA on each accumulator ignores what those hold.
   }];
-  let arguments = (ins Variadic<I64>:$descriptors, Variadic<F32>:$initial, I32Attr:$width,
+  let arguments = (ins Variadic<I64>:$descriptors, Variadic<I32>:$fragments,
+                       Variadic<Thread_Sum>:$initial, I32Attr:$width,
                        TypeAttr:$row_element, TypeAttr:$column_element, UnitAttr:$transpose_rows,
                        UnitAttr:$transpose_columns, UnitAttr:$from_zero);
-  let results = (outs Variadic<F32>:$accumulators);
-  let assemblyFormat = "`[` $descriptors `]` `[` $initial `]` attr-dict `:` type($accumulators)";
+  let results = (outs Variadic<Thread_Sum>:$accumulators);
+  let assemblyFormat = [{
+    `[` $descriptors `]` (`fragments` `[` $fragments^ `]`)? `[` ($initial^ `:` type($initial))? `]` attr-dict
+    `:` type($accumulators)
+  }];
   let hasVerifier = 1;
 }
 
 class Thread_PassingOp<string mnemonic, string what, dag attributes = (ins)> : Thread_Op<mnemonic, what, [
     TypesMatchWith<"it gives back what it takes", "results", "values", "$_self", "llvm::equal">]> {
-  let arguments = !con((ins Variadic<F32>:$values), attributes);
-  let results = (outs Variadic<F32>:$results);
+  let arguments = !con((ins Variadic<Thread_Sum>:$values), attributes);
+  let results = (outs Variadic<Thread_Sum>:$results);
   let assemblyFormat = "$values attr-dict (`:` type($results)^)?";
 }
 

@@ -44,17 +44,23 @@ LogicalResult LoadGlobalOp::verify() { return verifyWords(*this, getWords()); }
 LogicalResult StoreGlobalOp::verify() { return verifyWords(*this, getWords()); }
 LogicalResult LoadSharedOp::verify() { return verifyWords(*this, getWords()); }
 LogicalResult StoreSharedOp::verify() { return verifyWords(*this, getWords()); }
+LogicalResult LoadMatricesOp::verify() { return verifyWords(*this, getWords()); }
 LogicalResult StoreMatricesOp::verify() { return verifyWords(*this, getWords()); }
 
 LogicalResult WgmmaOp::verify() {
   size_t each = getWidth() / 2, registers = getNumResults();
   if (getWidth() % 8 != 0 || each == 0 || registers == 0 || registers % each != 0)
     return emitOpError("needs a `width` that is a multiple of 8, and whole accumulators of it");
-  if (getDescriptors().empty() || getDescriptors().size() % (2 * registers / each) != 0)
-    return emitOpError("needs two descriptors for each MMA, and as many MMAs on each accumulator");
+  size_t descriptors = getDescriptors().size(), perMma = getFragments().empty() ? 2 : 1;
+  if (descriptors == 0 || descriptors % (perMma * registers / each) != 0 ||
+      (perMma == 1 && getFragments().size() != 4 * descriptors))
+    return emitOpError("needs two descriptors for each MMA, or one and four fragments, and as many "
+                       "MMAs on each accumulator");
   if (getInitial().size() != registers && !(getInitial().empty() && getFromZero()))
     return emitOpError("needs an initial value for each register, unless it starts from zero");
-  if (!isa<FloatType>(getRowElement()) || !isa<FloatType>(getColumnElement()))
-    return emitOpError("multiplies floats");
+  Type sum = tile::getSumType(getRowElement());
+  auto isSum = [&](Type type) { return type == sum; };
+  if (!llvm::all_of(getResultTypes(), isSum) || !llvm::all_of(getInitial().getTypes(), isSum))
+    return emitOpError("accumulates in ") << sum;
   return tile::verifyMmaElements(*this, getRowElement(), getColumnElement(), /*depth=*/32);
 }

@@ -26,6 +26,10 @@ def Thread_StoreSharedOp : Thread_TypedOp<"store_shared", "`st.shared`",
     (ins I32:$address, Variadic<Thread_Word>:$words)> {
   let hasVerifier = 1;
 }
+def Thread_LoadMatricesOp : Thread_TypedOp<"load_matrices", "`ldmatrix`: 1, 2 or 4 matrices of 8 x 8 halves",
+    (ins I32:$address, UnitAttr:$transposed), (outs Variadic<I32>:$words)> {
+  let hasVerifier = 1;
+}
 def Thread_StoreMatricesOp : Thread_TypedOp<"store_matrices", "`stmatrix`: 1, 2 or 4 matrices of 8 x 8 halves",
     (ins I32:$address, Variadic<I32>:$words, UnitAttr:$transposed)> {
   let hasVerifier = 1;

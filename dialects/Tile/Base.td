@@ -26,6 +26,7 @@ def Tile_Dialect : Dialect {
     | `tile.name = "a"` | argument | Its name in the launch plan, the schedule and messages |
     | `tile.align = 16` | view | A power of two that divides the address and every dynamic stride, in bytes; 16 if absent |
     | `tile.constant` | view | No unfinished kernel writes it |
+    | `tile.unsigned` | view of `i8` | The caller passes unsigned bytes |
     | `tile.schedule` | function | The author's requests: choices taken away from the compiler |
     | `tile.chosen` | function | A `#tile.schedule` of the compiler's own choices, which it may give up |
     | `tile.target` | function | The GPU to compile for; an H100 if absent |
@@ -71,8 +72,10 @@ def Tile_InFlightType : TypeDef<Tile_Dialect, "InFlight"> {
 
 def Tile_Element : AnyTypeOf<[F8E4M3FN, F8E5M2, F8E8M0FNU, BF16, F16, F32, I1, I8, I32, I64]>;
 def Tile_Tile : StaticShapeTensorOf<[Tile_Element]>;
-def Tile_Matrix : RankedTensorOf<[F8E4M3FN, F8E5M2, BF16, F16], [HasStaticShapePred, HasAnyRankOfPred<[2]>], "matrix">;
-def Tile_F32Matrix : RankedTensorOf<[F32], [HasStaticShapePred, HasAnyRankOfPred<[2]>], "matrix">;
+class Tile_MatrixOf<list<Type> types> : RankedTensorOf<types, [HasStaticShapePred, HasAnyRankOfPred<[2]>], "matrix">;
+def Tile_Matrix : Tile_MatrixOf<[F8E4M3FN, F8E5M2, BF16, F16, F32, I8]>;
+def Tile_F32Matrix : Tile_MatrixOf<[F32]>;
+def Tile_SumMatrix : Tile_MatrixOf<[F32, I32]>;
 def Tile_View : MemRefOf<[Tile_Element]>;
 def Tile_ReadView : Arg<Tile_View, "", [MemRead<Tile_GlobalMemory>]>;
 def Tile_WrittenView : Arg<Tile_View, "", [MemWrite<Tile_GlobalMemory>]>;
@@ -80,6 +83,11 @@ def Tile_Index : AnyTypeOf<[I32, StaticShapeTensorOf<[I32]>]>;
 
 def Tile_Combiner : I32EnumAttr<"Combiner", "how a reduction combines two elements", [
     I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Max", 1, "max">, I32EnumAttrCase<"Min", 2, "min">]> {
+  let cppNamespace = "::gemmc::tile";
+}
+
+def Tile_Packing : I32EnumAttr<"Packing", "what four bits stand for", [
+    I32EnumAttrCase<"E2M1", 0, "e2m1">, I32EnumAttrCase<"I4", 1, "i4">, I32EnumAttrCase<"U4", 2, "u4">]> {
   let cppNamespace = "::gemmc::tile";
 }
 

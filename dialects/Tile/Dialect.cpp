@@ -96,7 +96,7 @@ LogicalResult TileDialect::verifyRegionArgAttribute(Operation *op, unsigned, uns
     bool valid = bytes && bytes.getValue().isPowerOf2() && bytes.getValue().ule(1024);
     return valid ? success() : refuse("must be a power of two up to 1024");
   }
-  if (attribute.getName() == kConstantAttr)
+  if (attribute.getName() == kConstantAttr || attribute.getName() == kUnsignedAttr)
     return isa<UnitAttr>(value) ? success() : refuse("takes no value");
   return refuse("is unknown");
 }
@@ -142,6 +142,8 @@ std::string Argument::getName() const {
 }
 
 bool Argument::isConstant() const { return getAttr(kConstantAttr) != nullptr; }
+
+bool Argument::isUnsigned() const { return getAttr(kUnsignedAttr) != nullptr; }
 
 int64_t Argument::getElementBytes() const { return tile::getElementBytes(getType()); }
 

@@ -77,7 +77,8 @@ def Tile_TargetAttr : AttrDef<Tile_Dialect, "Target"> {
 def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does differently", [
     I32BitEnumCaseNone<"None", "none">, I32BitEnumCaseBit<"PreferredTransfers", 0, "preferred_transfers">,
     I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
-    I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">]> {
+    I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">,
+    I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">]> {
   let cppNamespace = "::gemmc::tile";
 }
 
@@ -90,6 +91,7 @@ def Tile_FallbackAttr : EnumAttr<Tile_Dialect, Tile_Fallback, "fallback"> {
     - `other_register_split`: producers get 24 registers rather than 40, or 56 if their threads copy.
     - `fresh_sums`: each partial sum gets registers of its own.
     - `isolated_sums`: every MMA is `isolated`; see `pipe.mma.start`.
+    - `shared_operands`: every operand reaches wgmma through shared memory, and none from registers.
   }];
   let assemblyFormat = "`<` $value `>`";
 }

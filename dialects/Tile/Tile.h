@@ -26,6 +26,7 @@ namespace gemmc::tile {
 inline constexpr StringLiteral kNameAttr = "tile.name";
 inline constexpr StringLiteral kAlignAttr = "tile.align";
 inline constexpr StringLiteral kConstantAttr = "tile.constant";
+inline constexpr StringLiteral kUnsignedAttr = "tile.unsigned";
 inline constexpr StringLiteral kScheduleAttr = "tile.schedule";
 inline constexpr StringLiteral kChosenAttr = "tile.chosen";
 inline constexpr StringLiteral kTargetAttr = "tile.target";
@@ -70,6 +71,7 @@ public:
 
   std::string getName() const;
   bool isConstant() const;
+  bool isUnsigned() const;
   MemRefType getType() const { return cast<MemRefType>(argument.getType()); }
   int64_t getElementBytes() const;
   /// In elements; ShapedType::kDynamic where the caller chooses.
@@ -164,6 +166,8 @@ bool fallsBack(Operation *op, Fallback fallback);
 int64_t getElementBytes(Type type);
 /// The shape of a tile or of an MMA in flight; empty for anything else.
 ArrayRef<int64_t> getShape(Type type);
+/// The type in which a tensor core sums products of such elements.
+Type getSumType(Type operand);
 /// Checks that a tensor core can multiply `depth` columns of such elements.
 LogicalResult verifyMmaElements(Operation *op, Type lhs, Type rhs, int64_t depth);
 

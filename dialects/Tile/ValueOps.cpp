@@ -7,11 +7,18 @@
 using namespace gemmc;
 using namespace gemmc::tile;
 
+Type tile::getSumType(Type operand) {
+  Builder builder(operand.getContext());
+  return getElementTypeOrSelf(operand).isInteger() ? Type(builder.getI32Type())
+                                                   : builder.getF32Type();
+}
+
 LogicalResult tile::verifyMmaElements(Operation *op, Type lhs, Type rhs, int64_t depth) {
   auto isFp8 = [](Type type) { return isa<Float8E4M3FNType, Float8E5M2Type>(type); };
-  if (!(isFp8(lhs) && isFp8(rhs)) && !(lhs == rhs && (lhs.isBF16() || lhs.isF16())))
+  bool isTaken = lhs.isBF16() || lhs.isF16() || lhs.isF32() || lhs.isSignlessInteger(8);
+  if (!(isFp8(lhs) && isFp8(rhs)) && !(lhs == rhs && isTaken))
     return op->emitOpError("cannot multiply ")
-           << lhs << " by " << rhs << "; both must be FP8, both bf16 or both f16";
+           << lhs << " by " << rhs << "; both must be FP8, or both one of bf16, f16, f32 and i8";
   int64_t step = 32 / getElementBytes(lhs);
   if (depth < step || depth % step != 0)
     return op->emitOpError("sums over ")
@@ -27,14 +34,22 @@ static LogicalResult verifyDot(Operation *op, RankedTensorType lhs, RankedTensor
   return verifyMmaElements(op, lhs.getElementType(), rhs.getElementType(), lhs.getDimSize(1));
 }
 
+static LogicalResult verifySumType(Operation *op, Type operand, RankedTensorType result) {
+  if (result.getElementType() != getSumType(operand))
+    return op->emitOpError("accumulates in ") << getSumType(operand);
+  return success();
+}
+
 LogicalResult DotOp::verify() {
-  return verifyDot(*this, getLhs().getType(), getRhs().getType(), getType().getShape());
+  return success(
+      succeeded(verifyDot(*this, getLhs().getType(), getRhs().getType(), getType().getShape())) &&
+      succeeded(verifySumType(*this, getLhs().getType(), getType())));
 }
 
 LogicalResult DotStartOp::verify() {
   RankedTensorType tile = getType().getTile();
-  if (!tile.getElementType().isF32())
-    return emitOpError("accumulates in f32");
+  if (failed(verifySumType(*this, getLhs().getType(), tile)))
+    return failure();
   if (getAcc() && getAcc().getType() != tile && getAcc().getType() != getType())
     return emitOpError("needs an accumulator of its result's type");
   return verifyDot(*this, getLhs().getType(), getRhs().getType(), tile.getShape());
@@ -44,6 +59,8 @@ LogicalResult ScaledDotOp::verify() {
   RankedTensorType lhs = getLhs().getType(), rhs = getRhs().getType();
   if (failed(verifyDot(*this, lhs, rhs, getType().getShape())))
     return failure();
+  if (getFastAccum() && lhs.getElementType().isInteger())
+    return emitOpError("takes `fast_accum` only for floats");
   ArrayRef<int64_t> left = getShape(getLhsScale().getType());
   ArrayRef<int64_t> right = getShape(getRhsScale().getType());
   if (left[0] != lhs.getDimSize(0) || right[0] != rhs.getDimSize(0))
@@ -69,6 +86,15 @@ static LogicalResult verifyResized(Operation *op, Type source, Type result, uint
   if (getShape(result) != ArrayRef(expected))
     return op->emitOpError("must have a result of shape [") << expected << "]";
   return success();
+}
+
+LogicalResult UnpackOp::verify() {
+  Type source = getSource().getType();
+  if (getType().getElementType().isF32() != (getPacking() == Packing::E2M1))
+    return emitOpError("gives f32 for e2m1, and i32 for i4 and u4");
+  if (failed(verifyDim(*this, getDim(), source)))
+    return failure();
+  return verifyResized(*this, source, getType(), getDim(), 2 * getShape(source)[getDim()]);
 }
 
 LogicalResult IotaOp::verify() { return verifyDim(*this, getDim(), getType()); }

@@ -7,15 +7,16 @@ def Tile_DotOp : Tile_Op<"dot", [Pure, Tile_Dot, Tile_NeedsPlanning, AllTypesMat
   let summary = "Multiplies two tiles on the tensor cores";
   let description = [{
     `result[m, n] = acc[m, n] + sum over k of lhs[m, k] * rhs[n, k]`. Both operands are FP8, or both have
-    the same 16-bit type, and K spans a multiple of 32 bytes. The tensor core's FP8 sums keep fewer bits
-    than FP32; `tile.scaled_dot` adds each block's sum in full precision.
+    the same type, and K spans a multiple of 32 bytes. The tensor core's FP8 sums keep fewer bits than
+    FP32; `tile.scaled_dot` adds each block's sum in full precision. Products of `i8` are summed in `i32`,
+    which wraps. `f32` is multiplied as TF32: the low 13 bits of each operand are ignored.
 
     ```mlir
     %d = tile.dot %x, %w, %acc : tensor<128x64xbf16>, tensor<256x64xbf16> -> tensor<128x256xf32>
     ```
   }];
-  let arguments = (ins Tile_Matrix:$lhs, Tile_Matrix:$rhs, Tile_F32Matrix:$acc);
-  let results = (outs Tile_F32Matrix:$result);
+  let arguments = (ins Tile_Matrix:$lhs, Tile_Matrix:$rhs, Tile_SumMatrix:$acc);
+  let results = (outs Tile_SumMatrix:$result);
   let assemblyFormat = "$lhs `,` $rhs `,` $acc attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
   let hasVerifier = 1;
 }
@@ -60,7 +61,7 @@ def Tile_DotStartOp : Tile_Op<"dot_start", [Tile_Dot, Tile_NeedsPlanning, Tile_U
     ```
   }];
   let arguments = (ins Tile_Matrix:$lhs, Tile_Matrix:$rhs,
-                       Optional<AnyTypeOf<[Tile_F32Matrix, Tile_InFlightType]>>:$acc);
+                       Optional<AnyTypeOf<[Tile_SumMatrix, Tile_InFlightType]>>:$acc);
   let results = (outs Tile_InFlightType:$result);
   let assemblyFormat = [{
     $lhs `,` $rhs (`,` $acc^)? attr-dict `:` type($lhs) `,` type($rhs) (`,` type($acc)^)? `->`
@@ -79,8 +80,25 @@ def Tile_DotAwaitOp : Tile_Op<"dot_await", [Tile_NeedsPlanning, Tile_UsesTensorC
     ```
   }];
   let arguments = (ins Tile_InFlightType:$mma);
-  let results = (outs Tile_F32Matrix:$result);
+  let results = (outs Tile_SumMatrix:$result);
   let assemblyFormat = "$mma attr-dict `:` type($result)";
+}
+
+def Tile_UnpackOp : Tile_Op<"unpack", [Pure]> {
+  let summary = "Gives the two 4-bit values that each byte holds";
+  let description = [{
+    The result is twice as long along `dim`, and the low four bits of each byte come first. `e2m1` gives
+    `f32`; `i4` and `u4` give `i32`. Where the values go on to a narrower float, they are converted a word
+    at a time, and the wide ones never exist.
+
+    ```mlir
+    %w = tile.unpack e2m1 %bytes dim 1 : tensor<64x64xi8> -> tensor<64x128xf32>
+    ```
+  }];
+  let arguments = (ins Tile_Packing:$packing, StaticShapeTensorOf<[I8]>:$source, I64Attr:$dim);
+  let results = (outs StaticShapeTensorOf<[F32, I32]>:$result);
+  let assemblyFormat = "$packing $source `dim` $dim attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
 }
 
 def Tile_SplatOp : Tile_Op<"splat", [Pure, Tile_Pointwise,

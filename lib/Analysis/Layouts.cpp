@@ -73,6 +73,39 @@ SmallVector<int64_t> gemmc::getSourceRegisters(Operation *op) {
   return sources;
 }
 
+Layout gemmc::splitElements(const Layout &layout, int64_t dim, int64_t count) {
+  Factors factors(layout.getFactors(dim));
+  factors.push_back({count});
+  return layout.with(dim, factors);
+}
+
+std::optional<Layout> gemmc::joinElements(const Layout &layout, int64_t dim, int64_t count) {
+  if (layout.getRun(dim) % count != 0)
+    return std::nullopt;
+  Factors factors(layout.getFactors(dim));
+  if (count > 1)
+    factors.back().size /= count;
+  return layout.with(dim, factors);
+}
+
+// The rows are the accumulator's. Each four lanes take the four words of 16 bytes of K in turn.
+Layout gemmc::getFragmentLayout(MmaStartOp mma) {
+  int64_t words = tile::getShape(mma.getRowOperand().get().getType())[1];
+  return Layout::accumulator(*mma.getTiling(), /*swap=*/false).with(1, {{words / 4}, {4, 1}});
+}
+
+Layout gemmc::getPackedLayout(PackOp pack, const Layout &words) {
+  return splitElements(words, 1, 4 / tile::getElementBytes(pack.getSource().getType()));
+}
+
+bool gemmc::packsByShuffles(PackOp pack) {
+  Layout words = getLayout(pack);
+  int64_t count = words.getShape()[1];
+  return tile::getElementBytes(pack.getSource().getType()) == 1 && count % 8 == 0 &&
+         words == words.with(1, {{count / 4}, {4, 1}}) &&
+         getLayout(pack.getSource()) == words.with(1, {{count / 2}, {4, 1}, {2}});
+}
+
 int64_t gemmc::getGranule(const Layout &layout, int64_t dim, int64_t divisor, int64_t block) {
   // The granule must not cut a digit: each then lies wholly inside it, or steps by multiples of it.
   int64_t granule = std::gcd(divisor, block);

@@ -163,12 +163,14 @@ private:
     if (isa<BufferType>(value.getType()))
       return isa<SharedMemoryOpInterface>(op) ? makeMemory(value, op)
                                               : Contents{{}, getNeeds(op->getOperands(), false)};
-    if (isa<MmaStartOp>(op)) {
-      // It borrows its buffers, and those of the MMA that it adds to.
+    if (auto mma = dyn_cast<MmaStartOp>(op)) {
+      // It borrows its operands, and the buffers of the MMA that it adds to.
       Contents made = makeRegisters(value, /*isSum=*/true);
       made.needs = llvm::filter_to_vector<4>(getNeeds(op->getOperands(), false), [&](CellId cell) {
         return isa_and_nonnull<ShareOp>(cells[cell].owner);
       });
+      if (mma.getPacked())
+        llvm::append_range(made.needs, getNeeds(mma.getRowOperand().get(), /*withRegisters=*/true));
       return made;
     }
     if (!getLayoutAttr(value.getType()))
@@ -179,11 +181,11 @@ private:
       return makeRearranged(op);
     if (op->hasTrait<OpTrait::Elementwise>() || isa<arith::ConstantOp, tile::SplatOp>(op))
       return makeElementwise(op);
-    if (isa<tile::IotaOp>(op))
-      return {};
+    if (isa<tile::IotaOp, tile::UnpackOp>(op))
+      return {{}, getNeeds(op->getOperands(), /*withRegisters=*/true)};
     if (std::optional<Coordinates> granules = getLoadGranules(op))
       return makeLoaded(value, *granules);
-    return makeRegisters(value, /*isSum=*/op->getNumRegions() > 0);
+    return makeRegisters(value, /*isSum=*/op->getNumRegions() > 0 || isa<PackOp>(op));
   }
 
   void use(Operation *op) {

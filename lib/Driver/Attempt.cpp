@@ -79,6 +79,7 @@ void Attempt::plan() {
       planned.transfers.push_back(*load.getTransfer());
     if (auto copy = dyn_cast<pipe::CopyOp>(op))
       planned.transfers.push_back(copy.getTransfer());
+    planned.packsOperands |= isa<pipe::PackOp>(op);
     if (auto role = dyn_cast<pipe::RoleOp>(op))
       planned.reallocatesRegisters |= role.getRegisters().has_value();
   });

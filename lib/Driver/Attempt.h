@@ -26,6 +26,8 @@ struct Planned {
   SmallVector<tile::Transfer> transfers;
   /// Whether the roles reallocate registers with setmaxnreg.
   bool reallocatesRegisters = false;
+  /// Whether wgmma reads an operand from registers.
+  bool packsOperands = false;
   /// What the consumer's tiles take at their peak, and what each of its threads has.
   int64_t liveRegisters = 0, registerLimit = 0;
 };

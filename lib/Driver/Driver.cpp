@@ -108,6 +108,11 @@ private:
       settings.fallback = settings.fallback | Fallback::FreshSums;
       change = "partial sums do not share registers";
     }
+    if (change.empty() && failed.planned.packsOperands) {
+      settings = initial;
+      settings.fallback = failed.settings.fallback | Fallback::SharedOperands;
+      change = "every operand goes through shared memory";
+    }
     if (change.empty())
       return std::nullopt;
     return makeStep(Step::GiveUpChoice, settings,

@@ -4,6 +4,8 @@
 #include "Machine.h"
 #include "MmaTile.h"
 
+#include <cmath>
+
 namespace gemmc::emulator {
 namespace {
 
@@ -104,6 +106,11 @@ void accumulate(Step &step, const Mma &mma, const MmaTile &tile, bool accumulate
     for (unsigned lane = 0; lane < kWarpSize; ++lane) {
       float product =
           tile.getProduct(lane / 4 + index / 2 % 2 * 8, index / 4 * 8 + lane % 4 * 2 + index % 2);
+      if (mma.a.isInteger()) {
+        // One instruction's products sum exactly in f32.
+        sums[lane] = static_cast<uint32_t>((accumulates ? sums[lane] : 0) + std::lround(product));
+        continue;
+      }
       if (mma.negates)
         product = -product;
       sums[lane] = fromFloat(accumulates ? toFloat(sums[lane]) + product : product);
@@ -138,15 +145,21 @@ Outcome issue(Step &step, const Mma &mma) {
 Action decodeMultiply(Decoder &decoder) {
   Mma mma;
   std::string_view shape = decoder.takePrefixed("m64n");
-  decoder.require("f32");
-  Type a = decoder.takeType();
-  Type b = decoder.takeType();
+  bool isInteger = decoder.requireOneOf({"f32", "s32"}) == 1;
+  auto takeOperand = [&] {
+    return decoder.take("tf32") ? Type{32, false, Format::F32} : decoder.takeType();
+  };
+  Type a = takeOperand();
+  Type b = takeOperand();
   bool isWide = a.bits == 16;
-  if (!a.isFloat() || !b.isFloat() || a.count + b.count != 2 ||
-      (isWide ? a.format != b.format : a.bits != 8 || b.bits != 8))
-    decoder.refuse("the emulator models e4m3, e5m2, f16 and bf16 operands");
-  for (unsigned n = 8; n <= MmaTile::kMaxColumns; n += 8)
-    if (shape == concat({n, isWide ? "k16" : "k32"}))
+  auto isModelled = [&](Type type) {
+    return isInteger ? !type.isFloat() && type.isSigned && type.bits == 8
+                     : type.isFloat() && type.count == 1 && type.bits <= 32;
+  };
+  if (!isModelled(a) || !isModelled(b) || (a.bits == 8 ? b.bits != 8 : a.format != b.format))
+    decoder.refuse("the emulator models e4m3, e5m2, f16, bf16, tf32 and s8 operands");
+  for (unsigned n = 8; n <= MmaTile::kMaxColumns; n += isInteger && n >= 32 ? 16 : 8)
+    if (shape == concat({n, "k", 256 / a.bits}))
       mma.n = n;
   if (!mma.n)
     decoder.refuse("there is no such shape");
@@ -161,7 +174,7 @@ Action decodeMultiply(Decoder &decoder) {
   mma.descriptors[0] = mma.fragments.empty() ? decoder.source() : decoder.constant(0);
   mma.descriptors[1] = decoder.source();
   mma.accumulates = decoder.condition();
-  for (int operand = 0; operand < 2; ++operand) {
+  for (int operand = 0; operand < 2 && !isInteger; ++operand) {
     int64_t scale = decoder.immediate();
     if (scale != 1 && scale != -1)
       decoder.refuse("an operand's scale is 1 or -1");

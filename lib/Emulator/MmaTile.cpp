@@ -11,18 +11,25 @@ constexpr unsigned kChunkBytes = 16;
 
 bool isWide(Format format) { return format == Format::F16 || format == Format::BF16; }
 
+unsigned getBits(Format format) { return format == Format::F32 ? 32 : isWide(format) ? 16 : 8; }
+
+/// The tensor core ignores the bits that TF32 lacks.
+float truncateToTf32(uint32_t bits) { return toFloat(bits & 0xffffe000); }
+
 std::vector<float> tabulate(Format format) {
   std::vector<float> values(isWide(format) ? 1 << 16 : 1 << 8);
   for (size_t bits = 0; bits < values.size(); ++bits)
-    values[bits] = static_cast<float>(decodeFloat(bits, format));
+    values[bits] = format == Format::None ? static_cast<float>(signExtend(bits, 8))
+                                          : static_cast<float>(decodeFloat(bits, format));
   return values;
 }
 
-/// The value of every bit pattern of a format.
+/// The value of every bit pattern of a format of up to 16 bits.
 const float *getValues(Format format) {
-  static const std::vector<float> kTables[] = {tabulate(Format::E4M3), tabulate(Format::E5M2),
-                                               tabulate(Format::F16), tabulate(Format::BF16)};
-  return kTables[static_cast<int>(format) - static_cast<int>(Format::E4M3)].data();
+  static const std::vector<float> kTables[] = {tabulate(Format::None), tabulate(Format::E4M3),
+                                               tabulate(Format::E5M2), tabulate(Format::F16),
+                                               tabulate(Format::BF16)};
+  return format == Format::F32 ? nullptr : kTables[static_cast<int>(format)].data();
 }
 
 /// An operand is made of core matrices: eight rows of 16 bytes, which run along K if it is K-major
@@ -64,7 +71,7 @@ template <typename Bits> void widen(const std::byte *chunk, const float *values,
   std::array<Bits, kChunkBytes / sizeof(Bits)> elements;
   std::memcpy(elements.data(), chunk, kChunkBytes);
   for (Bits bits : elements)
-    *to++ = values[bits];
+    *to++ = sizeof(Bits) == 4 ? truncateToTf32(bits) : values[bits];
 }
 
 } // namespace
@@ -90,7 +97,9 @@ void MmaTile::read(MmaOperand operand, uint64_t bits, unsigned first, unsigned c
   for (unsigned index = 0; index < count; ++index) {
     for (size_t half = 0; half < 2; ++half) {
       const std::byte *chunk = readChunk(descriptor.locateKMajor(first + index, half));
-      if (isWide(operand.format))
+      if (operand.format == Format::F32)
+        widen<uint32_t>(chunk, values, &lines[index][half * 4]);
+      else if (isWide(operand.format))
         widen<uint16_t>(chunk, values, &lines[index][half * 8]);
       else
         widen<uint8_t>(chunk, values, &lines[index][half * 16]);
@@ -107,14 +116,18 @@ void MmaTile::readB(MmaOperand operand, uint64_t descriptor, unsigned columns) {
 }
 
 void MmaTile::setWordOfA(Format format, unsigned row, unsigned word, uint32_t bits) {
-  unsigned width = isWide(format) ? 16 : 8;
+  if (format == Format::F32) {
+    a[row][word] = truncateToTf32(bits);
+    return;
+  }
+  unsigned width = getBits(format);
   unsigned count = 32 / width;
   for (unsigned element = 0; element < count; ++element)
     a[row][word * count + element] = getValues(format)[lowBits(bits >> (element * width), width)];
 }
 
 void MmaTile::multiply(Format format, unsigned columns) {
-  unsigned depth = isWide(format) ? kMaxDepth / 2 : kMaxDepth;
+  unsigned depth = kMaxDepth * 8 / getBits(format);
   // With the rows innermost, the sums of two columns fill the host's vector registers.
   std::array<std::array<float, kRows>, kMaxDepth> transposed;
   for (unsigned k = 0; k < depth; ++k)

@@ -8,9 +8,12 @@
 namespace gemmc::emulator {
 
 struct MmaOperand {
+  /// None for s8, and F32 for TF32.
   Format format = Format::None;
   /// MN-major rather than K-major.
   bool isTransposed = false;
+
+  bool isInteger() const { return format == Format::None; }
 };
 
 class MmaTile {

@@ -2,6 +2,8 @@
 
 #include "Arithmetic.h"
 
+#include "PackedArithmetic.h"
+
 #include "gemmc/Analysis/Scalars.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -19,12 +21,6 @@ Type gemmc::getRegisterType(Type type) {
   return isFp8(type) ? IntegerType::get(type.getContext(), 8) : type;
 }
 
-static StringRef spellPair(Type type) {
-  if (isFp8(type))
-    return isa<Float8E5M2Type>(type) ? "e5m2x2" : "e4m3x2";
-  return type.isBF16() ? "bf16x2" : "f16x2";
-}
-
 Value Arithmetic::constant(Attribute value) {
   if (auto splat = dyn_cast<SplatElementsAttr>(value))
     value = splat.getSplatValue<Attribute>();
@@ -34,28 +30,26 @@ Value Arithmetic::constant(Attribute value) {
 }
 
 Value Arithmetic::widen(Value value, Type from) {
+  if (from.isF32())
+    return value;
   Type f32 = site.getF32Type();
+  Value wide;
   if (isa<Float8E8M0FNUType>(from)) {
-    // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN.
+    // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN. That
+    // one alone gives infinity here, and infinity times 0 is NaN.
     Int exponent = site.integer(arith::ExtUIOp::create(site, site.getI32Type(), value));
-    Int isSpecial = exponent.equals(0) | exponent.equals(255);
-    Int bits = exponent * (1 << 23) | isSpecial.select(site.integer(1 << 22), site.integer(0));
-    return arith::BitcastOp::create(site, f32, bits);
+    wide = arith::BitcastOp::create(site, f32, (exponent * (1 << 23)).max(1 << 22));
+    wide = site.compute("fma.rn.f32", f32, {wide, site.real(0), wide});
+  } else if (isFp8(from)) {
+    Value pair =
+        site.compute(Twine("cvt.rn.f16x2.") + (isa<Float8E5M2Type>(from) ? "e5m2x2" : "e4m3x2"),
+                     site.getI32Type(), {arith::ExtUIOp::create(site, site.getI16Type(), value)});
+    wide = arith::ExtFOp::create(site, f32, unpack(pair, site.getF16Type()).front());
+  } else {
+    wide = arith::ExtFOp::create(site, f32, value);
   }
-  if (isFp8(from)) {
-    Value pair = site.compute("cvt.rn.f16x2." + spellPair(from), site.getI32Type(),
-                              {arith::ExtUIOp::create(site, site.getI16Type(), value)});
-    value = arith::BitcastOp::create(site, site.getF16Type(),
-                                     arith::TruncIOp::create(site, site.getI16Type(), pair));
-  }
-  return value.getType().isF32() ? value : arith::ExtFOp::create(site, f32, value);
-}
-
-static Value convertPair(Emitter &site, Value low, Value high, Type to) {
-  std::string instruction =
-      (Twine("cvt.rn.") + (isFp8(to) ? "satfinite." : "") + spellPair(to) + ".f32").str();
-  return site.compute(instruction, site.getIntegerType(2 * to.getIntOrFloatBitWidth()),
-                      {high, low});
+  origins.widenedFrom[wide] = {value, from};
+  return wide;
 }
 
 Value Arithmetic::narrow(Value value, Type to) {
@@ -241,10 +235,38 @@ Value Arithmetic::findWholeWord(ValueRange elements) {
   return bit == word.getType().getIntOrFloatBitWidth() ? word : nullptr;
 }
 
+/// A word of narrow elements that can be computed together, or picked from two words; else null.
+Value Arithmetic::packAtOnce(ValueRange elements) {
+  Type type = origins.narrowedFrom.lookup(elements[0]).second;
+  Registers sources;
+  for (Value element : elements)
+    if (auto [source, to] = origins.narrowedFrom.lookup(element); source && to == type)
+      sources.push_back(source);
+  if (sources.size() == elements.size())
+    return PackedArithmetic(site).narrow(sources, type);
+
+  SmallVector<Value, 2> words;
+  int64_t selector = 0, digit = 0;
+  for (Value element : elements) {
+    auto [word, bit] = origins.unpackedFrom.lookup(element);
+    int64_t place = llvm::find(words, word) - words.begin();
+    if (!word || !word.getType().isInteger(32) || element.getType().isInteger(1) || place == 2)
+      return nullptr;
+    if (place == int64_t(words.size()))
+      words.push_back(word);
+    for (int64_t byte = 0; byte < tile::getElementBytes(element.getType()); ++byte)
+      selector |= (4 * place + bit / 8 + byte) << 4 * digit++;
+  }
+  return permuteBytes(site, words.front(), words.back(), site.integer(selector));
+}
+
 /// Up to 32 bits of elements as one integer.
 Value Arithmetic::packWord(ValueRange elements) {
   if (Value word = findWholeWord(elements))
     return word;
+  if (elements.size() > 1 && elements.size() * tile::getElementBytes(elements[0].getType()) == 4)
+    if (Value word = packAtOnce(elements))
+      return word;
   size_t half = elements.size() / 2;
   if (half <= 1)
     return half == 0 ? asBits(elements[0]) : packPair(elements[0], elements[1]);

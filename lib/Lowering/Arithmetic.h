@@ -27,6 +27,7 @@ private:
   Value narrow(Value value, Type to);
   Value packPair(Value low, Value high);
   Value findWholeWord(ValueRange elements);
+  Value packAtOnce(ValueRange elements);
   Value packWord(ValueRange elements);
   Value asBits(Value element);
   Value approximate(StringRef instruction, ValueRange operands);

@@ -26,7 +26,10 @@ static Json addressOf(Value view) { return Array{"address", nameOf(view)}; }
 static Json actualSize(Value view, int64_t dim) { return apply("size", nameOf(view), dim); }
 static Json actualStride(Value view, int64_t dim) { return apply("stride", nameOf(view), dim); }
 
-static StringRef spellType(Type type) {
+static StringRef spellType(Value argument) {
+  Type type = getElementTypeOrSelf(argument);
+  if (type.isInteger(8) && tile::Argument(argument).isUnsigned())
+    return "u8";
   return llvm::TypeSwitch<Type, StringRef>(type)
       .Case([](Float8E4M3FNType) { return "e4m3"; })
       .Case([](Float8E5M2Type) { return "e5m2"; })
@@ -244,9 +247,8 @@ void LaunchPlan::guardView(Value view, const Json &hasNoWork) {
 }
 
 static Json describeArgument(Value argument) {
-  Object description{{"name", nameOf(argument)},
-                     {"kind", "scalar"},
-                     {"dtype", spellType(getElementTypeOrSelf(argument))}};
+  Object description{
+      {"name", nameOf(argument)}, {"kind", "scalar"}, {"dtype", spellType(argument)}};
   if (auto view = dyn_cast<MemRefType>(argument.getType())) {
     bool read = isRead(argument), written = isWritten(argument);
     description["kind"] = "tensor";

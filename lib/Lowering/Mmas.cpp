@@ -1,6 +1,9 @@
 // Lowers MMAs to groups of wgmma, with their shared-memory descriptors.
 
-#include "Site.h"
+#include "Arithmetic.h"
+#include "PackedArithmetic.h"
+
+#include "gemmc/Analysis/Layouts.h"
 
 using namespace gemmc;
 using namespace gemmc::pipe;
@@ -66,7 +69,7 @@ static SmallVector<int64_t> getFragmentOrder(MmaStartOp op) {
 static Registers getRegisterSet(Site &site, MmaStartOp op) {
   int64_t count = getRegisterCount(op.getType()), set = *op.getRegisterSet();
   return llvm::map_to_vector(llvm::seq(count), [&](int64_t index) {
-    return site.getVariable(nullptr, "sum", site.getF32Type(), set << 32 | index);
+    return site.getVariable(nullptr, "sum", getRegisterType(op.getType()), set << 32 | index);
   });
 }
 
@@ -80,7 +83,7 @@ static Registers copy(Site &site, ValueRange values, bool salted) {
 static Registers getInitial(Site &site, MmaStartOp op, ArrayRef<int64_t> order) {
   if (op.getRegisterSet())
     return llvm::map_to_vector(getRegisterSet(site, op), [&](Value variable) -> Value {
-      return thread::GetOp::create(site, site.getF32Type(), variable);
+      return thread::GetOp::create(site, getRegisterType(op.getType()), variable);
     });
   if (!op.getAcc())
     return {};
@@ -90,15 +93,48 @@ static Registers getInitial(Site &site, MmaStartOp op, ArrayRef<int64_t> order) 
   return isa<TensorType>(op.getAcc().getType()) ? copy(site, initial, op.getIsolated()) : initial;
 }
 
+/// Of each 16 columns of an accumulator, lane t of each four holds pairs t and t + 4. A fragment
+/// needs pairs 2t and 2t + 1. Two words change hands at once, so that each shuffle moves a whole
+/// one.
+static void shufflePairs(Site &site, Value &x, Value &y) {
+  auto choose = [&](Int condition, int64_t ifTrue, int64_t ifFalse) {
+    return condition.select(site.integer(ifTrue), site.integer(ifFalse));
+  };
+  Int lane = site.lane(), isEven = (lane & 1).equals(0), isLow = (lane & 2).equals(0);
+  Int partner = (lane & ~3) | (lane & 1) * 2 | (lane & 2) / 2;
+  Value first = thread::ShuffleOp::create(
+      site, permuteBytes(site, x, y, choose(isEven, 0x5410, 0x7632)), partner);
+  Value second = thread::ShuffleOp::create(
+      site, permuteBytes(site, x, y, choose(isEven, 0x7632, 0x5410)), partner ^ 1);
+  x = permuteBytes(site, first, second, choose(isLow, 0x5410, 0x1054));
+  y = permuteBytes(site, first, second, choose(isLow, 0x7632, 0x3276));
+}
+
+static Registers lowerPack(PackOp op, Site &site) {
+  // In either layout that the source may have, the elements of each word are adjacent registers.
+  Registers words = Arithmetic(site).pack(site.get(op.getSource()));
+  if (packsByShuffles(op))
+    for (size_t index = 0; index < words.size(); index += 2)
+      shufflePairs(site, words[index], words[index + 1]);
+  return words;
+}
+
+/// The four words that one wgmma reads, of the 32 bytes of K from `byte`.
+static Registers getFragment(Site &site, Value words, int64_t row, int64_t byte) {
+  Layout layout = getLayout(words);
+  SmallVector<int64_t> indices;
+  for (int64_t index = 0; index < 4; ++index)
+    indices.push_back(layout.getRegister({row + index % 2 * 8, byte / 4 + index / 2 * 4}));
+  return pick(site.get(words), indices);
+}
+
 static Registers lowerMmaStart(MmaStartOp op, Site &site) {
   MmaTiling tiling = *op.getTiling();
-  Value rowBuffer = op.getLhs(), columnBuffer = op.getRhs();
-  Matrix rows{cast<BufferType>(rowBuffer.getType()), op.getLhsOffsets()};
-  Matrix columns{cast<BufferType>(columnBuffer.getType()), op.getRhsOffsets()};
-  if (op.getSwap()) {
-    std::swap(rows, columns);
-    std::swap(rowBuffer, columnBuffer);
-  }
+  Value rowOperand = op.getRowOperand().get(), columnOperand = op.getColumnOperand().get();
+  Matrix rows{dyn_cast<BufferType>(rowOperand.getType()), op.getLhsOffsets()};
+  Matrix columns{cast<BufferType>(columnOperand.getType()), op.getRhsOffsets()};
+  if (op.getSwap())
+    std::swap(rows.origin, columns.origin);
   Int group = site.warp() / 4;
   Int rowGroup =
       tiling.columnGroups == 1 && tiling.rowGroups > 1 ? group : group % tiling.rowGroups;
@@ -111,23 +147,44 @@ static Registers lowerMmaStart(MmaStartOp op, Site &site) {
     return ownGroup * (matrix.getOffset(groupRows, 0) - matrix.getOffset(0, 0)) +
            site.getBuffer(buffer).descriptor + matrix.getLowFields();
   };
-  Int rowLow = getLowWord(rows, rowBuffer, rowGroup, kMmaRows);
-  Int columnLow = getLowWord(columns, columnBuffer, columnGroup, tiling.width);
-  Registers descriptors;
-  int64_t step = 32 / tile::getElementBytes(rows.buffer.getElementType());
+  Int rowLow = rows.buffer ? getLowWord(rows, rowOperand, rowGroup, kMmaRows) : site.integer(0);
+  Int columnLow = getLowWord(columns, columnOperand, columnGroup, tiling.width);
+  auto depth = int64_t(op.getDepth()), parts = int64_t(op.getParts());
+  if (auto groups = int64_t(op.getKGroups()); groups > 1) {
+    // A group may start within a panel of the swizzle, so the offsets are not in proportion.
+    Int own = rowGroup / (tiling.rowGroups / groups), offset = site.integer(0);
+    for (int64_t other = 1; other < groups; ++other)
+      offset = own.equals(other).select(
+          site.integer(columns.getOffset(0, other * depth) - columns.getOffset(0, 0)), offset);
+    columnLow = columnLow + offset;
+  }
+
+  Type element = columns.buffer.getElementType();
+  int64_t elementBytes = tile::getElementBytes(element), step = 32 / elementBytes;
+  // For integers, wgmma has no widths above 32 that are odd multiples of 8.
+  int64_t width =
+      element.isInteger() && tiling.width > 32 && tiling.width % 16 != 0 ? 8 : tiling.width;
+  Registers descriptors, fragments;
   for (int64_t rowRepeat = 0; rowRepeat < tiling.rowRepeats; ++rowRepeat)
-    for (int64_t columnRepeat = 0; columnRepeat < tiling.columnRepeats; ++columnRepeat)
-      for (int64_t k = 0; k < int64_t(op.getDepth()); k += step) {
-        int64_t row = rowRepeat * tiling.rowGroups * kMmaRows;
-        int64_t column = columnRepeat * tiling.columnGroups * tiling.width;
-        descriptors.push_back(rows.getDescriptor(site, rowLow, row, k));
-        descriptors.push_back(columns.getDescriptor(site, columnLow, column, k));
-      }
+    for (int64_t repeat = 0; repeat < tiling.columnRepeats; ++repeat) {
+      int64_t row = rowRepeat * tiling.rowGroups * kMmaRows;
+      // The repeats of an MMA in parts take the same columns, and the next part of K.
+      int64_t first = parts > 1 ? 0 : repeat * tiling.columnGroups * tiling.width;
+      int64_t firstK = parts > 1 ? repeat * depth / parts : 0;
+      for (int64_t column = first; column < first + tiling.width; column += width)
+        for (int64_t k = firstK; k < firstK + depth / parts; k += step) {
+          if (rows.buffer)
+            descriptors.push_back(rows.getDescriptor(site, rowLow, row, k));
+          else
+            llvm::append_range(fragments, getFragment(site, rowOperand, row, k * elementBytes));
+          descriptors.push_back(columns.getDescriptor(site, columnLow, column, k));
+        }
+    }
 
   auto wgmma = thread::WgmmaOp::create(
-      site, SmallVector<Type>(order.size(), site.getF32Type()), descriptors, initial, tiling.width,
-      rows.buffer.getElementType(), columns.buffer.getElementType(), rows.isTransposed(),
-      columns.isTransposed(), /*from_zero=*/!op.getAcc());
+      site, SmallVector<Type>(order.size(), getRegisterType(op.getType())), descriptors, fragments,
+      initial, width, rows.buffer ? rows.buffer.getElementType() : *op.getPacked(), element,
+      rows.buffer && rows.isTransposed(), columns.isTransposed(), /*from_zero=*/!op.getAcc());
   Registers results(order.size());
   for (auto [index, fragment] : llvm::zip_equal(order, wgmma.getResults()))
     results[index] = fragment;
@@ -151,6 +208,7 @@ static void lowerMmaRetire(MmaRetireOp, Site &site) {
 }
 
 void gemmc::addMmaPatterns(Patterns &patterns) {
+  patterns.add(lowerPack);
   patterns.add(lowerMmaStart);
   patterns.add(lowerMmaAwait);
   patterns.add(lowerMmaRetire);

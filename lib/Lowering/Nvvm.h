@@ -23,8 +23,9 @@ public:
   /// Inline PTX with side effects. Operands are $0, $1, ..., results first. The last `tied`
   /// operands are also the results.
   Registers assemble(const Twine &text, TypeRange results, ValueRange operands, size_t tied = 0);
-  /// An instruction with no side effects, and one result.
-  Value assemblePure(const Twine &instruction, Type result, ValueRange operands);
+  /// An instruction with no side effects, and one result. `tail` follows the operands.
+  Value assemblePure(const Twine &instruction, Type result, ValueRange operands,
+                     const Twine &tail = "");
 
 private:
   Registers inlineAssembly(const Twine &text, TypeRange results, ValueRange operands, size_t tied,

@@ -4,6 +4,7 @@
 #include "Tiles.h"
 
 #include "gemmc/Analysis/Layouts.h"
+#include "gemmc/Analysis/Operands.h"
 #include "gemmc/Analysis/Scalars.h"
 
 #include <numeric>
@@ -74,62 +75,115 @@ static int64_t getRunWidth(const Layout &layout, BufferType buffer) {
                   std::gcd<int64_t>(16, buffer.getRowBytes()) / elementBytes);
 }
 
-/// The dimensions along which a layout is made of stmatrix's 8 x 8 matrices: that of each thread's
-/// pair of elements, and that of the eight groups of lanes.
-static std::optional<std::pair<int64_t, int64_t>> findMatrixDims(const Layout &layout) {
-  std::optional<int64_t> pairs, groups;
-  for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
-    ArrayRef<Factor> factors = layout.getFactors(dim);
-    if (factors.take_back(2) == ArrayRef<Factor>{{4, 1}, {2}})
-      pairs = dim;
-    if (factors.take_back(1) == ArrayRef<Factor>{{8, 4}})
-      groups = dim;
-  }
-  return pairs && groups ? std::optional(std::pair(*pairs, *groups)) : std::nullopt;
+namespace {
+/// A tile as the matrices that ldmatrix and stmatrix move. Each has 8 rows of 16 bytes, and gives
+/// each thread one word: 4 bytes of row lane / 4 or, if transposed, 2 bytes of each of two rows.
+struct Matrices {
+  bool transposed;
+  /// The dimension along which the rows lie, and how many neighbours a thread has along it.
+  int64_t rowDim, run;
+  /// For each matrix, its first element and the registers of the thread's word.
+  SmallVector<Coordinates> corners;
+  SmallVector<SmallVector<int64_t, 4>> registers;
+
+  static std::optional<Matrices> find(const Layout &layout, BufferType buffer);
+
+  /// Visits up to four matrices at a time, with the address that this lane gives for them.
+  void forEachGroup(Site &site, BufferType buffer, Int base, ArrayRef<Int> starts,
+                    function_ref<void(Int address, size_t first, size_t count)> visit) const;
+};
+} // namespace
+
+/// Whether the innermost factors along `dim` are `lanes`, and then `run` registers.
+static bool endsWith(const Layout &layout, int64_t dim, Factor lanes, int64_t run) {
+  ArrayRef<Factor> factors = layout.getFactors(dim);
+  return layout.getRun(dim) == run &&
+         factors.drop_back(run > 1 ? 1 : 0).take_back(1) == ArrayRef<Factor>(lanes);
 }
 
-/// Writes by stmatrix, if the layout allows.
-static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
-  Layout layout = getLayout(tile);
-  std::optional<std::pair<int64_t, int64_t>> dims = findMatrixDims(layout);
-  if (!dims || tile::getElementBytes(tile.getType()) != 2 ||
-      (buffer.getMinor() != dims->first && buffer.getMinor() != dims->second))
-    return false;
-  bool transposed = buffer.getMinor() == dims->second;
-  int64_t rowDim = transposed ? dims->first : dims->second;
+std::optional<Matrices> Matrices::find(const Layout &layout, BufferType buffer) {
+  constexpr Factor fours{4, 1}, eights{8, 4};
+  int64_t bytes = tile::getElementBytes(buffer.getElementType()), minor = buffer.getMinor();
+  if (bytes > 4 || buffer.getRowBytes() % 16 != 0 || buffer.getElementType().isInteger(1))
+    return std::nullopt;
+  for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
+    int64_t run = layout.getRun(dim);
+    bool isPlain = endsWith(layout, minor, fours, 4 / bytes) && endsWith(layout, dim, eights, 1);
+    bool transposed = bytes <= 2 && endsWith(layout, minor, eights, 2 / bytes) && run % 2 == 0 &&
+                      endsWith(layout, dim, fours, run);
+    if (!isPlain && !transposed)
+      continue;
+    Matrices matrices{transposed, dim, run, {}, {}};
+    int64_t rows = transposed ? 2 : 1, width = 4 / rows / bytes;
+    for (const Coordinates &corner : layout.getRegisterCoordinates()) {
+      if (corner[minor] % width != 0 || corner[dim] % rows != 0)
+        continue;
+      matrices.corners.push_back(corner);
+      SmallVector<int64_t, 4> &word = matrices.registers.emplace_back();
+      for (int64_t index = 0; index < rows * width; ++index) {
+        Coordinates place = corner;
+        place[dim] += index / width;
+        place[minor] += index % width;
+        word.push_back(layout.getRegister(place));
+      }
+    }
+    return matrices;
+  }
+  return std::nullopt;
+}
 
-  Registers values = site.get(tile), words;
-  SmallVector<Coordinates> corners;
-  forEachRun(layout, dims->first, 2, [&](ArrayRef<int64_t> registers, const Coordinates &first) {
-    words.push_back(Arithmetic(site).pack(pick(values, registers)).front());
-    corners.push_back(first);
-  });
-  // Lane l gives the address of row l % 8 of matrix l / 8. Groups spaced alike share addresses.
+// Lane l gives the address of row l % 8 of matrix l / 8. Groups spaced alike share addresses.
+void Matrices::forEachGroup(Site &site, BufferType buffer, Int base, ArrayRef<Int> starts,
+                            function_ref<void(Int, size_t, size_t)> visit) const {
   DenseMap<SmallVector<int64_t>, std::unique_ptr<Addresses>> bySpacing;
-  for (size_t first = 0, count = 0; first < words.size(); first += count) {
-    count = llvm::bit_floor(std::min<size_t>(words.size() - first, 4));
+  for (size_t first = 0, count = 0; first < corners.size(); first += count) {
+    count = llvm::bit_floor(std::min<size_t>(corners.size() - first, 4));
     SmallVector<int64_t> spacing;
-    for (int64_t dim = 0; dim < layout.getRank(); ++dim)
+    for (size_t dim = 0; dim < starts.size(); ++dim)
       for (size_t matrix = 0; matrix < count; ++matrix)
         spacing.push_back(corners[first + matrix][dim] - corners[first][dim]);
     std::unique_ptr<Addresses> &addresses = bySpacing[spacing];
     if (!addresses) {
       SmallVector<Int> own;
-      for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
+      for (auto [dim, start] : llvm::enumerate(starts)) {
         Int shift = site.integer(0);
         for (size_t matrix = 1; matrix < count; ++matrix)
           shift = (site.lane() / 8)
                       .equals(matrix)
                       .select(site.integer(spacing[dim * count + matrix]), shift);
-        own.push_back(getThreadPart(site, layout.getDigits(dim), warpInTeam, site.integer(0)) +
-                      shift);
+        own.push_back(start + shift);
       }
-      own[rowDim] = own[rowDim] + site.lane() % 8;
-      addresses = std::make_unique<Addresses>(site, buffer, address, own);
+      Int row = site.lane() % 8;
+      own[rowDim] = own[rowDim] + (transposed && run > 2 ? row / 2 * run + row % 2 : row);
+      addresses = std::make_unique<Addresses>(site, buffer, base, own);
     }
-    thread::StoreMatricesOp::create(site, addresses->at(corners[first]),
-                                    ValueRange(words).slice(first, count), transposed);
+    visit(addresses->at(corners[first]), first, count);
   }
+}
+
+/// The first coordinates that the warp holds.
+static SmallVector<Int> getWarpParts(Site &site, const Layout &layout, Int warp) {
+  SmallVector<Int> parts;
+  for (int64_t dim = 0; dim < layout.getRank(); ++dim)
+    parts.push_back(getThreadPart(site, layout.getDigits(dim), warp, site.integer(0)));
+  return parts;
+}
+
+/// Writes by stmatrix, if the layout allows.
+static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
+  Layout layout = getLayout(tile);
+  std::optional<Matrices> matrices = Matrices::find(layout, buffer);
+  if (!matrices)
+    return false;
+  Registers values = site.get(tile), words;
+  for (ArrayRef<int64_t> registers : matrices->registers)
+    words.push_back(Arithmetic(site).pack(pick(values, registers)).front());
+  matrices->forEachGroup(site, buffer, address, getWarpParts(site, layout, warpInTeam),
+                         [&](Int rows, size_t first, size_t count) {
+                           thread::StoreMatricesOp::create(site, rows,
+                                                           ValueRange(words).slice(first, count),
+                                                           matrices->transposed);
+                         });
   return true;
 }
 
@@ -157,11 +211,16 @@ static Value getWitness(Site &site, Operation *owner) {
   return site.getVariable(owner, "witness", site.getI32Type());
 }
 
+static void note(Site &site, Operation *owner, Value word) {
+  Value witness = getWitness(site, owner);
+  if (!word.getType().isInteger(32))
+    word = arith::ExtUIOp::create(site, site.getI32Type(), word);
+  site.write(witness, site.read(witness) | word);
+}
+
 Registers gemmc::loadAndNote(Site &site, Operation *owner, Value address, int64_t bytes) {
   Registers words = site.loadShared(address, bytes);
-  Value witness = getWitness(site, owner);
-  Value word = bytes < 4 ? arith::ExtUIOp::create(site, site.getI32Type(), words[0]) : words[0];
-  site.write(witness, site.read(witness) | word);
+  note(site, owner, words[0]);
   return words;
 }
 
@@ -175,8 +234,49 @@ Int gemmc::getLaneAfterLoads(Site &site, Operation *owner) {
   return site.lane().within(atMostLane).select(site.integer(kWarpThreads), site.lane());
 }
 
-static Registers lowerRead(ReadOp op, Site &site) {
+/// The ring whose release must wait for this read. There is none if only MMAs that borrow the same
+/// slot use the tile: they have it before they start, and end before the release.
+static Operation *findWaitingRing(ReadOp op) {
   auto field = op.getBuffer().getDefiningOp<FieldOp>();
+  auto borrowsSlot = [&](MmaStartOp mma) {
+    auto other = mma.getColumnOperand().get().getDefiningOp<FieldOp>();
+    return other && other.getSlot() == field.getSlot();
+  };
+  return !field || feedsOnlyPackedOperands(op, borrowsSlot) ? nullptr : field.getRingOp();
+}
+
+/// Reads by ldmatrix, if the layout allows; otherwise gives nothing.
+static Registers readMatrices(ReadOp op, Site &site) {
+  BufferType buffer = op.getBuffer().getType();
+  Layout layout = getLayout(op);
+  std::optional<Matrices> matrices = Matrices::find(layout, buffer);
+  int64_t alignment = getDivisor(op.getOffsets()[buffer.getMinor()]);
+  if (!matrices || alignment * tile::getElementBytes(op.getType()) % 16 != 0 ||
+      llvm::any_of(op.getBlock(), [](int64_t block) { return block != 1; }))
+    return {};
+  SmallVector<Int> starts = getWarpParts(site, layout, site.warp());
+  for (auto [start, offset] : llvm::zip_equal(starts, op.getOffsets()))
+    start = start + site.getInt(offset);
+  Operation *ring = findWaitingRing(op);
+  Registers results(layout.getRegisterCount());
+  auto load = [&](Int address, size_t first, size_t count) {
+    auto words = thread::LoadMatricesOp::create(site, SmallVector<Type>(count, site.getI32Type()),
+                                                address, matrices->transposed);
+    if (ring)
+      note(site, ring, words.getResult(0));
+    for (auto [matrix, word] : llvm::enumerate(words.getResults()))
+      for (auto [index, element] : llvm::zip_equal(matrices->registers[first + matrix],
+                                                   Arithmetic(site).unpack(word, op.getType())))
+        results[index] = element;
+  };
+  matrices->forEachGroup(site, buffer, site.getBuffer(op.getBuffer()).address, starts, load);
+  return results;
+}
+
+static Registers lowerRead(ReadOp op, Site &site) {
+  if (Registers results = readMatrices(op, site); !results.empty())
+    return results;
+  Operation *ring = findWaitingRing(op);
   BufferType buffer = op.getBuffer().getType();
   Layout layout = getLayout(op);
   ArrayRef<int64_t> blocks = op.getBlock();
@@ -208,8 +308,8 @@ static Registers lowerRead(ReadOp op, Site &site) {
     if (run.empty()) {
       Int address = isBlocked ? locateBlock(offsets) : addresses.at(offsets);
       int64_t bytes = width * tile::getElementBytes(op.getType());
-      run = Arithmetic(site).unpack(field ? loadAndNote(site, field.getRingOp(), address, bytes)
-                                          : site.loadShared(address, bytes),
+      run = Arithmetic(site).unpack(ring ? loadAndNote(site, ring, address, bytes)
+                                         : site.loadShared(address, bytes),
                                     op.getType());
     }
     for (auto [index, value] : llvm::zip_equal(registers, run))

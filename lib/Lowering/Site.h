@@ -38,10 +38,21 @@ struct Filling {
   int64_t forwardedBytes = 0;
 };
 
+/// Four bits of a word, and what they stand for.
+struct Nibble {
+  Value word;
+  int64_t bit;
+  tile::Packing packing;
+};
+
 /// Where narrow elements came from, so that storing them can skip steps. See Arithmetic.
 struct ElementOrigins {
   /// The f32 behind each narrowed value, as one instruction converts and packs two.
   DenseMap<Value, std::pair<Value, Type>> narrowedFrom;
+  /// The narrow float behind each f32 that was widened from one.
+  DenseMap<Value, std::pair<Value, Type>> widenedFrom;
+  /// The code behind each element of a tile.unpack.
+  DenseMap<Value, Nibble> decodedFrom;
   /// The word and bit that each unpacked element came from, so that it can go back whole.
   DenseMap<Value, std::pair<Value, int64_t>> unpackedFrom;
 };

@@ -62,9 +62,10 @@ Registers Nvvm::assemble(const Twine &text, TypeRange results, ValueRange operan
   return inlineAssembly(text, results, operands, tied, /*hasEffects=*/true);
 }
 
-Value Nvvm::assemblePure(const Twine &instruction, Type result, ValueRange operands) {
-  return inlineAssembly(instruction + " " + listOperands(0, operands.size() + 1) + ";", result,
-                        operands, 0, /*hasEffects=*/false)
+Value Nvvm::assemblePure(const Twine &instruction, Type result, ValueRange operands,
+                         const Twine &tail) {
+  return inlineAssembly(instruction + " " + listOperands(0, operands.size() + 1) + tail + ";",
+                        result, operands, 0, /*hasEffects=*/false)
       .front();
 }
 
@@ -110,26 +111,34 @@ static void lowerStoreGlobal(StoreGlobalOp op, Nvvm &nvvm) {
 static StringRef spellElement(Type type) {
   if (isa<Float8E4M3FNType, Float8E5M2Type>(type))
     return isa<Float8E5M2Type>(type) ? "e5m2" : "e4m3";
-  return type.isBF16() ? "bf16" : "f16";
+  return type.isInteger() ? "s8" : type.isF32() ? "tf32" : type.isBF16() ? "bf16" : "f16";
 }
 
 // One piece of assembly, so that nothing can come between the fence and the commit.
 static Registers lowerWgmma(WgmmaOp op, Nvvm &nvvm) {
   size_t each = op.getWidth() / 2, registers = op.getNumResults();
-  size_t mmas = op.getDescriptors().size() / 2, perAccumulator = mmas * each / registers;
+  bool hasFragments = !op.getFragments().empty(), isInteger = op.getRowElement().isInteger();
+  size_t descriptors = op.getDescriptors().size(),
+         mmas = hasFragments ? descriptors : descriptors / 2;
+  size_t perAccumulator = mmas * each / registers;
   int64_t elementBytes = tile::getElementBytes(op.getRowElement());
-  std::string transposes;
+  // The signs of floats, and which 16-bit operands in shared memory are transposed.
+  std::string flags = isInteger ? "" : ", 1, 1";
+  if (elementBytes == 2 && !hasFragments)
+    flags += op.getTransposeRows() ? ", 1" : ", 0";
   if (elementBytes == 2)
-    transposes = formatv(", {0:d}, {1:d}", op.getTransposeRows(), op.getTransposeColumns());
+    flags += op.getTransposeColumns() ? ", 1" : ", 0";
   std::string text = "wgmma.fence.sync.aligned;\n";
   for (size_t mma = 0; mma < mmas; ++mma) {
     bool accumulates = !op.getFromZero() || mma % perAccumulator > 0;
-    text += formatv(
-        "\twgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {4}, {5}, {6:d}, 1, 1{7};\n",
-        op.getWidth(), 32 / elementBytes, spellElement(op.getRowElement()),
-        spellElement(op.getColumnElement()),
-        "{" + listOperands(mma / perAccumulator * each, each) + "}",
-        listOperands(registers + 2 * mma, 2), accumulates, transposes);
+    std::string operands = hasFragments ? "{" + listOperands(registers + descriptors + 4 * mma, 4) +
+                                              "}, " + listOperands(registers + mma, 1)
+                                        : listOperands(registers + 2 * mma, 2);
+    text += formatv("\twgmma.mma_async.sync.aligned.m64n{0}k{1}.{2}.{3}.{4} {5}, {6}, {7:d}{8};\n",
+                    op.getWidth(), 32 / elementBytes, isInteger ? "s32" : "f32",
+                    spellElement(op.getRowElement()), spellElement(op.getColumnElement()),
+                    "{" + listOperands(mma / perAccumulator * each, each) + "}", operands,
+                    accumulates, flags);
   }
   return nvvm.assemble(text + "\twgmma.commit_group.sync.aligned;", op.getResultTypes(),
                        op->getOperands(), op.getInitial().size());
@@ -189,6 +198,14 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   patterns.add<PrefetchOp>([](PrefetchOp op, Nvvm &nvvm) {
     nvvm.assemble("@$1 prefetch.global.L2 [$0];", {}, op->getOperands());
   });
+  // As assembly it stays between the MMAs where planning put it.
+  patterns.add<LoadMatricesOp>([](LoadMatricesOp op, Nvvm &nvvm) {
+    size_t count = op.getNumResults();
+    return nvvm.assemble(formatv("ldmatrix.sync.aligned.m8n8.x{0}{1}.shared.b16 {2}, [${0}];",
+                                 count, op.getTransposed() ? ".trans" : "",
+                                 "{" + listOperands(0, count) + "}"),
+                         op.getResultTypes(), op.getAddress());
+  });
   patterns.add<MapAddressOp>([](MapAddressOp op, Nvvm &nvvm) {
     return nvvm.assemblePure("mapa.shared::cluster.u32", op.getType(), op->getOperands());
   });
@@ -218,6 +235,11 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   });
   patterns.add<CopyOp>(lowerCopy);
   patterns.add<ComputeOp>([](ComputeOp op, Nvvm &nvvm) {
+    // The truth table of a lop3 cannot be in a register.
+    if (op.getInstruction() == "lop3.b32" && op.getInputs().size() == 4)
+      if (std::optional<int64_t> table = getConstantIntValue(op.getInputs().back()))
+        return nvvm.assemblePure(op.getInstruction(), op.getType(), op.getInputs().drop_back(),
+                                 ", " + Twine(*table));
     return nvvm.assemblePure(op.getInstruction(), op.getType(), op.getInputs());
   });
 }

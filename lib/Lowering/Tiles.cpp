@@ -3,6 +3,7 @@
 #include "Tiles.h"
 
 #include "Arithmetic.h"
+#include "PackedArithmetic.h"
 
 #include "gemmc/Analysis/Layouts.h"
 
@@ -86,6 +87,18 @@ static Registers lowerRearrangement(Operation *op, Site &site) {
   return pick(site.getAllOperands(), getSourceRegisters(op));
 }
 
+static Registers lowerUnpack(tile::UnpackOp op, Site &site) {
+  Registers bytes = site.get(op.getSource()), results;
+  Layout from = getLayout(op.getSource());
+  for (Coordinates place : getLayout(op).getRegisterCoordinates()) {
+    bool isHigh = place[op.getDim()] % 2 != 0;
+    place[op.getDim()] /= 2;
+    results.push_back(
+        PackedArithmetic(site).unpack(bytes[from.getRegister(place)], isHigh, op.getPacking()));
+  }
+  return results;
+}
+
 static Registers lowerPin(PinOp op, Site &site) {
   Registers values = site.get(op.getValue());
   return thread::PinOp::create(site, ValueRange(values).getTypes(), values).getResults();
@@ -132,6 +145,7 @@ void gemmc::addTilePatterns(Patterns &patterns) {
   patterns.add(lowerSplat);
   patterns.add(lowerExtract);
   patterns.add(lowerIota);
+  patterns.add(lowerUnpack);
   patterns.add(lowerPin);
   patterns.add(lowerWarpReduce);
   patterns.addWhere([](Operation *op) { return op->hasTrait<OpTrait::Elementwise>(); },

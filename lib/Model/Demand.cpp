@@ -65,8 +65,12 @@ public:
 
 private:
   std::optional<MmaTiling> tile(const Dot &dot) const {
-    return MmaTiling::get({dot.sides[0].at(sizes), dot.sides[1].at(sizes)}, swap, warpgroups);
+    std::array<int64_t, 2> shape{dot.sides[0].at(sizes), dot.sides[1].at(sizes)};
+    shape[swap] *= dot.countKGroups(sizes, swap, warpgroups);
+    return MmaTiling::get(shape, swap, warpgroups);
   }
+
+  bool convertsRows(const Dot &dot) const { return dot.origins[swap] == Origin::Converted; }
 
   int64_t countRegisters(const Shape &shape) const {
     return int64_t(llvm::divideCeil(shape.count(sizes), threads));
@@ -84,7 +88,8 @@ private:
 
   int64_t countPartialRegisters(int64_t width, int64_t inFlight) const {
     // Where it must, ptxas reads the scales a few at a time.
-    return inFlight * width / 2 + (hasColumnScales ? width / (schedule.piece ? 16 : 4) : 0);
+    return inFlight * (width / 2 + operandWords) +
+           (hasColumnScales ? width / (schedule.piece ? 16 : 4) : 0);
   }
 
   /// What a thread holds in `body`: the variables of the loops round it, and what it makes.
@@ -110,7 +115,10 @@ private:
         if (!tiling || dot.depth.at(sizes) * dot.elementBytes % kMmaDepthBytes != 0)
           return Misfit{Misfit::Kind::Shape};
         widest = std::max(widest, dot.isScaled ? tiling->width : 0);
-        mostBlocks = std::max(mostBlocks, countScaleBlocks(dot));
+        if (convertsRows(dot))
+          operandWords = std::max(operandWords, getConversionWords(dot.elementBytes));
+        else
+          mostBlocks = std::max(mostBlocks, countScaleBlocks(dot));
         hasColumnScales |= dot.isScaled && getScaleWidth(dot) < 8;
       }
       demand.sumRegisters = std::max(demand.sumRegisters, countLiveRegisters(body));
@@ -150,23 +158,39 @@ private:
     int64_t width = dot.isScaled ? std::min(tiling.width, piece) : tiling.width;
     double pieces = double(elements) / double(pipe::kMmaRows * width);
     iteration.tensorNs += double(elements * depth * dot.elementBytes) / gpu.target.productsPerNs;
+    bool inRegisters =
+        convertsRows(dot) || (dot.origins[swap] == Origin::Computed && tiling.columnGroups == 1);
+    // Threads still read what they convert from shared memory, though it is often narrower.
+    int64_t sharedRows = !inRegisters ? pipe::kMmaRows : convertsRows(dot) ? pipe::kMmaRows / 2 : 0;
     iteration.operandRows +=
-        pieces * double(depth * dot.elementBytes / kMmaDepthBytes * (pipe::kMmaRows + width));
+        pieces * double(depth * dot.elementBytes / kMmaDepthBytes * (sharedRows + width));
     iteration.shallow =
         std::max(iteration.shallow, double(kPanelBytes) / double(depth * dot.elementBytes) - 1);
     iteration.isWide |= dot.elementBytes > 1;
-    for (const Shape &operand : dot.computed) {
-      iteration.exchanges += 1;
-      iteration.exchangedBytes += double(operand.count(sizes) * dot.elementBytes);
+    for (bool side : {false, true}) {
+      auto count = double(dot.sides[side].at(sizes) * depth);
+      double instructions = dot.conversion[side] * count / double(threads);
+      if (side == swap && inRegisters) {
+        // Like a promotion, this runs under other MMAs.
+        iteration.promotions += instructions * double(tiling.columnGroups);
+      } else if (dot.origins[side] != Origin::Stored) {
+        iteration.instructions += instructions;
+        iteration.exchanges += 1;
+        iteration.exchangedBytes += count * double(dot.elementBytes);
+      }
     }
+    double units = std::max(double(depth) / kConversionDepth, 1.0) * pieces / double(warpgroups);
     if (!dot.isScaled) {
-      iteration.groups += 1;
+      iteration.groups += convertsRows(dot) ? units : 1;
       return;
     }
     double groups = double(countScaleBlocks(dot)) * pieces / double(warpgroups);
+    iteration.promotions += groups * double(width) / 2;
+    // One MMA of a converted operand keeps the sums of several blocks apart, if they are narrow.
+    if (convertsRows(dot))
+      groups = std::max(units, groups / double(std::max<int64_t>(kMostPartColumns / width, 1)));
     int64_t scaleWidth = getScaleWidth(dot);
     iteration.groups += groups;
-    iteration.promotions += groups * double(width) / 2;
     if (scaleWidth < 8)
       iteration.columnScales += groups * double(width) / 4;
     else if (scaleWidth < width)
@@ -292,7 +316,7 @@ private:
 
   void settleOverlaps() {
     bool affordsTwo =
-        demand.slots >= 4 &&
+        (demand.slots >= 4 || operandWords > 0) &&
         demand.sumRegisters + countPartialRegisters(piece, 2) + kSpareRegisters <= limit;
     demand.inFlight = schedule.inFlight.value_or(affordsTwo ? 2 : 1);
     // Only stores and what feeds them can move under the next item's MMAs. MMAs that add to their
@@ -318,7 +342,7 @@ private:
   const Gpu &gpu;
   int64_t warpgroups, threads;
   bool swap, hasColumnScales = false;
-  int64_t limit = 0, piece = 0;
+  int64_t limit = 0, piece = 0, operandWords = 0;
   Demand demand;
 };
 } // namespace

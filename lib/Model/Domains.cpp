@@ -31,7 +31,8 @@ static Role getRole(const Workload &workload, int size) {
       if (dot.depth.size != size)
         continue;
       // An iteration may hand its block to several dots in parts, but it is loaded whole.
-      role.row = std::max(role.row, kRowBytes / dot.elementBytes);
+      role.row = std::max(role.row, dot.isPacked ? 2 * kRowBytes : kRowBytes / dot.elementBytes);
+      role.hasFineScales |= dot.isPacked;
       role.hasFineScales |= dot.scaleDepth > 0 && dot.scaleDepth * dot.elementBytes < kRowBytes;
       role.keepsOrder &= body.dots.size() <= body.carried.size() &&
                          (!dot.isScaled || (dot.scaleDepth > 0 && role.row % dot.scaleDepth == 0));

@@ -95,8 +95,17 @@ static bool suitsDots(const Workload &workload, const Sizes &sizes, bool swap, i
   for (const Body &body : workload.bodies)
     for (const Dot &dot : body.dots) {
       int64_t rows = dot.sides[swap].at(sizes), columns = dot.sides[!swap].at(sizes);
+      // Planning puts a converted operand on wgmma's rows wherever it can.
+      auto isPreferred = [&](bool side) {
+        return dot.origins[side] == Origin::Converted && dot.origins[!side] == Origin::Stored &&
+               dot.sides[side].at(sizes) % 64 == 0;
+      };
+      if (!workload.schedule.swap && isPreferred(!swap))
+        return false;
+      rows *= dot.countKGroups(sizes, swap, warpgroups);
       bool isCostly = dot.isScaled && dot.scaleRows[0] == 1 && dot.scaleRows[1] != 1;
-      if (swap && !workload.schedule.swap && columns > (isCostly ? 64 : 128) && columns % 64 == 0)
+      if (swap && !workload.schedule.swap && !isPreferred(swap) &&
+          columns > (isCostly ? 64 : 128) && columns % 64 == 0)
         return false;
       if (!workload.schedule.warpgroups && rows / 64 % warpgroups != 0 &&
           (warpgroups != 2 || columns < 128))
@@ -115,6 +124,11 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
   Counts splits = unlessRequested(asked.splitK, maySplit ? Counts{1, 2, 3, 4, 6, 8} : Counts{1});
   Counts crowds = unlessRequested(asked.ctasPerSm, hasDots ? Counts{1, 2, 3} : Counts{2, 4, 8});
   Counts groups = unlessRequested(asked.warpgroups, hasDots ? Counts{1, 2, 3} : Counts{1, 2, 4});
+  // Converting an operand keeps threads busy, so more of them pay.
+  for (const Body &body : workload.bodies)
+    for (const Dot &dot : body.dots)
+      if (!asked.warpgroups && llvm::is_contained(dot.origins, Origin::Converted))
+        groups = {1, 2, 3, 4};
 
   Candidate candidate{sizes, asked};
   tile::Schedule &schedule = candidate.schedule;

@@ -25,10 +25,6 @@ static Value getSource(Value tile, Operation *dot) {
   return tile;
 }
 
-static std::array<Value, 2> getMatrices(Operation *dot) {
-  return {dot->getOperand(0), dot->getOperand(isa<tile::ScaledDotOp>(dot) ? 2 : 1)};
-}
-
 /// Issue slots for each element. The special-function unit has an eighth of the lanes.
 static double countInstructions(Operation *op) {
   return TypeSwitch<Operation *, double>(op)
@@ -47,7 +43,7 @@ static double countInstructions(Operation *op) {
 static int64_t countRowsSharing(Value scales) {
   int64_t dim = 0;
   Operation *op = scales.getDefiningOp();
-  for (; isa_and_nonnull<arith::ExtFOp, tile::TransposeOp>(op);
+  for (; isa_and_nonnull<arith::ExtFOp, arith::BitcastOp, tile::TransposeOp>(op);
        op = op->getOperand(0).getDefiningOp())
     dim = isa<tile::TransposeOp>(op) ? 1 - dim : dim;
   if (isa_and_nonnull<arith::ConstantOp>(op))
@@ -66,7 +62,7 @@ static bool onlyAccumulates(scf::ForOp loop) {
     for (Value sum = carried; sum.hasOneUse(); sum = sum.user_begin()->getResult(0)) {
       OpOperand &use = *sum.use_begin();
       if (&use == loop.getTiedLoopYieldedValue(carried))
-        return sum != carried;
+        return sum != carried && getElementTypeOrSelf(sum).isF32();
       if (!isa<tile::DotOp, tile::ScaledDotOp>(use.getOwner()) ||
           &use != &use.getOwner()->getOpOperands().back())
         return false;
@@ -83,8 +79,8 @@ public:
     work.walk([&](Operation *op) {
       hasExtract |= isa<tile::ExtractOp>(op);
       if (isDot(op))
-        for (Value matrix : getMatrices(op))
-          matrices.insert(getSource(matrix, op));
+        for (bool side : {false, true})
+          noteOperand(op, side);
     });
     workload.sizes = blocks.sizes;
     for (BlockArgument index : work.getBody()->getArguments()) {
@@ -97,6 +93,18 @@ public:
   }
 
 private:
+  void noteOperand(Operation *dot, bool side) {
+    Value matrix = getMatrices(dot)[side];
+    matrices.insert(getSource(matrix, dot));
+    if (getOrigin(dot, side) != Origin::Converted)
+      return;
+    for (Operation *op : findConversion(matrix)) {
+      conversions.insert(op);
+      if (auto load = dyn_cast<tile::LoadOp>(op); load && !load.getAccess().isBlocked())
+        matrices.insert(load);
+    }
+  }
+
   /// `axes` are those of the work loop on which it depends whether, and how often, `block` runs.
   void read(Block &block, int body, unsigned axes) {
     for (Operation &op : block) {
@@ -199,15 +207,30 @@ private:
     }
     dot.isFresh = isa<tile::DotStartOp>(op) ? op->getNumOperands() == 2
                                             : matchPattern(op->getOperands().back(), m_Constant());
-    for (Value operand : operands)
-      if (!getSource(operand, op).getDefiningOp<tile::LoadOp>())
-        dot.computed.push_back(blocks.getShape(operand));
+    dot.isAccumulated = isOnlyAccumulated(op);
+    for (bool side : {false, true}) {
+      dot.origins[side] = getOrigin(op, side);
+      if (dot.origins[side] != Origin::Converted)
+        continue;
+      // How such a dot groups its partial sums depends on its tiles.
+      workload.sumsAcrossTiles = true;
+      SmallVector<Operation *> steps = findConversion(operands[side]);
+      double instructions = 0.5;
+      for (Operation *step : steps)
+        instructions += countInstructions(step);
+      // Up to three steps after an unpack are done a word at a time; see PackedArithmetic.h.
+      if (llvm::any_of(steps, llvm::IsaPred<tile::UnpackOp>)) {
+        dot.isPacked = true;
+        instructions = instructions > 5 ? instructions + 3 : dot.elementBytes == 1 ? 1.5 : 3.5;
+      }
+      dot.conversion[side] = instructions;
+    }
     return dot;
   }
 
   void addArithmetic(Operation *op, Body &body) {
     double instructions = countInstructions(op);
-    if (instructions == 0)
+    if (instructions == 0 || conversions.contains(op))
       return;
     auto reduce = dyn_cast<tile::ReduceOp>(op);
     workload.sumsAcrossTiles |=
@@ -234,6 +257,8 @@ private:
   Blocks blocks;
   DenseSet<Value> matrices;
   bool hasExtract = false;
+  /// Operations that their dots account for.
+  DenseSet<Operation *> conversions;
 };
 } // namespace
 

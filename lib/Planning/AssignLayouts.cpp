@@ -40,6 +40,8 @@ static Value getPartner(OpOperand &use) {
     return use.get() == store.getValue() ? nullptr : store.getValue();
   if (isa<tile::HistogramOp>(op))
     return nullptr;
+  if (auto mma = dyn_cast<MmaStartOp>(op); mma && mma.readsRegisters(use))
+    return nullptr;
   return op->getNumResults() == 1 && isTile(op->getResult(0)) ? op->getResult(0) : nullptr;
 }
 
@@ -48,8 +50,10 @@ static std::optional<Layout> forward(OpOperand &use, const Layout &layout) {
   Operation *op = use.getOwner();
   if (op->hasTrait<tile::Rearranges>())
     return getRearrangedLayout(op, layout);
+  if (auto unpack = dyn_cast<tile::UnpackOp>(op))
+    return splitElements(layout, unpack.getDim(), 2);
   // An index tile may be smaller than the tile that it addresses.
-  if (isa<tile::ViewAccessOpInterface, WarpReduceOp>(op))
+  if (isa<tile::ViewAccessOpInterface, WarpReduceOp, PackOp>(op))
     return std::nullopt;
   return layout.projected(shapeOf(getPartner(use)));
 }
@@ -59,6 +63,10 @@ static std::optional<Layout> backward(OpOperand &use, const Layout &layout) {
   Operation *op = use.getOwner();
   if (op->hasTrait<tile::Rearranges>())
     return getSourceLayout(op, layout, use.getOperandNumber());
+  if (auto unpack = dyn_cast<tile::UnpackOp>(op))
+    return joinElements(layout, unpack.getDim(), 2);
+  if (auto pack = dyn_cast<PackOp>(op))
+    return getPackedLayout(pack, layout);
   if (isa<tile::ReduceOp, WarpReduceOp>(op))
     return std::nullopt;
   return layout.projected(shapeOf(use.get()));
@@ -81,7 +89,8 @@ static bool isCheapToRemake(Value value, int64_t depth = 0) {
   Operation *op = value.getDefiningOp();
   if (!op || depth > maxDepth || !(isMovable(op) || isa<ReadOp>(op)) ||
       op->hasTrait<tile::NeedsPlanning>() ||
-      isa<WarpReduceOp, WarpCumsumOp, tile::SliceOp, tile::ConcatOp, tile::ReshapeOp>(op))
+      isa<WarpReduceOp, WarpCumsumOp, tile::SliceOp, tile::ConcatOp, tile::ReshapeOp,
+          tile::UnpackOp>(op))
     return false;
   return llvm::all_of(op->getOperands(), [&](Value operand) {
     return !isTile(operand) || isCheapToRemake(operand, depth + 1);
@@ -129,13 +138,16 @@ public:
 private:
   LogicalResult anchorMmas() {
     for (MmaStartOp mma : collect<MmaStartOp>(kernel)) {
-      if (isTile(mma.getLhs()) || isTile(mma.getRhs()))
+      Value rows = mma.getRowOperand().get();
+      if ((isTile(rows) && !mma.getPacked()) || isTile(mma.getColumnOperand().get()))
         return mma.emitError(
             "this MMA's operands are not in shared memory; run --pipe-form-rings first");
       std::optional<MmaTiling> tiling = mma.getTiling();
       if (!tiling)
         return mma.emitError("the schedule's warpgroups cannot cover this MMA");
       setLayout(mma, Layout::accumulator(*tiling, mma.getSwap()));
+      if (mma.getPacked() && !hasLayout(rows))
+        assign(rows, getFragmentLayout(mma));
     }
     return success();
   }
@@ -269,7 +281,7 @@ private:
                 .resized(dim, shapeOf(concat)[dim]);
   }
 
-  /// For a slice, concat or reshape that would move elements between threads.
+  /// For a slice, concat, reshape or unpack that would move elements between threads.
   void rearrangeInSharedMemory(Operation *op) {
     ImplicitLocOpBuilder builder(op->getLoc(), op);
     Value source = op->getOperand(0), result = op->getResult(0);
@@ -297,6 +309,10 @@ private:
       expand(reduce);
       return success();
     }
+    if (auto pack = dyn_cast<PackOp>(op); pack && packsByShuffles(pack))
+      return success();
+    if (auto mma = dyn_cast<MmaStartOp>(op); mma && mma.getPacked())
+      mma.getRowOperand().set(convert(mma.getRowOperand().get(), getFragmentLayout(mma)));
     for (OpOperand &use : op->getOpOperands()) {
       Value partner = isTile(use.get()) ? getPartner(use) : nullptr;
       if (!partner || isa<WarpReduceOp>(op))

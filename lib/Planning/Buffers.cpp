@@ -1,5 +1,6 @@
 #include "Buffers.h"
 
+#include "gemmc/Analysis/Operands.h"
 #include "gemmc/Analysis/Scalars.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -10,10 +11,20 @@ using namespace gemmc;
 using namespace gemmc::pipe;
 
 bool gemmc::isMmaOperand(OpOperand &use) {
-  return isa<MmaStartOp>(use.getOwner()) && use.getOperandNumber() < 2;
+  auto mma = dyn_cast<MmaStartOp>(use.getOwner());
+  return mma && use.getOperandNumber() < 2 && !mma.readsRegisters(use);
 }
 
 bool gemmc::feedsMma(Value tile) { return llvm::any_of(tile.getUses(), isMmaOperand); }
+
+bool gemmc::loadsMatrix(tile::LoadOp load) {
+  if (feedsMma(load))
+    return true;
+  constexpr int64_t leastBytes = 64 * 32;
+  int64_t bytes =
+      computeProduct(getBufferType(load).getShape()) * tile::getElementBytes(load.getType());
+  return bytes >= leastBytes && feedsOnlyPackedOperands(load);
+}
 
 /// A divisor of every row at which a wgmma starts to read `tile`.
 static int64_t getMmaRowStep(Value tile) {
@@ -53,11 +64,12 @@ int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
   if (side % alignment == 0)
     return getDivisor(access.indices[*dim]) % alignment != 0 && side + alignment <= 256 ? alignment
                                                                                         : 1;
-  // Rows shorter than 16 bytes waste the rest, so there must be few of them.
+  // Rows shorter than 16 bytes waste the rest, so there must be few of them, or little waste.
   constexpr int64_t maxShortRows = 8;
-  return side < alignment && computeProduct(getStoredShape(access)) <= maxShortRows * side
-             ? alignment
-             : 1;
+  bool isCheap = computeProduct(getStoredShape(access)) <= maxShortRows * side ||
+                 (view.getElementBytes() == 1 && side >= 4 && alignment % side == 0 &&
+                  getDivisor(access.indices[*dim]) % side == 0);
+  return side < alignment && isCheap ? alignment : 1;
 }
 
 BufferType gemmc::getBufferType(tile::LoadOp load) {

@@ -5,9 +5,11 @@
 
 namespace gemmc {
 
-/// Whether `use` is one of the two matrices of a pipe.mma.start.
+/// Whether `use` is a matrix that a pipe.mma.start reads from shared memory.
 bool isMmaOperand(OpOperand &use);
 bool feedsMma(Value tile);
+/// Whether a load is an MMA's matrix, as it is or after conversion, and not just scales for one.
+bool loadsMatrix(tile::LoadOp load);
 
 /// TMA starts only on multiples of 16 bytes. A short tile for registers that may start elsewhere is
 /// fetched from the multiple before, and read at the remainder. Returns that multiple in elements

@@ -3,7 +3,7 @@ gemmc_mlir_library(GemmcPlanning
   Chunks.cpp DeriveCounts.cpp DistributeWork.cpp ExpandDots.cpp FormRings.cpp HoistScales.cpp OverlapEpilogue.cpp
   PipelineMmas.cpp PlanDependentLaunch.cpp PlanStores.cpp PlanTma.cpp PlanTransfers.cpp
   Relays.cpp ResolveSchedule.cpp Rewriting.cpp ShiftEdges.cpp SimplifyTiles.cpp SplitK.cpp SplitRoles.cpp
-  TransferCosts.cpp
+  ConvertedDots.cpp Parts.cpp TransferCosts.cpp
   AddForwarders.cpp CheckRequests.cpp HoldIndices.cpp OrderUpdates.cpp PlaceSums.cpp
   RecordTimeline.cpp ReuseRings.cpp
   OrderStores.cpp Overlaps.cpp Races.cpp Scans.cpp

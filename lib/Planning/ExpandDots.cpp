@@ -13,7 +13,12 @@
 // enough for its partial sum to fit in registers beside the whole running sum. The piece's scales
 // are multiplied while its MMA runs. One FMA for each element then *promotes* the partial sum: it
 // scales it, and adds it to the running sum in full FP32 precision.
+//
+// An operand on wgmma's 64-row side that threads make stays in registers, as the words of a
+// pipe.pack (see Operands.h). If it is made from loads, ConvertedDots.cpp expands the dot.
 
+#include "ConvertedDots.h"
+#include "Parts.h"
 #include "Rewriting.h"
 
 namespace gemmc {
@@ -47,119 +52,126 @@ struct Operand {
 
 class Expander {
 public:
-  explicit Expander(Operation *dot)
-      : builder(dot->getLoc(), dot), schedule(tile::Schedule::of(dot)) {}
+  Expander(Operation *dot, const DotPlan &plan) : builder(dot), dot(dot), plan(plan) {}
 
-  Value start(Value lhs, Value rhs, Value acc, RankedTensorType result) {
-    bool fromZero = acc && matchPattern(acc, m_PosZeroFloat());
-    return start(Operand::get(lhs, 0, 0), Operand::get(rhs, 0, 0), tile::getShape(lhs.getType())[1],
-                 fromZero ? nullptr : acc, result);
+  Value run() {
+    int64_t whole = plan.tiling.width;
+    int64_t width = std::min(whole, tile::Schedule::of(dot).piece.value_or(whole)) / 8 * 8;
+    while (whole % width != 0)
+      width -= 8;
+    if (plan.rows == Origin::Converted)
+      return expandConvertedDot(dot, plan, width);
+    if (plan.rows == Origin::Computed)
+      explain(dot, "wgmma reads an operand from the registers in which it is computed");
+    if (auto scaled = dyn_cast<tile::ScaledDotOp>(dot))
+      return expand(scaled, width);
+    auto [lhs, rhs] = getMatrices(dot);
+    Value acc = dot->getNumOperands() > 2 ? dot->getOperand(2) : nullptr;
+    bool fromZero = acc && (matchPattern(acc, m_PosZeroFloat()) || matchPattern(acc, m_Zero()));
+    Value mma = start({0, 0}, 0, tile::getShape(lhs.getType())[1], fromZero ? nullptr : acc,
+                      tile::getShape(dot->getResult(0).getType()));
+    return isa<tile::DotStartOp>(dot) ? mma : MmaAwaitOp::create(builder, mma);
   }
 
-  Value await(Value mma) { return MmaAwaitOp::create(builder, mma); }
-
-  FailureOr<Value> expand(tile::ScaledDotOp dot) {
-    ArrayRef<int64_t> shape = dot.getType().getShape();
-    std::optional<MmaTiling> tiling =
-        MmaTiling::get(shape, swap(), schedule.warpgroups.value_or(1));
-    if (!tiling)
-      return refuse(dot, {Refusal::Tiling}) << "the schedule's warpgroups cannot cover this dot";
-    int64_t width = std::min(tiling->width, schedule.piece.value_or(tiling->width)) / 8 * 8;
-    while (tiling->width % width != 0)
-      width -= 8;
-    std::array<int64_t, 2> piece{kMmaRows * tiling->rowGroups, width * tiling->columnGroups};
-    if (swap())
+private:
+  Value expand(tile::ScaledDotOp scaled, int64_t width) {
+    ArrayRef<int64_t> shape = scaled.getType().getShape();
+    std::array<int64_t, 2> piece{kMmaRows * plan.tiling.rowGroups,
+                                 width * plan.tiling.columnGroups};
+    if (plan.swap)
       std::swap(piece[0], piece[1]);
 
-    int64_t blocks = std::max(dot.getLhsScale().getType().getDimSize(1),
-                              dot.getRhsScale().getType().getDimSize(1));
+    int64_t blocks = std::max(scaled.getLhsScale().getType().getDimSize(1),
+                              scaled.getRhsScale().getType().getDimSize(1));
     SmallVector<Value> bands;
     for (int64_t row = 0; row < shape[0]; row += piece[0]) {
       SmallVector<Value> sums;
       for (int64_t column = 0; column < shape[1]; column += piece[1]) {
-        Value sum = slice(slice(dot.getAcc(), 0, row, piece[0]), 1, column, piece[1]);
+        Value sum =
+            builder.slice(builder.slice(scaled.getAcc(), 0, row, piece[0]), 1, column, piece[1]);
         for (int64_t block = 0; block < blocks; ++block)
-          sum = promote(dot, sum, row, column, block, blocks);
+          sum = promote(scaled, sum, row, column, block, blocks);
         sums.push_back(sum);
       }
-      bands.push_back(concat(sums, 1));
+      bands.push_back(builder.concat(sums, 1));
     }
-    return concat(bands, 0);
+    return builder.concat(bands, 0);
   }
 
-private:
-  bool swap() const { return schedule.swap.value_or(false); }
-
-  static RankedTensorType resized(Value value, int64_t dim, int64_t size) {
-    SmallVector<int64_t> shape(tile::getShape(value.getType()));
-    shape[dim] = size;
-    return RankedTensorType::get(shape, getElementTypeOrSelf(value));
-  }
-
-  Value slice(Value value, int64_t dim, int64_t offset, int64_t size) {
-    return builder.createOrFold<tile::SliceOp>(resized(value, dim, size), value, dim, offset);
-  }
-
-  Value concat(ArrayRef<Value> parts, int64_t dim) {
-    int64_t size = tile::getShape(parts[0].getType())[dim] * parts.size();
-    return builder.createOrFold<tile::ConcatOp>(resized(parts[0], dim, size), parts, dim);
-  }
-
-  Value start(Operand lhs, Operand rhs, int64_t depth, Value acc, RankedTensorType result) {
-    return MmaStartOp::create(builder, tile::InFlightType::get(result), lhs.tile, lhs.offsets,
-                              rhs.tile, rhs.offsets, depth, acc, swap(), nullptr);
+  /// Starts the MMA for the part of the result that has this corner and shape.
+  Value start(std::array<int64_t, 2> corner, int64_t k, int64_t depth, Value acc,
+              ArrayRef<int64_t> shape) {
+    std::array<Value, 2> matrices = getMatrices(dot);
+    std::array<Operand, 2> operands{Operand::get(matrices[0], corner[0], k),
+                                    Operand::get(matrices[1], corner[1], k)};
+    Value rows = matrices[plan.swap];
+    TypeAttr element;
+    if (plan.rows == Origin::Computed) {
+      Value &words = packed[{corner[plan.swap], k}];
+      if (!words)
+        words = builder.pack(builder.slice(
+            builder.slice(rows, 0, corner[plan.swap], shape[plan.swap]), 1, k, depth));
+      operands[plan.swap] = {words, {0, 0}};
+      element = TypeAttr::get(getElementTypeOrSelf(rows));
+    }
+    auto result = RankedTensorType::get(shape, tile::getSumType(rows.getType()));
+    return MmaStartOp::create(builder, tile::InFlightType::get(result), operands[0].tile,
+                              operands[0].offsets, operands[1].tile, operands[1].offsets, depth,
+                              acc, plan.swap, nullptr, /*isolated=*/false, element);
   }
 
   /// Adds one block of K to the piece of the sum that starts at (row, column).
-  Value promote(tile::ScaledDotOp dot, Value sum, int64_t row, int64_t column, int64_t block,
+  Value promote(tile::ScaledDotOp scaled, Value sum, int64_t row, int64_t column, int64_t block,
                 int64_t blocks) {
-    auto type = cast<RankedTensorType>(sum.getType());
-    int64_t depth = dot.getLhs().getType().getDimSize(1) / blocks;
-    Value mma = start(Operand::get(dot.getLhs(), row, block * depth),
-                      Operand::get(dot.getRhs(), column, block * depth), depth, nullptr, type);
+    ArrayRef<int64_t> shape = tile::getShape(sum.getType());
+    int64_t depth = scaled.getLhs().getType().getDimSize(1) / blocks;
+    Value mma = start({row, column}, block * depth, depth, nullptr, shape);
     auto scalesOf = [&](Value scales, int64_t first, int64_t count) {
       int64_t own = block * tile::getShape(scales.getType())[1] / blocks;
-      return slice(slice(scales, 1, own, 1), 0, first, count);
+      return builder.slice(builder.slice(scales, 1, own, 1), 0, first, count);
     };
-    Value rows = scalesOf(dot.getLhsScale(), row, type.getDimSize(0));
-    Value columns = builder.createOrFold<tile::TransposeOp>(
-        resized(sum, 0, 1), scalesOf(dot.getRhsScale(), column, type.getDimSize(1)),
-        ArrayRef<int64_t>{1, 0});
-    rows = builder.createOrFold<tile::BroadcastOp>(type, rows);
-    columns = builder.createOrFold<tile::BroadcastOp>(type, columns);
+    Value rows = scalesOf(scaled.getLhsScale(), row, shape[0]);
+    Value columns = builder.transpose(scalesOf(scaled.getRhsScale(), column, shape[1]), {1, 0});
+    rows = builder.broadcast(rows, shape);
+    columns = builder.broadcast(columns, shape);
     Value scale = builder.createOrFold<arith::MulFOp>(rows, columns);
-    return math::FmaOp::create(builder, await(mma), scale, sum);
+    Value part = MmaAwaitOp::create(builder, mma);
+    if (part.getType() != sum.getType())
+      part = arith::SIToFPOp::create(builder, sum.getType(), part);
+    return math::FmaOp::create(builder, part, scale, sum);
   }
 
-  ImplicitLocOpBuilder builder;
-  tile::Schedule schedule;
+  TileBuilder builder;
+  Operation *dot;
+  DotPlan plan;
+  /// The words of a computed operand, by their first row and column.
+  DenseMap<std::pair<int64_t, int64_t>, Value> packed;
 };
 
 struct ExpandDots : gemmc::impl::ExpandDotsBase<ExpandDots> {
-  static FailureOr<Value> expand(Operation *op) {
-    Expander expander(op);
-    if (auto dot = dyn_cast<tile::ScaledDotOp>(op))
-      return expander.expand(dot);
-    if (auto dot = dyn_cast<tile::DotOp>(op))
-      return expander.await(
-          expander.start(dot.getLhs(), dot.getRhs(), dot.getAcc(), dot.getType()));
-    if (auto dot = dyn_cast<tile::DotStartOp>(op))
-      return expander.start(dot.getLhs(), dot.getRhs(), dot.getAcc(), dot.getType().getTile());
-    return expander.await(op->getOperand(0));
-  }
-
   void runOnOperation() override {
-    for (Operation *op : collect<Operation *>(getOperation())) {
-      if (!op->hasTrait<tile::Dot>() && !isa<tile::DotAwaitOp>(op))
+    func::FuncOp kernel = getOperation();
+    // Every dot is planned first, as a plan depends on the dots around it.
+    SmallVector<std::pair<Operation *, DotPlan>> dots;
+    for (Operation *op : collect<Operation *>(kernel)) {
+      if (!op->hasTrait<tile::Dot>())
         continue;
-      FailureOr<Value> result = expand(op);
-      if (failed(result))
+      std::optional<DotPlan> plan = DotPlan::get(op, tile::Schedule::of(op));
+      if (!plan) {
+        refuse(op, {Refusal::Tiling}) << "the schedule's warpgroups cannot cover this dot";
         return signalPassFailure();
-      op->getResult(0).replaceAllUsesWith(*result);
-      expanded += op->hasTrait<tile::Dot>();
-      op->erase();
+      }
+      dots.emplace_back(op, *plan);
     }
-    eraseDeadCode(getOperation());
+    IRRewriter rewriter(kernel);
+    for (auto &[dot, plan] : dots)
+      rewriter.replaceOp(dot, Expander(dot, plan).run());
+    for (tile::DotAwaitOp await : collect<tile::DotAwaitOp>(kernel)) {
+      rewriter.setInsertionPoint(await);
+      rewriter.replaceOpWithNewOp<MmaAwaitOp>(await, await.getMma());
+    }
+    expanded += dots.size();
+    eraseDeadCode(kernel);
   }
 };
 } // namespace

@@ -10,7 +10,7 @@
 //                                               pipe.release %ring[%full]
 //
 // Needs: transfers planned.
-// Leaves: rings and copies, and MMAs whose operands are all buffers.
+// Leaves: rings and copies, and MMAs whose operands are all buffers or packed words.
 // Refuses: an MMA that outlives the block that loads its operands, unless it is part of a relay
 // (see Relays.h).
 

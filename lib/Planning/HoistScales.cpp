@@ -74,6 +74,8 @@ static StringRef hoist(tile::ScaledDotOp dot) {
   if (!loop || !carried || carried.getOwner() != loop.getBody() || !carried.hasOneUse() ||
       !dot->hasOneUse() || loop.getTiedLoopYieldedValue(carried)->get() != dot.getResult())
     return "a loop that adds this dot, and nothing else, to an accumulator";
+  if (dot.getLhs().getType().getElementType().isInteger())
+    return "operands that are floats";
   SetVector<Operation *> invariant;
   for (TypedValue<RankedTensorType> scale : {dot.getLhsScale(), dot.getRhsScale()})
     if (scale.getType().getDimSize(1) != 1 || failed(collectInvariant(loop, scale, invariant)))

@@ -37,7 +37,8 @@ static bool isUsedAtOnce(MmaAwaitOp await) {
 /// Returns how many sets there are.
 static size_t assignRegisterSets(func::FuncOp kernel) {
   struct Set {
-    int64_t registers;
+    /// How many, and of which type.
+    std::pair<int64_t, Type> registers;
     /// The MMA that is running in it, if any.
     Operation *user;
   };
@@ -53,7 +54,7 @@ static size_t assignRegisterSets(func::FuncOp kernel) {
     auto await = dyn_cast<MmaAwaitOp>(*start->user_begin());
     if (!await || !isUsedAtOnce(await))
       return;
-    int64_t registers = getRegisterCount(start.getType());
+    std::pair registers(getRegisterCount(start.getType()), await.getType().getElementType());
     size_t index =
         llvm::find_if(sets, [&](Set set) { return !set.user && set.registers == registers; }) -
         sets.begin();
@@ -68,8 +69,12 @@ static size_t assignRegisterSets(func::FuncOp kernel) {
 }
 
 static bool isPromotion(Operation *op) {
-  auto isPartialSum = [](Value operand) { return operand.getDefiningOp<MmaAwaitOp>() != nullptr; };
-  return op->hasTrait<OpTrait::Elementwise>() && getElementTypeOrSelf(op->getResult(0)).isF32() &&
+  auto isPartialSum = [](Value operand) {
+    auto conversion = operand.getDefiningOp<arith::SIToFPOp>();
+    return (conversion ? conversion.getIn() : operand).getDefiningOp<MmaAwaitOp>() != nullptr;
+  };
+  return op->hasTrait<OpTrait::Elementwise>() && !isa<arith::SIToFPOp>(op) &&
+         getElementTypeOrSelf(op->getResult(0)).isF32() &&
          llvm::any_of(op->getOperands(), isPartialSum);
 }
 

@@ -81,9 +81,9 @@ static bool isNeededAmongMmas(tile::LoadOp load) {
 /// first.
 static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
   using enum Transfer;
-  if (feedsMma(load) && load.getAccess().isGather())
+  if (loadsMatrix(load) && load.getAccess().isGather())
     return {Tma, CpAsync, Direct, Staged, Multicast, Dsm};
-  if (feedsMma(load))
+  if (loadsMatrix(load))
     return {Multicast, Tma, Dsm, CpAsync, Staged, Direct};
   if (isNeededAmongMmas(load))
     return {Tma, Multicast, Dsm, CpAsync, Direct, Staged};

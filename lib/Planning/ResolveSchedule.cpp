@@ -13,6 +13,7 @@
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Operands.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -96,8 +97,19 @@ private:
             *schedule.warpgroups, *schedule.ctasPerSm, largest);
   }
 
+  std::optional<DotPlan> planDot(Operation *dot, int64_t warpgroups) {
+    tile::Schedule trial = schedule;
+    trial.warpgroups = warpgroups;
+    return DotPlan::get(dot, trial);
+  }
+
   std::optional<MmaTiling> tileDot(Operation *dot, int64_t warpgroups) {
-    return MmaTiling::get(getResultShape(dot), *schedule.swap, warpgroups);
+    std::optional<DotPlan> plan = planDot(dot, warpgroups);
+    return plan ? std::optional(plan->tiling) : std::nullopt;
+  }
+
+  bool isConverted(Operation *dot, int64_t warpgroups) {
+    return planDot(dot, warpgroups)->rows == Origin::Converted;
   }
 
   /// The registers of each thread that hold the dots' running sums.
@@ -124,7 +136,11 @@ private:
   int64_t getRegisterNeed(int64_t warpgroups, int64_t piece, int64_t inFlight) {
     int64_t partial =
         hasScaledDot() ? inFlight * piece / 2 + (hasColumnScales() ? piece / 4 : 0) : 0;
-    return getSumRegisters(warpgroups) + partial + kSpareRegisters;
+    int64_t words = 0;
+    for (Operation *dot : dots)
+      if (isConverted(dot, warpgroups))
+        words = getConversionWords(tile::getElementBytes(dot->getOperand(0).getType()));
+    return getSumRegisters(warpgroups) + partial + inFlight * words + kSpareRegisters;
   }
 
   /// Whether a dot has a scale for each of wgmma's columns, rather than for blocks of them.
@@ -197,7 +213,10 @@ private:
         if (isa<TensorType>(type))
           operandBytes += computeProduct(tile::getShape(type)) * tile::getElementBytes(type);
     int64_t slots = schedule.stages.value_or(getSharedMemoryLimit(kernel) / operandBytes);
-    return slots >= 4 && !contains<tile::DotStartOp>(kernel) &&
+    // The MMAs of a converted operand overlap within one slot.
+    bool staysInSlot =
+        llvm::all_of(dots, [&](Operation *dot) { return isConverted(dot, *schedule.warpgroups); });
+    return (slots >= 4 || staysInSlot) && !contains<tile::DotStartOp>(kernel) &&
            getRegisterNeed(*schedule.warpgroups, schedule.piece.value_or(0), 2) <=
                getRegisterLimit(*schedule.warpgroups);
   }
@@ -205,7 +224,11 @@ private:
   LogicalResult resolveDots() {
     auto hasWholeRows = [](Operation *dot) { return getResultShape(dot)[0] % kMmaRows == 0; };
     auto hasWholeColumns = [](Operation *dot) { return getResultShape(dot)[1] % kMmaRows == 0; };
-    choose(schedule.swap, !llvm::all_of(dots, hasWholeRows) && llvm::all_of(dots, hasWholeColumns));
+    auto prefersSwap = [](Operation *dot) { return getPreferredSwap(dot) == true; };
+    bool gains =
+        llvm::all_of(dots, prefersSwap) && !tile::fallsBack(kernel, tile::Fallback::SharedOperands);
+    choose(schedule.swap,
+           (gains || !llvm::all_of(dots, hasWholeRows)) && llvm::all_of(dots, hasWholeColumns));
     choose(schedule.ctasPerSm, 1);
     if (failed(chooseWarpgroups()) || failed(choosePiece()))
       return failure();
@@ -213,7 +236,7 @@ private:
 
     Operation *dot = dots.front();
     int64_t warpgroups = *schedule.warpgroups;
-    if (*schedule.swap)
+    if (planDot(dot, warpgroups)->swap)
       explain(dot, "swap = true: the second operand fills wgmma's 64 rows");
     MmaTiling tiling = *tileDot(dot, warpgroups);
     explain(dot, "warpgroups = {0}: {1} along wgmma's rows and {2} along its columns", warpgroups,

@@ -23,7 +23,7 @@ static bool onlyAccumulates(scf::ForOp loop, BlockArgument carried) {
     OpOperand &use = *sum.use_begin();
     Operation *user = use.getOwner();
     if (&use == loop.getTiedLoopYieldedValue(carried))
-      return sum != carried;
+      return sum != carried && getElementTypeOrSelf(sum).isF32();
     if (!isa<tile::DotOp, tile::ScaledDotOp>(user) || &use != &user->getOpOperands().back())
       return false;
     sum = user->getResult(0);

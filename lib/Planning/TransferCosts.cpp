@@ -64,7 +64,7 @@ void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
   pipe::BufferType buffer = fetch.buffer;
   int64_t elements = computeProduct(buffer.getShape());
   int64_t elementBytes = tile::getElementBytes(load.getType());
-  Load &entry = loads[load] = {transfer, feedsMma(load), elements * elementBytes, {}, 0, 0, 0};
+  Load &entry = loads[load] = {transfer, loadsMatrix(load), elements * elementBytes, {}, 0, 0, 0};
 
   std::optional<int64_t> axis = findSharedAxis(load);
   int64_t peers = axis ? schedule.cluster[*axis] : 1;
@@ -147,7 +147,8 @@ struct TransferCosts::Busy {
 };
 
 static double getMmaTime(pipe::MmaStartOp mma) {
-  int64_t depth = int64_t(mma.getDepth()) * tile::getElementBytes(mma.getLhs().getType());
+  int64_t depth = int64_t(mma.getDepth() / mma.getParts()) *
+                  tile::getElementBytes(mma.getColumnOperand().get().getType());
   return double(computeProduct(tile::getShape(mma.getType())) * depth) /
          getTarget(mma).productsPerNs;
 }

@@ -212,6 +212,9 @@ private:
     for (Loan &loan : holdings.loans)
       ++loan.newer;
     for (Value buffer : {mma.getLhs(), mma.getRhs()}) {
+      // pipe-verify-accumulators follows the loans of registers.
+      if (isTile(buffer))
+        continue;
       auto field = buffer.getDefiningOp<FieldOp>();
       holdings.lend({field ? Value(field.getSlot()) : buffer, mma, 0});
     }

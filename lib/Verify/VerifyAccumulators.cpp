@@ -1,7 +1,8 @@
 // Rejects uses of an MMA in flight that would race, or make ptxas serialize every wgmma.
 // Needs: dots expanded, before or after roles are split. Leaves: the same IR.
 // Refuses: an MMA that is not used exactly once on every path; a wait that leaves its own MMA
-// running; a partial wait on an MMA that went round a loop; MMAs whose registers clash.
+// running; a partial wait on an MMA that went round a loop; MMAs whose registers clash; an MMA
+// that may still be reading an operand's registers when its loop writes them again.
 
 #include "Flights.h"
 
@@ -197,6 +198,53 @@ private:
   llvm::EquivalenceClasses<Value> sharing;
 };
 
+/// An MMA that may be reading its operand from registers, and the fewest groups started since.
+using Borrowers = SmallVector<std::pair<MmaStartOp, int64_t>>;
+
+/// In straight code each tile has registers of its own, so only a loop can write them twice.
+class OperandChecker : public Flow<Borrowers> {
+  LogicalResult visit(Operation *op, Borrowers &borrowers) override {
+    if (auto start = dyn_cast<MmaStartOp>(op)) {
+      for (auto &[mma, newer] : borrowers)
+        ++newer;
+      if (start.getPacked())
+        return join(op, borrowers, {{start, 0}});
+    } else if (isa<MmaAwaitOp, MmaRetireOp>(op)) {
+      auto await = dyn_cast<MmaAwaitOp>(op);
+      int64_t pending = await ? int64_t(await.getPending().value_or(0)) : 1;
+      llvm::erase_if(borrowers, [&](auto borrower) { return borrower.second >= pending; });
+    }
+    return success();
+  }
+
+  LogicalResult rename(Operation *edge, ValueRange, ValueRange, Borrowers &borrowers) override {
+    auto loop = isYield(edge) ? dyn_cast<LoopLikeOpInterface>(edge->getParentOp()) : nullptr;
+    for (auto [mma, newer] : borrowers) {
+      Value words = mma.getRowOperand().get();
+      if (!loop || loop.isDefinedOutsideOfLoop(words))
+        continue;
+      InFlightDiagnostic error = mma.emitError(
+          "this MMA may still be reading an operand's registers when the loop writes them again");
+      error.attachNote(loop.getLoc()) << "the loop is here";
+      error.attachNote() << "ptxas passes this race in silence, or serializes wgmma (C7513); await "
+                            "the MMA in the iteration that starts it";
+      return error;
+    }
+    return success();
+  }
+
+  LogicalResult join(Operation *, Borrowers &borrowers, const Borrowers &others) override {
+    for (auto other : others) {
+      auto *same = llvm::find_if(borrowers, [&](auto own) { return own.first == other.first; });
+      if (same == borrowers.end())
+        borrowers.push_back(other);
+      else
+        same->second = std::min(same->second, other.second);
+    }
+    return success();
+  }
+};
+
 struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulators> {
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
@@ -209,6 +257,8 @@ struct VerifyAccumulators : gemmc::impl::VerifyAccumulatorsBase<VerifyAccumulato
     });
     if (llvm::any_of(mmas, [](Value mma) { return failed(verifyUses(mma)); }) ||
         failed(Checker(mmas).run(kernel)))
+      return signalPassFailure();
+    if (Borrowers none; !mmas.empty() && failed(OperandChecker().run(kernel.front(), none)))
       signalPassFailure();
   }
 };

@@ -143,6 +143,13 @@ static LogicalResult verifyLayouts(Operation *op) {
       isa<WarpReduceOp>(op))
     return success();
   Value result = op->getResult(0);
+  if (auto unpack = dyn_cast<tile::UnpackOp>(op))
+    return expectLayout(
+        op, result, splitElements(getLayout(unpack.getSource()), unpack.getDim(), 2), "a result");
+  if (auto pack = dyn_cast<PackOp>(op))
+    return packsByShuffles(pack) ? success()
+                                 : expectLayout(op, pack.getSource(),
+                                                getPackedLayout(pack, getLayout(pack)), "a source");
   if (!op->hasTrait<tile::Rearranges>() || isa<tile::BroadcastOp>(op))
     return expectProjections(op, result);
   return success(llvm::all_of(op->getOperands(), [&](Value operand) {
@@ -152,10 +159,10 @@ static LogicalResult verifyLayouts(Operation *op) {
 }
 
 static LogicalResult verifyRegisterSets(func::FuncOp kernel) {
-  DenseMap<uint64_t, int64_t> sizes;
+  DenseMap<uint64_t, std::pair<int64_t, Type>> sizes;
   auto verify = [&](MmaStartOp mma) -> WalkResult {
     std::optional<uint64_t> set = mma.getRegisterSet();
-    int64_t registers = getRegisterCount(mma.getType());
+    std::pair registers(getRegisterCount(mma.getType()), mma.getType().getTile().getElementType());
     if (set && (mma.getAcc() || sizes.try_emplace(*set, registers).first->second != registers))
       return mma.emitOpError("can have a `register_set` only if it starts from zero, and is as "
                              "large as the others in that set");
@@ -185,15 +192,20 @@ static LogicalResult verifyOwners(Operation *op, int64_t owners, int64_t expecte
 }
 
 static LogicalResult verifyMma(MmaStartOp mma) {
-  if (!isa<BufferType>(mma.getLhs().getType()) || !isa<BufferType>(mma.getRhs().getType()))
+  Value rows = mma.getRowOperand().get();
+  if (isTile(mma.getColumnOperand().get()) || (isTile(rows) && !mma.getPacked()))
     return mma.emitOpError("needs operands in shared memory");
   std::optional<MmaTiling> tiling = mma.getTiling();
   if (!tiling)
     return mma.emitError("the schedule's warpgroups cannot cover this MMA");
+  if (mma.getPacked() && !getLayoutAttr(rows.getType()))
+    return mma.emitOpError("takes a tile with no layout");
+  if (mma.getPacked() && failed(expectLayout(mma, rows, getFragmentLayout(mma), "words")))
+    return failure();
   for (bool isLhs : {true, false}) {
-    auto buffer = cast<BufferType>((isLhs ? mma.getLhs() : mma.getRhs()).getType());
+    auto buffer = dyn_cast<BufferType>((isLhs ? mma.getLhs() : mma.getRhs()).getType());
     int64_t side = isLhs != mma.getSwap() ? kMmaRows : tiling->width;
-    if (buffer.getMinor() == 0 &&
+    if (buffer && buffer.getMinor() == 0 &&
         side * tile::getElementBytes(buffer.getElementType()) % buffer.getSwizzle() != 0)
       return mma.emitOpError("reads a transposed operand ")
              << side << " rows at a time, which are not whole panels of its swizzle";

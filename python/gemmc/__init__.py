@@ -15,14 +15,18 @@ from .lang._dtypes import (
     any_dtype,
     bf16,
     constant,
+    e2m1,
     e4m3,
     e5m2,
     e8m0,
     f16,
     f32,
+    i4,
     i8,
     i32,
     i64,
+    u4,
+    u8,
     unaligned,
 )
 from .lang._functions import (
@@ -51,6 +55,8 @@ from .lang._functions import (
     tanh,
 )
 from .lang._open import auto, expect
+from .lang._packed import packed
+from .lang._scaled import scaled
 from .lang._scans import histogram
 from .lang._schedule import Schedule
 from .lang._scratch import scratch
@@ -58,7 +64,7 @@ from .lang._shapes import concat, full, iota
 from .lang._sizes import Size, cdiv
 from .lang._tile import Tile
 from .lang._variables import Variable, accumulator, var
-from .lang._views import View, scaled
+from .lang._views import View
 from .runtime import has_gpu
 from .runtime._emulate import emulate
 
@@ -105,6 +111,7 @@ __all__ = [
     "dot",
     "dot_await",
     "dot_start",
+    "e2m1",
     "e4m3",
     "e5m2",
     "e8m0",
@@ -122,6 +129,7 @@ __all__ = [
     "has_gpu",
     "histogram",
     "holds",
+    "i4",
     "i8",
     "i32",
     "i64",
@@ -132,6 +140,7 @@ __all__ = [
     "maximum",
     "minimum",
     "ops",
+    "packed",
     "relu",
     "require",
     "round",
@@ -146,6 +155,8 @@ __all__ = [
     "steps",
     "tanh",
     "timeline",
+    "u4",
+    "u8",
     "unaligned",
     "var",
     "when",

@@ -11,6 +11,7 @@ LIBRARY_NAMES = {
     "f16": "float16",
     "f32": "float32",
     "i8": "int8",
+    "u8": "uint8",
     "i32": "int32",
     "i64": "int64",
 }

@@ -79,7 +79,7 @@ std::string spell(const dlpack::Tensor &tensor) {
   case Code::Int:
     return (tensor.bits == 16 ? "int" : "i") + bits;
   case Code::UInt:
-    return "uint" + bits;
+    return (tensor.bits == 8 ? "u" : "uint") + bits;
   case Code::Float:
     return (tensor.bits > 32 ? "float" : "f") + bits;
   case Code::BFloat:

@@ -293,7 +293,7 @@ func.func @share_converts(%t: tensor<64x64xf32>) {
 
 !b = !pipe.buffer<64x64xbf16, minor 1, swizzle 128>
 func.func @mma_in_f16(%x: !b) {
-  // expected-error @below {{accumulates in a matrix of f32}}
+  // expected-error @below {{accumulates in a matrix of 'f32'}}
   %f = pipe.mma.start %x[0, 0], %x[0, 0] depth 32 : !b, !b -> !tile.in_flight<tensor<64x8xf16>>
   return
 }
@@ -338,7 +338,7 @@ func.func @mma_without_a_swizzle(%x: !b) {
 
 !b = !pipe.buffer<64x64xf8E4M3FN, minor 0, swizzle 64>
 func.func @transposed_fp8(%x: !b) {
-  // expected-error @below {{needs FP8 operands that are contiguous along K}}
+  // expected-error @below {{needs 8-bit operands that are contiguous along K}}
   %f = pipe.mma.start %x[0, 0], %x[0, 0] depth 32 : !b, !b -> !tile.in_flight<tensor<64x8xf32>>
   return
 }
@@ -367,5 +367,22 @@ func.func @reduction_across_warps(%t: !t) {
 func.func @reduction_in_f16(%t: !t) {
   // expected-error @below {{takes f32 or i32}}
   %r = pipe.warp_reduce %t sum dim 0 : !t -> tensor<4xf16, #pipe.layout<[warp:4]>>
+  return
+}
+
+// -----
+
+func.func @too_few_words(%words: tensor<64x8xi32>, %w: tensor<64x32xbf16>) {
+  // expected-error @below {{needs all of a 64 x 16 tile of words as its 64-row operand}}
+  %f = pipe.mma.start %words[0, 0], %w[0, 0] depth 32 packed bf16
+      : tensor<64x8xi32>, tensor<64x32xbf16> -> !tile.in_flight<tensor<64x64xf32>>
+  return
+}
+
+// -----
+
+func.func @pack_shape(%x: tensor<64x32xbf16>) {
+  // expected-error @below {{gives a word for each four bytes of a row}}
+  %words = pipe.pack %x : tensor<64x32xbf16> -> tensor<64x8xi32>
   return
 }

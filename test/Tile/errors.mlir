@@ -201,7 +201,7 @@ func.func @dot_of_two_depths(%x: tensor<64x32xbf16>, %w: tensor<8x64xbf16>, %acc
 // -----
 
 func.func @dot_of_mixed_types(%x: tensor<64x32xbf16>, %w: tensor<8x32xf16>, %acc: tensor<64x8xf32>) {
-  // expected-error @below {{cannot multiply 'bf16' by 'f16'; both must be FP8, both bf16 or both f16}}
+  // expected-error @below {{cannot multiply 'bf16' by 'f16'; both must be FP8, or both one of bf16, f16, f32 and i8}}
   %d = tile.dot %x, %w, %acc : tensor<64x32xbf16>, tensor<8x32xf16> -> tensor<64x8xf32>
   return
 }
@@ -248,7 +248,7 @@ func.func @blocks_shallower_than_wgmma(%x: !x, %sx: tensor<64x4xf32>, %sw: tenso
 
 !x = tensor<64x64xbf16>
 func.func @start_in_bf16(%x: !x) {
-  // expected-error @below {{accumulates in f32}}
+  // expected-error @below {{accumulates in 'f32'}}
   %f = tile.dot_start %x, %x : !x, !x -> !tile.in_flight<!x>
   return
 }
@@ -363,5 +363,21 @@ func.func @concat_too_short(%t: tensor<4x8xf32>) {
 func.func @concat_of_nothing() {
   // expected-error @below {{expected 1 or more operands}}
   %r = "tile.concat"() {dim = 0} : () -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @unpack_type(%bytes: tensor<8x8xi8>) {
+  // expected-error @below {{gives f32 for e2m1, and i32 for i4 and u4}}
+  %w = tile.unpack i4 %bytes dim 1 : tensor<8x8xi8> -> tensor<8x16xf32>
+  return
+}
+
+// -----
+
+func.func @integer_sum(%x: tensor<64x32xi8>, %acc: tensor<64x64xf32>) {
+  // expected-error @below {{accumulates in 'i32'}}
+  %d = tile.dot %x, %x, %acc : tensor<64x32xi8>, tensor<64x32xi8> -> tensor<64x64xf32>
   return
 }

@@ -22,6 +22,9 @@
 // RUN: cat %t/head %t/swapped %t/tail | %ptxas-objects=COPY
 // RUN: cat %t/head %t/overwritten %t/tail | %rejected=OLD
 // RUN: cat %t/head %t/overwritten %t/tail | %ptxas-objects=COPY
+// RUN: cat %t/head %t/borrowed %t/tail | %rejected=LOAN
+// RUN: cat %t/head %t/borrowed %t/tail | %emulator-objects=RACE
+// RUN: cat %t/head %t/returned %t/tail | %accepted
 
 //--- head
 // A consumer that holds one slot. Each case goes between this and the tail, and gives %result.
@@ -204,3 +207,28 @@ pipe.mma.retire
 }
 %p = pipe.mma.await %last : !t
 %result = arith.addf %total, %p : !t
+
+//--- borrowed
+// LOAN: error: this MMA may still be reading an operand's registers when the loop writes them again
+// LOAN-NEXT: %e =
+// LOAN: note: the loop is here
+// RACE: wgmma
+%first = pipe.mma.start %x[0, 0], %w[0, 0] depth 32 : !x, !x -> !f
+%last = scf.for %i = %c0 to %n step %c1 iter_args(%d = %first) -> (!f) : i32 {
+  %real = arith.sitofp %i : i32 to bf16
+  %rows = tile.splat %real : tensor<64x32xbf16>
+  %words = pipe.pack %rows : tensor<64x32xbf16> -> tensor<64x16xi32>
+  %e = pipe.mma.start %words[0, 0], %w[0, 0], %d depth 32 packed bf16 : tensor<64x16xi32>, !x, !f -> !f
+  scf.yield %e : !f
+}
+%result = pipe.mma.await %last : !t
+
+//--- returned
+%result = scf.for %i = %c0 to %n step %c1 iter_args(%d = %zero) -> (!t) : i32 {
+  %real = arith.sitofp %i : i32 to bf16
+  %rows = tile.splat %real : tensor<64x32xbf16>
+  %words = pipe.pack %rows : tensor<64x32xbf16> -> tensor<64x16xi32>
+  %e = pipe.mma.start %words[0, 0], %w[0, 0], %d depth 32 packed bf16 : tensor<64x16xi32>, !x, !t -> !f
+  %sum = pipe.mma.await %e : !t
+  scf.yield %sum : !t
+}

@@ -13,6 +13,7 @@ import gemmc as g
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E8M0, BF16 = ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
+E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
 slow_loads = pytest.mark.filterwarnings("ignore:.*is loaded the slow way")
 
 
@@ -68,6 +69,11 @@ def small_integers(rng, shape, dtype):
 
 def powers_of_two(rng, shape, dtype=np.float32):
     return np.exp2(rng.integers(-2, 3, shape)).astype(np.float32).astype(dtype)
+
+
+def nibbles(packed):
+    """The 4-bit codes of an array of bytes, the low one first."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
 def dequantised(values, scales, block, offset=(0, 0)):

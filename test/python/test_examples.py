@@ -54,7 +54,7 @@ def run_page(page, language):
     return names
 
 
-@pytest.mark.parametrize("page", ["dsl.md", "ops.md"])
+@pytest.mark.parametrize("page", ["dsl.md", "operands.md", "ops.md"])
 def test_the_manual(page):
     run_page(page, "python")
 

@@ -16,6 +16,18 @@ std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &r
 /// operands in turn.
 SmallVector<int64_t> getSourceRegisters(Operation *op);
 
+/// The layout in which each element along `dim` is replaced by `count` in the same thread.
+pipe::Layout splitElements(const pipe::Layout &layout, int64_t dim, int64_t count);
+/// The other way round; nothing unless threads hold runs of `count`.
+std::optional<pipe::Layout> joinElements(const pipe::Layout &layout, int64_t dim, int64_t count);
+
+/// The layout of the words that an MMA with `packed` reads. The MMA must have a tiling.
+pipe::Layout getFragmentLayout(pipe::MmaStartOp mma);
+/// The layout that the source of `pack` needs to give words of this layout, with no shuffles.
+pipe::Layout getPackedLayout(pipe::PackOp pack, const pipe::Layout &words);
+/// Whether `pack` has an 8-bit source in an accumulator's layout, which shuffles can make words of.
+bool packsByShuffles(pipe::PackOp pack);
+
 /// A load with a `block` reads element (start + coordinate) / block, where `divisor` divides start.
 /// Gives the granule to which the register's part of a coordinate along `dim` can be rounded down
 /// with no change to that, so that the registers of one granule can share a load.

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "gemmc/Analysis/Edges.h"
+#include "gemmc/Analysis/Operands.h"
 
 namespace gemmc::model {
 
@@ -85,8 +86,21 @@ struct Dot {
   std::array<int64_t, 2> scaleRows{};
   /// Whether the result takes registers of its own, beside those that the loops carry.
   bool isFresh = false;
-  /// Operands that are computed in registers, and so pass through shared memory.
-  SmallVector<Shape, 0> computed;
+  std::array<Origin, 2> origins{};
+  /// For a converted operand, the instructions for each element.
+  std::array<double, 2> conversion{};
+  /// Whether an operand is unpacked from 4 bits.
+  bool isPacked = false;
+  /// Whether its loop does nothing with the result but add to it.
+  bool isAccumulated = false;
+
+  /// The groups of warpgroups that share out K; see DotPlan.
+  int64_t countKGroups(const Sizes &sizes, bool swap, int64_t warpgroups) const {
+    return origins[swap] == Origin::Converted && isAccumulated
+               ? gemmc::countKGroups(sides[swap].at(sizes), sides[!swap].at(sizes), depth.at(sizes),
+                                     warpgroups)
+               : 1;
+  }
 };
 
 /// Arithmetic on tiles of one shape.

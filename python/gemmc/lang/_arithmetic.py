@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from . import _axes, _limits, _padding, _shapes, _trace
-from ._dtypes import DType, boolean, e8m0, f32, i8, i32, i64
+from ._dtypes import DType, boolean, e8m0, f32, i8, i32, i64, u8
 from ._sizes import resolve
 from ._tile import Shape, Tile, emit, type_text
 
@@ -134,15 +134,21 @@ def convert(tile: Tile, dtype: DType) -> Tile:
         return tile
     if dtype is e8m0:
         raise _trace.error("e8m0 can be read, but nothing converts to it")
+    if dtype._is_packed:
+        raise _trace.error(f"{dtype} can be read through `packed`, but nothing converts to it")
+    if source._is_packed:
+        return convert(retyped(tile, f32 if source._is_float else i32), dtype)
     if dtype is boolean:
         return compare("ne", tile, 0)
+    if u8 in (source, dtype) and i32 not in (source, dtype):
+        return convert(convert(tile, i32), dtype)
     if (source._is_float or dtype._is_float) and f32 not in (source, dtype):
         return convert(convert(tile, f32), dtype)
     if {source, dtype} == {f32, i8}:
         return convert(convert(tile, i32), dtype)
     if source._is_float:
         name = "fptosi" if not dtype._is_float else "extf" if dtype is f32 else "truncf"
-    elif source is boolean:
+    elif source in (boolean, u8):
         name = "uitofp" if dtype._is_float else "extui"
     else:
         name = "sitofp" if dtype._is_float else "extsi" if dtype._bits > source._bits else "trunci"
@@ -156,13 +162,25 @@ def convert(tile: Tile, dtype: DType) -> Tile:
     return result
 
 
+def retyped(tile: Tile, dtype: DType) -> Tile:
+    """The same value under another dtype that the IR spells alike."""
+    result = Tile(tile._ssa, dtype, tile.shape, tile._axes, tile._edges)
+    result._loops = tile._loops
+    return result
+
+
 def bitcast(tile: Tile, dtype: DType) -> Tile:
-    if tile.dtype._bits != dtype._bits:
-        raise _trace.error(f"{tile!r} and {dtype} differ in width; to convert values, use `.to`")
-    if tile.dtype is dtype:
-        return tile
+    if dtype._bits != tile.dtype._bits or dtype._bits < 8:
+        raise _trace.error(
+            f"{tile!r} and {dtype} differ in width, or have less than a byte; to convert values, "
+            "use `.to`, and to read 4-bit ones, `packed`"
+        )
+    if dtype._mlir == tile.dtype._mlir:
+        return retyped(tile, dtype)
     text = f"arith.bitcast {tile._ssa} : {tile._type} to {type_text(dtype, tile.shape)}"
-    return emit(text, dtype, tile.shape, tile._axes, _padding.computed(tile._edges))
+    result = emit(text, dtype, tile.shape, tile._axes, tile._edges)
+    result._loops = tile._loops
+    return result
 
 
 def assignable(value: Any, dtype: DType, what: str) -> Number | Tile:

@@ -6,13 +6,49 @@ import math
 from typing import Any
 
 from . import _arithmetic, _axes, _limits, _padding, _shapes, _trace
-from ._dtypes import bf16, e4m3, e5m2, f16, f32
+from ._dtypes import DType, bf16, e2m1, e4m3, e5m2, e8m0, f16, f32, i4, i8, i32, u4, u8
 from ._padding import Edge, Edges
+from ._scaled import ScaledTile
 from ._tile import Tile, deferred, emit, type_text
-from ._views import ScaledTile
 
 # Each wgmma sums over this much of K.
 _DEPTH_BYTES = 32
+
+# The types that tensor cores multiply, the fastest first, and the types that each holds exactly.
+_NARROW = (e2m1, i4, u4, e4m3, e5m2, i8, u8)
+_HOLDS = {
+    i8: (i8, i4, u4),
+    e4m3: (e4m3, e2m1, i4, u4),
+    bf16: (bf16, *_NARROW),
+    f16: (f16, *_NARROW),
+    f32: (f32, bf16, f16, *_NARROW),
+}
+# For a type of scale, the 16-bit types that hold its product with any 4-bit value exactly.
+_HOLDS_SCALED = {e8m0: (bf16,), e4m3: (bf16, f16)}
+
+
+def _choose_dtypes(dtypes: tuple[DType, DType], tf32: Any) -> tuple[DType, DType]:
+    """The types in which two operands are multiplied. Converting to them changes no value."""
+    if not isinstance(tf32, bool):
+        raise _trace.error(f"`tf32` must be True or False, not {tf32!r}")
+    for common, held in _HOLDS.items():
+        # The two FP8 types mix.
+        left, right = (e5m2 if common is e4m3 and own is e5m2 else common for own in dtypes)
+        if all(own in held or own is to for own, to in zip(dtypes, (left, right), strict=True)):
+            if common is not f32 or tf32:
+                return left, right
+            advice = "convert with `.to`, or give `dot` `tf32=True` to keep 11 bits of each"
+            break
+    else:
+        advice = "convert with `.to`"
+    raise _trace.error(
+        f"cannot multiply {dtypes[0]} by {dtypes[1]}: no 8-bit or 16-bit type of the tensor cores "
+        f"holds both exactly; {advice}"
+    )
+
+
+def _is_finite(dtype: DType) -> bool:
+    return dtype._is_packed or not dtype._is_float
 
 
 def _end_alike(one: Edge, other: Edge) -> bool:
@@ -41,30 +77,25 @@ def _depth_edges(operand: Tile, other: Tile) -> Edges:
 class _Product:
     """The checked operands of a dot, each with K as its second dimension."""
 
-    def __init__(self, x: Any, y: Any) -> None:
+    def __init__(self, x: Any, y: Any, tf32: bool) -> None:
         x, y = (v if isinstance(v, ScaledTile) else _arithmetic.operand(v) for v in (x, y))
         if len(x.shape) != 2 or len(y.shape) != 2 or x.shape[1] != y.shape[0]:
             raise _trace.error(
                 f"cannot multiply {x!r} by {y!r}: they must be M x K and K x N, "
                 "so weights of N x K need `.T`"
             )
-        self.operands = (x, y.T)
+        self.operands = [x, y.T]
         lhs, rhs = (v._values if isinstance(v, ScaledTile) else v for v in self.operands)
-        dtypes = {lhs.dtype, rhs.dtype}
-        if not (dtypes <= {e4m3, e5m2} or dtypes in ({bf16}, {f16})):
-            raise _trace.error(
-                f"cannot multiply {lhs.dtype} by {rhs.dtype}: both must be FP8, both bf16 or "
-                "both f16; convert with `.to`"
-            )
+        dtypes = _choose_dtypes((lhs.dtype, rhs.dtype), tf32)
         if lhs._axes[1] and lhs._axes[1] is rhs._axes[0] and rhs._axes[1] is not lhs._axes[1]:
             raise _trace.error(
                 "the block that the first operand sums over runs along the second's columns; "
                 "weights of N x K need `.T`"
             )
-        self.depth, self.unit = lhs.shape[1], _DEPTH_BYTES // lhs.dtype.itemsize
+        self.depth, self.unit = lhs.shape[1], _DEPTH_BYTES // dtypes[0].itemsize
         if self.depth % self.unit:
             raise _trace.error(
-                f"the tile's K is {self.depth}, but the tensor cores take {lhs.dtype} in multiples "
+                f"the tile's K is {self.depth}, but the tensor cores take {dtypes[0]} in multiples "
                 f"of {self.unit}; a block may reach past the tensor's end"
             )
         self.shape = (lhs.shape[0], rhs.shape[0])
@@ -75,11 +106,25 @@ class _Product:
             [*_padding.moved(rows, [0, None]), *_padding.moved(columns, [None, 0])]
         )
         self.depth_edges = _depth_edges(lhs, rhs), _depth_edges(rhs, lhs)
-        self.lhs, self.rhs = (
-            _shapes.fill_padding(v, [edge for edge in edges if not edge.zero], 0.0)
-            for v, edges in zip((lhs, rhs), self.depth_edges, strict=True)
-        )
+        # Padding that is sure to be finite needs no mask, if it meets the other operand's zeros.
+        is_masked = not _is_finite(lhs.dtype) or _is_finite(rhs.dtype), not _is_finite(rhs.dtype)
+        self.lhs, self.rhs = (self._matrix(side, dtypes[side], is_masked[side]) for side in (0, 1))
         self.is_scaled = any(isinstance(v, ScaledTile) for v in self.operands)
+        self.sum_dtype = i32 if dtypes[0] is i8 and not self.is_scaled else f32
+
+    def _matrix(self, side: int, dtype: DType, is_masked: bool) -> Tile:
+        """One operand in `dtype`. Where that can hold its scales too, it is no longer scaled."""
+        tile, edges = self.operands[side], self.depth_edges[side]
+        if isinstance(source := tile, ScaledTile):
+            tile = source._centred()
+            if source._values.dtype._is_packed and dtype in _HOLDS_SCALED.get(
+                source._scale_dtype, ()
+            ):
+                tile = self.operands[side] = tile * source._scales(1, edges)
+            if source._has_zeros:
+                edges = _padding.computed(edges)
+        masked = [edge for edge in edges if not edge.zero and (is_masked or edge.steps[0])]
+        return _shapes.fill_padding(tile.to(dtype), masked, 0)
 
     def scales(self) -> list[Tile]:
         pieces = [v._piece() if isinstance(v, ScaledTile) else self.depth for v in self.operands]
@@ -100,16 +145,20 @@ class _Product:
         ]
 
     def accumulator(self, value: Any) -> Tile:
-        converted = _arithmetic.assignable(value, f32, "an accumulator")
-        return _shapes.broadcast(converted, f32, self.shape, self.axes)
+        converted = _arithmetic.assignable(value, self.sum_dtype, "an accumulator")
+        return _shapes.broadcast(converted, self.sum_dtype, self.shape, self.axes)
 
     def result(self, text: str, acc: Tile | None) -> Tile:
         edges = _padding.computed([*self.edges, *(() if acc is None else acc._edges)])
-        return emit(text, f32, self.shape, self.axes, edges)
+        return emit(text, self.sum_dtype, self.shape, self.axes, edges)
 
 
-def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False) -> Tile:
+def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False, tf32: bool = False) -> Tile:
     """`x @ y` in f32, plus `acc` if given. Either operand may be a scaled tile.
+
+    Operands of different dtypes are converted to one that holds both exactly. Integers that fit in
+    i8 are summed in i32, unless they are scaled. `tf32` admits operands that only f32 holds, of
+    which the tensor cores ignore the low 13 bits.
 
     `acc += dot(x, y)` on a variable accumulates on the tensor cores, as `acc=` does.
 
@@ -118,9 +167,11 @@ def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False) -> Tile:
     """
     if not isinstance(fast_accum, bool):
         raise _trace.error(f"`fast_accum` must be True or False, not {fast_accum!r}")
-    product = _Product(x, y)
+    product = _Product(x, y, tf32)
     lhs, rhs = product.lhs, product.rhs
     if product.is_scaled:
+        if fast_accum and lhs.dtype is i8:
+            raise _trace.error("`fast_accum` is for floats; scale a dot of integers after its loop")
         left, right = product.scales()
         head = "tile.scaled_dot" + " fast_accum" * fast_accum
         head += f" {lhs._ssa} by {left._ssa}, {rhs._ssa} by {right._ssa}"
@@ -134,18 +185,18 @@ def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False) -> Tile:
 
     if acc is not None:
         return add_to(product.accumulator(acc))
-    result = deferred(add_to(product.accumulator(0.0)))
+    result = deferred(add_to(product.accumulator(0)))
     result._add_to = add_to
     return result
 
 
-def dot_start(x: Any, y: Any, acc: Any = None) -> Tile:
+def dot_start(x: Any, y: Any, acc: Any = None, *, tf32: bool = False) -> Tile:
     """Starts `dot(x, y, acc)` and does not wait for it. `acc` may itself be in flight.
 
     The result goes exactly once to `dot_await` or another `dot_start`, perhaps through a `var`.
     """
-    product = _Product(x, y)
-    if product.is_scaled:
+    product = _Product(x, y, tf32)
+    if isinstance(x, ScaledTile) or isinstance(y, ScaledTile):
         raise _trace.error("`dot_start` takes plain tiles; apply the scales after `dot_await`")
     tiles = [product.lhs, product.rhs]
     start = None
@@ -154,7 +205,7 @@ def dot_start(x: Any, y: Any, acc: Any = None) -> Tile:
         start = acc._read() if in_flight else product.accumulator(acc)
         tiles.append(start)
     names, types = ", ".join(t._ssa for t in tiles), ", ".join(t._type for t in tiles)
-    flight = f"!tile.in_flight<{type_text(f32, product.shape)}>"
+    flight = f"!tile.in_flight<{type_text(product.sum_dtype, product.shape)}>"
     result = product.result(f"tile.dot_start {names} : {types} -> {flight}", start)
     result._in_flight = True
     return result
@@ -165,5 +216,5 @@ def dot_await(mma: Tile) -> Tile:
     if not isinstance(mma, Tile) or not mma._in_flight:
         raise _trace.error(f"`dot_await` takes the result of `dot_start`, not {mma!r}")
     mma = mma._read()
-    text = f"tile.dot_await {mma._ssa} : {type_text(f32, mma.shape)}"
-    return emit(text, f32, mma.shape, mma._axes, mma._edges)
+    text = f"tile.dot_await {mma._ssa} : {type_text(mma.dtype, mma.shape)}"
+    return emit(text, mma.dtype, mma.shape, mma._axes, mma._edges)

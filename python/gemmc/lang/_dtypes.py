@@ -24,6 +24,11 @@ class DTypes:
         return DTypes(*dict.fromkeys(self._choices + other._choices))
 
     def __getitem__(self, shape: Any) -> Annotation:
+        if any(dtype._is_packed for dtype in self._choices):
+            raise _trace.error(
+                f"a tensor of {self} is passed as its bytes: annotate it as u8[N, K // 2], and "
+                f"read it through `packed(tensor, {self})`"
+            )
         extents = shape if isinstance(shape, tuple) else (shape,)
         if not extents or not all(
             # A scratch tensor's shape may hold traced scalars.
@@ -49,6 +54,8 @@ class DType(DTypes):
         self._mlir = mlir
         self._bits = bits
         self._is_float = not mlir.startswith("i")
+        # A tile of a 4-bit type holds its values in f32 or i32. The type says how few they are.
+        self._is_packed = 1 < bits < 8
 
 
 e4m3 = DType("e4m3", "f8E4M3FN", 8)
@@ -58,11 +65,15 @@ bf16 = DType("bf16", "bf16", 16)
 f16 = DType("f16", "f16", 16)
 f32 = DType("f32", "f32", 32)
 i8 = DType("i8", "i8", 8)
+u8 = DType("u8", "i8", 8)
 i32 = DType("i32", "i32", 32)
 i64 = DType("i64", "i64", 64)
 boolean = DType("bool", "i1", 1)
+e2m1 = DType("e2m1", "f32", 4)
+i4 = DType("i4", "i32", 4)
+u4 = DType("u4", "i32", 4)
 
-any_dtype = DTypes(e4m3, e5m2, e8m0, bf16, f16, f32, i8, i32, i64)
+any_dtype = DTypes(e4m3, e5m2, e8m0, bf16, f16, f32, i8, u8, i32, i64)
 BY_NAME = {dtype.name: dtype for dtype in any_dtype._choices}
 
 

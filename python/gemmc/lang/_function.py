@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .._types import ScratchTensor
 from . import _stages, _trace
 from ._control import require, unfinished
-from ._dtypes import DType, i32
+from ._dtypes import DType, i32, u8
 from ._layouts import Layout
 from ._open import Auto, OpenSizes, SizeKey
 from ._schedule import Schedule
@@ -60,6 +60,7 @@ def _declare(
     switch = parameter.annotation.constant
     constant = bool(constants[switch]) if isinstance(switch, str) else switch
     attributes += f", tile.align = {form.alignment}" + ", tile.constant" * constant
+    attributes += ", tile.unsigned" * (form.dtype is u8)
     view = View(name, ssa, form.memref(), form.dtype, constant)
     view.shape = tuple(
         emit(f"tile.dim {ssa}, {dim} : {view._memref}", i32, ()) if size is None else size

@@ -131,6 +131,6 @@ def var(value: Any) -> Variable:
     return Variable(value._read() if isinstance(value, Tile) else _arithmetic.operand(value))
 
 
-def accumulator(*shape: Any) -> Variable:
-    """A variable of f32 zeros. Each entry of `shape` is a block or a count."""
-    return Variable(_shapes.full(_shapes.unpacked(shape), 0.0, f32))
+def accumulator(*shape: Any, dtype: Any = f32) -> Variable:
+    """A variable of zeros. Each entry of `shape` is a block or a count."""
+    return Variable(_shapes.full(_shapes.unpacked(shape), 0, dtype))

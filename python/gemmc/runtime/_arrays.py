@@ -34,7 +34,7 @@ def torch_dtype(name: str) -> Any:
 def numpy_dtype(name: str) -> Any:
     import numpy
 
-    if name in ("f16", "f32", "i8", "i32", "i64"):
+    if name in ("f16", "f32", "i8", "u8", "i32", "i64"):
         return numpy.dtype(LIBRARY_NAMES[name])
     try:
         import ml_dtypes

@@ -252,7 +252,7 @@ def wide_literal(x, m, n):
     m.index + 2**32  # here
 
 
-@refused("both must be FP8, both bf16 or both f16")
+@refused("convert with `.to`, or give `dot` `tf32=True`")
 def dot_of_f32(x, m, n):
     g.dot(x[m, n], x[m, n].T)  # here
 

@@ -115,7 +115,7 @@ def operand(value: Any, name: str) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _check_formats(values: Any, scales: Any, name: str) -> None:
-    if any_dtype_name(values) in ("i8", "uint8"):
+    if any_dtype_name(values) in ("i8", "u8"):
         refuse(f"packed FP4 in `{name}`", FP4)
     if any_dtype_name(scales) == "i32":
         refuse(f"packed UE8M0 scales in `{name}`", BLACKWELL)

@@ -252,7 +252,7 @@ def _split_pages(cache: Any, depth: int) -> tuple[Any, Any]:
     """Views of the cache's keys, [pages, page, D], and scales, [pages, page]."""
     pages, page, *entry = _shape(cache, "cache", 4)
     described = bind(cache).arguments[0]
-    if described.dtype != "uint8":
+    if described.dtype != "u8":
         if described.kind == "other":
             raise ArgumentError(f"`cache` must be a tensor, but is {described.dtype}")
         raise ArgumentError(f"`cache` must have dtype uint8, not {described.dtype}")
