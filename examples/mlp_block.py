@@ -1,7 +1,26 @@
-"""A transformer's MLP block as one function: residual and RMSNorm, gate and up, and down."""
+"""Tutorial: a transformer's MLP block as one function of three stages."""
+
+# %% [markdown]
+# # A whole MLP
+#
+# This tutorial writes the second half of a transformer's layer as one function: add the residual,
+# normalise, project to gate and up, apply SwiGLU, and project down. It builds on
+# [the first tutorial](bias_gelu.py), and runs as `.venv/bin/python examples/mlp_block.py`.
+#
+# ## Where to cut
+#
+# A tile of a product needs whole rows of its input, which many other items wrote. Items have no
+# order, so the work must be cut before each product: into three `work` loops, or *stages*. All
+# else fuses into one of them. In particular each stage quantises its own result, while it is
+# still in registers.
+#
+# Code that stages share is a plain function. Tracing runs it, so a call costs nothing.
+
+# %%
+import math
 
 import numpy as np
-from support import BF16, E4M3, quantised, run
+from support import BF16, E4M3, quantised, race, run
 
 import gemmc as g
 from gemmc import bf16, cdiv, e4m3, f32
@@ -10,13 +29,21 @@ M, H, F = g.Size("M", dynamic=True), g.Size("H"), g.Size("F")
 
 
 def to_fp8(tile):
-    """Values, and a scale for each 128 columns of each row."""
+    """Values within E4M3's range, and a scale for each 128 columns of each row."""
     rows, columns = tile.shape
     groups = tile.reshape(rows, columns // 128, 128)
     scales = g.maximum(abs(groups).max(axis=2, keepdims=True), 1e-30) / 448
     return (groups * (1 / scales)).reshape(rows, columns), scales.reshape(rows, columns // 128)
 
 
+# %% [markdown]
+# ## The kernel
+#
+# `g.scratch` makes the tensors that pass from one stage to the next. They live for one call, and
+# the caller never sees them. `w13` holds the gate's weights above those of the up projection.
+
+
+# %%
 @g.kernel
 def mlp_block(
     x: bf16[M, H],
@@ -30,9 +57,13 @@ def mlp_block(
 ):
     y, y_scale = g.scratch(e4m3[M, H]), g.scratch(f32[M, cdiv(H, 128)])
     z, z_scale = g.scratch(e4m3[M, F]), g.scratch(f32[M, cdiv(F, 128)])
+
+    # RMSNorm. An item is one whole row, and updates `residual` in place.
     for m in g.work(g.blocks(M, 1), schedule=g.Schedule(warpgroups=2)):
         residual[m, :] = total = (x[m, :] + residual[m, :]).to(bf16)
         y[m, :], y_scale[m, :] = to_fp8(total * g.rsqrt((total**2).sum() / H + 1e-6) * gain[:])
+
+    # Gate and up. A tile is 128 wide, so that it holds all the values that share a scale.
     a, b = g.scaled(y, y_scale, (1, 128)), g.scaled(w13, w13_scale, (128, 128))
     for m, f in g.work(g.blocks(M), g.blocks(F, 128)):
         gate, up = g.accumulator(m, f), g.accumulator(m, f)
@@ -40,6 +71,8 @@ def mlp_block(
             gate += g.dot(a[m, k], b[f, k].T)
             up += g.dot(a[m, k], b[f + F, k].T)
         z[m, f], z_scale[m, f // 128] = to_fp8(g.silu(gate) * up)
+
+    # Down.
     a, b = g.scaled(z, z_scale, (1, 128)), g.scaled(w2, w2_scale, (128, 128))
     for m, h in g.work(g.blocks(M), g.blocks(H)):
         acc = g.accumulator(m, h)
@@ -48,6 +81,21 @@ def mlp_block(
         out[m, h] = acc
 
 
+# %% [markdown]
+# - `f + F` is the block `f`, shifted to the up projection's rows. `f // 128` is the block of
+#   scales that `f` covers.
+# - Each stage is a launch, with tiles and a schedule of its own, and starts while the one before
+#   is ending. `g.constant` promises that no running kernel writes the weights, so a product loads
+#   them meanwhile. That matters with few tokens, when a stage takes only microseconds.
+# - To its caller this is still one kernel: one call, one custom op and one
+#   [export](../docs/export.md).
+#
+# ## Check it
+#
+# The reference must round to FP8 where the kernel does, or that rounding would hide a mistake.
+
+
+# %%
 def rounded_to_fp8(x):
     groups = x.reshape(len(x), -1, 128)
     scales = abs(groups).max(axis=2, keepdims=True) / 448
@@ -73,5 +121,45 @@ def main(run=run):
     return residual
 
 
+# %% [markdown]
+# ## Time it
+#
+# These are the sizes of Llama 3 8B, when it decodes and when it reads a prompt. The same source
+# serves both, with other tiles. `x` is zero only so that repeated calls leave `residual` alone.
+
+
+# %%
+def contenders(device, m=4, h=128, f=128):
+    import torch
+    from torch.nn.functional import rms_norm, silu
+
+    residual, w2, w13 = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16) / math.sqrt(shape[1])
+        for shape in ((m, h), (h, f), (2 * f, h))
+    )
+    x, gain, out = torch.zeros_like(residual), residual.new_ones(h), torch.empty_like(residual)
+    weights = *g.ops.quantize(w2, block=(128, 128)), *g.ops.quantize(w13, block=(128, 128))
+    if device == "cuda":
+        torch.cuda.synchronize()  # Keeps the promise of `g.constant`.
+
+    def fused():
+        mlp_block(x, residual, gain, *weights, out)
+        return out
+
+    def eager():
+        gate, up = (rms_norm(x + residual, (h,), gain, 1e-6) @ w13.T).chunk(2, dim=1)
+        return (silu(gate) * up) @ w2.T
+
+    return {"this kernel": fused, "PyTorch in BF16": eager}
+
+
 if __name__ == "__main__":
     main()
+    for tokens in (16, 4096):
+        race(contenders, m=tokens, h=4096, f=14336)
+
+# %% [markdown]
+# ## Go further
+#
+# [Stages](../docs/dsl.md#stages) has the rules for scratch tensors. The library's
+# [expert layer](../python/gemmc/ops/_moe/layer.py) is the same idea, with routing in front.

@@ -1,6 +1,7 @@
-"""What the examples share: making data, and running on NumPy arrays wherever is possible."""
+"""What the examples share: making data, running on NumPy arrays anywhere, and timing."""
 
 import ctypes
+import importlib.util
 
 import ml_dtypes
 import numpy as np
@@ -26,6 +27,42 @@ def check(result, expected, tolerance=2**-7):
     """Compares element by element. The default allows for rounding to BF16."""
     np.testing.assert_allclose(result.astype(np.float64), expected, rtol=tolerance, atol=1e-4)
     print(f"all {result.size} elements agree with NumPy")
+
+
+def compare(contenders):
+    """Checks that functions which return PyTorch tensors agree with the first of them."""
+    results = {name: call().float() for name, call in contenders.items()}
+    first = next(iter(results.values()))
+    for name, result in results.items():
+        error = float((result - first).norm() / first.norm())
+        # Loose, as a contender may round to FP8 where another does not.
+        assert error < 0.1, f"{name} differs by {error:.1%}"
+
+
+def race(make_contenders, calls=10, replays=5, **sizes):
+    """Compares and times the functions that `make_contenders("cuda", **sizes)` returns by name."""
+    if not gemmc.has_gpu() or importlib.util.find_spec("torch") is None:
+        print("Timing needs a Hopper GPU and PyTorch.")
+        return
+    import torch
+
+    contenders = make_contenders("cuda", **sizes)
+    compare(contenders)  # This also compiles the kernels, which must not be timed.
+    print(torch.cuda.get_device_name(), sizes)
+    for name, call in contenders.items():
+        # Replaying a graph keeps Python's time out of the measurement.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(calls):
+                call()
+        times = []
+        for _ in range(replays):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1000 / calls)
+        print(f"{np.median(times):10.1f} us  {name}")
 
 
 def run(function, *arrays):

@@ -10,11 +10,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from dsl_support import on_emulator, on_gpu, operand
+from support import compare
 
 import gemmc
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
+TUTORIALS = ["bias_gelu", "mlp_block"]
 # These use exp or erf, whose last bits the emulator does not model.
 APPROXIMATE = {"bias_gelu", "swiglu"}
 
@@ -42,6 +44,28 @@ def test_an_example_runs_as_a_program(where, monkeypatch, capsys):
     assert ("no Hopper GPU" in output) == (where == "emulator")
 
 
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_what_a_tutorial_times_agrees_with_pytorch(name):
+    pytest.importorskip("torch").manual_seed(0)
+    with gemmc.emulate():
+        compare(importlib.import_module(name).contenders("cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_a_tutorial_checks_and_times_its_kernel(name, capsys):
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "agree with NumPy" in output and "us  this kernel" in output
+
+
+@pytest.mark.parametrize("name", ["bias_gelu"])
+def test_an_explanation_has_the_words_that_its_tutorial_points_to(name):
+    module = importlib.import_module(name)
+    for words in re.findall(r"^# - `([^`]*)`:", Path(module.__file__).read_text(), re.MULTILINE):
+        assert words in module.explain()
+
+
 def run_page(page, language):
     """Runs a page's code blocks in order, each at its own lines of the page."""
     path = ROOT / "docs" / page
@@ -54,7 +78,7 @@ def run_page(page, language):
     return names
 
 
-@pytest.mark.parametrize("page", ["dsl.md", "operands.md", "ops.md"])
+@pytest.mark.parametrize("page", ["dsl.md", "from-triton.md", "operands.md", "ops.md"])
 def test_the_manual(page):
     run_page(page, "python")
 

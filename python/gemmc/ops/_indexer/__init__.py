@@ -69,7 +69,8 @@ def indexer_logits(
         k: E4M3 `[S, D]`.
         k_scale: `[S]`.
         weights: `[T, H]`.
-        starts, ends: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
+        starts: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
+        ends: int32 `[T]`.
         mask: `[T, S]`, added to the logits of those keys.
         max_keys: If given, the result has this many columns, and each row begins at its first key.
         fill: Whether the other keys get -inf. If not, `out` keeps what it held there.

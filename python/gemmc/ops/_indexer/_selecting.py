@@ -40,7 +40,8 @@ def indexer_top_k(
         k: E4M3 `[S, D]`.
         k_scale: `[S]`.
         weights: `[T, H]`.
-        starts, ends: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
+        starts: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
+        ends: int32 `[T]`.
         count: How many keys each token keeps, from 1 to 2048.
         mask: `[T, S]`, added to the logits.
         out: `[T, count]` int32. It is allocated if left out.
