@@ -33,10 +33,11 @@ plugins:
           paths: [python]
           options:
             allow_inspection: false
-            extensions: [tools/docs/public_names.py]
+            extensions: [dataclasses, tools/docs/public_names.py]
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_labels: false
             show_root_toc_entry: false
@@ -48,6 +49,7 @@ nav:
   - Learn:
       - docs/guide.md
       - A GEMM with an epilogue: examples/bias_gelu.py
+      - 4-bit weights: examples/four_bit.py
       - A whole MLP: examples/mlp_block.py
       - docs/through-the-passes.md
       - docs/from-triton.md

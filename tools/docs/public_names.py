@@ -7,6 +7,17 @@ import griffe
 
 # Under MkDocs's logger, a warning fails the strict build.
 log = logging.getLogger("mkdocs.public_names")
+# Their constructors are internal, so the reference shows no signature.
+MADE_BY_GEMMC = (
+    "Block",
+    "CompileError",
+    "Compiled",
+    "DType",
+    "Tile",
+    "Variable",
+    "View",
+    "tune.Trial",
+)
 
 
 class PublicNames(griffe.Extension):
@@ -19,7 +30,9 @@ class PublicNames(griffe.Extension):
             if isinstance(member, griffe.Attribute) and isinstance(member.value, griffe.ExprCall):
                 function = ops[str(member.value.arguments[0])]
                 ops.set_member(name, griffe.Alias(name, function, parent=ops))
+        for name in MADE_BY_GEMMC:
+            pkg[name].final_target.del_member("__init__")
         for module in (pkg, ops, pkg["tune"], pkg["export"], pkg["nn"], pkg["checkpoint"]):
             for name in module.exports or ():
-                if not (member := module[str(name)]).docstring and not member.is_attribute:
+                if not module[str(name)].docstring:
                     log.warning("%s.%s is public, but has no docstring", module.path, name)

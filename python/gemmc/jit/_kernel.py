@@ -61,13 +61,16 @@ def _constants_key(constants: Mapping[str, Any]) -> Hashable:
 
 @dataclass(frozen=True)
 class Compiled:
-    """What the compiler made of a kernel."""
+    """What `Kernel.compile` made of a kernel, for one kind of call."""
 
     mlir: str = field(repr=False)
+    """The traced kernel, in the `tile` dialect, as `gemm-opt` takes it."""
     ptx: str = field(repr=False)
+    """PTX for sm_90a, with the kernel's source lines."""
     cubin: bytes | None = field(repr=False)
-    """None where there is no ptxas."""
+    """The machine code; None where there is no ptxas."""
     plan: dict[str, Any] = field(repr=False)
+    """The launch plan: the checks on a call, and each launch's grid and parameters."""
     explanation: str = field(repr=False)
     """Each choice that the compiler made, and why."""
     _selection: Selection | Chain | None = field(default=None, repr=False, compare=False)
@@ -457,9 +460,24 @@ def kernel(*, schedule: Schedule | None = None) -> Callable[[Callable[..., Any]]
 def kernel(
     function: Callable[..., Any] | None = None, /, *, schedule: Schedule | None = None
 ) -> Any:
-    """Makes a function into a Kernel.
+    """Makes a function into a Kernel, which is traced and compiled at its first call of each kind.
 
-    Positional arguments are annotated as tensors or scalars. Keyword-only ones are constants.
+    Positional arguments are annotated as tensors or scalars. Keyword-only ones are constants, which
+    are compiled in. The function returns nothing: it stores its results in its arguments.
+
+    ```python
+    M, N = g.Size("M", dynamic=True), g.Size("N")
+
+
+    @g.kernel
+    def scale(x: g.f32[M, N], factor: g.f32, out: g.bf16[M, N], *, ROWS=8):
+        for m in g.work(g.blocks(M, ROWS)):
+            out[m, :] = x[m, :] * factor
+    ```
+
+    Args:
+        function: The kernel's source.
+        schedule: The schedule of every call that gives none.
     """
     if function is None:
         return functools.partial(Kernel, schedule=schedule)

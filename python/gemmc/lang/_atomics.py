@@ -27,7 +27,11 @@ def _update(name: str, combiner: str, view: View, index: Any, value: Any) -> Non
 
 
 def atomic_add(view: View, index: Any, value: Any) -> None:
-    """Adds `value` to `view[index]`, each element in one indivisible step."""
+    """Adds `value` to `view[index]`, each element in one indivisible step.
+
+    Any number of items may add to one element, in any order. The old value is not returned.
+    `index` is what would stand between the brackets, as in `atomic_add(out, (m, n), acc)`.
+    """
     _update("atomic_add", "sum", view, index, value)
 
 

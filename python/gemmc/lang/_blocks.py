@@ -62,9 +62,15 @@ def _shifted_stop(stop: Any, distance: Any) -> Any:
 
 
 class Block(NotATile):
-    """`size` coordinates from `start`, less any from `stop` on. It indexes as a slice does.
+    """A run of coordinates, from `work`, `steps` or `span`. It indexes a tensor as a slice does.
 
-    `index` is its number among the blocks of its loop, which an open size would leave undefined.
+    `n + F` shifts it, and `n // 128` is the block of 128-wide groups that it covers.
+
+    Attributes:
+        start: The first coordinate.
+        size: How many coordinates it has, counting any from `stop` on. A Python integer.
+        stop: Coordinates from here on are padding.
+        index: Its number among the blocks of its loop. A block of open size has none.
     """
 
     __module__ = "gemmc"

@@ -123,10 +123,18 @@ def _name(value: Any) -> str:
 
 
 def work(*axes: Any, schedule: Schedule | None = None) -> _Loop:
-    """A loop over independent items, which are spread over the GPU.
+    """A loop over independent items, which are spread over the GPU and run in any order.
 
-    An axis is `blocks(...)`, which gives a block, or a count, which gives an integer. A kernel's
-    loops run one after another. For this one, the fields of `schedule` replace the kernel's.
+    A kernel stores only inside such a loop. If it has several, they run one after another.
+
+    ```python
+    for batch, m, n in g.work(B, g.blocks(M), g.blocks(N)):
+        out[batch, m, n] = x[batch, m, n] + bias[n]
+    ```
+
+    Args:
+        axes: Each is `blocks(...)`, which gives a block, or a count, which gives an integer.
+        schedule: Its fields replace the kernel's, for this loop alone.
     """
     if schedule is not None and not isinstance(schedule, Schedule):
         raise _trace.error(f"`schedule` must be a gemmc.Schedule, not {schedule!r}")
@@ -152,9 +160,19 @@ def work(*axes: Any, schedule: Schedule | None = None) -> _Loop:
 
 
 def steps(stop: Any, size: Any = None, *, start: Any = 0) -> _Loop:
-    """A loop, in order, from `start` up to `stop`: over blocks of `size`, or else over integers.
+    """A loop that runs in order, within one item of work. Its loads are fetched ahead.
 
-    With `auto` for `size`, the compiler chooses it.
+    Python runs the body once, so only a `var` or an `accumulator` carries a value round the loop.
+
+    ```python
+    for k in g.steps(K, g.auto):
+        acc += g.dot(a[m, k], b[n, k].T)
+    ```
+
+    Args:
+        stop: Where the last block is cut short. It may be loaded from memory, as may `start`.
+        size: The size of each block, or `auto`. If left out, the loop is over integers.
+        start: The first coordinate.
     """
     # A Python loop may unroll this line many times. One open size then serves every copy.
     line = tuple((frame.f_code, frame.f_lasti) for frame in _trace.author_frames())
@@ -224,7 +242,10 @@ def holds(condition: Any) -> bool:
 
 
 class when:
-    """`with when(condition):` runs its body only where a scalar condition holds."""
+    """`with when(condition):` runs its body only if a scalar condition holds at run time.
+
+    Only a variable carries a value out of the body. To choose between elements, use `where`.
+    """
 
     __module__ = "gemmc"
 

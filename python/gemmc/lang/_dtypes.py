@@ -59,21 +59,35 @@ class DType(DTypes):
 
 
 e4m3 = DType("e4m3", "f8E4M3FN", 8)
+"""FP8 with 4 bits of exponent and 3 of mantissa. It reaches 448, and has no infinity."""
 e5m2 = DType("e5m2", "f8E5M2", 8)
+"""FP8 with 5 bits of exponent and 2 of mantissa. It reaches 57344."""
 e8m0 = DType("e8m0", "f8E8M0FNU", 8)
+"""A power of two in one byte, for scales: 2 ** (byte - 127), or NaN for 255."""
 bf16 = DType("bf16", "bf16", 16)
+"""bfloat16: the range of f32, with 7 bits of mantissa."""
 f16 = DType("f16", "f16", 16)
+"""IEEE half precision."""
 f32 = DType("f32", "f32", 32)
+"""IEEE single precision, in which all arithmetic on floats is done."""
 i8 = DType("i8", "i8", 8)
+"""A signed 8-bit integer."""
 u8 = DType("u8", "i8", 8)
+"""An unsigned 8-bit integer, such as a byte of packed weights."""
 i32 = DType("i32", "i32", 32)
+"""A signed 32-bit integer, the type of indices and sizes."""
 i64 = DType("i64", "i64", 64)
+"""A signed 64-bit integer."""
 boolean = DType("bool", "i1", 1)
 e2m1 = DType("e2m1", "f32", 4)
+"""FP4, for `packed`: plus or minus 0, 0.5, 1, 1.5, 2, 3, 4 or 6."""
 i4 = DType("i4", "i32", 4)
+"""A 4-bit integer from -8 to 7, for `packed`."""
 u4 = DType("u4", "i32", 4)
+"""A 4-bit integer from 0 to 15, for `packed`."""
 
 any_dtype = DTypes(e4m3, e5m2, e8m0, bf16, f16, f32, i8, u8, i32, i64)
+"""Annotates a tensor that may have any dtype, as in `any_dtype[M, K]`."""
 BY_NAME = {dtype.name: dtype for dtype in any_dtype._choices}
 
 

@@ -50,6 +50,11 @@ class Auto:
 
 
 auto = Auto()
+"""Leaves a block's size, or a constant, to the compiler's cost model.
+
+`auto(64, 128)` lists the choices, and `auto(multiple_of=128)` limits them. As the default of a
+constant, it may list values of any kind, and the kernel is traced with each.
+"""
 
 
 class OpenSize(int):

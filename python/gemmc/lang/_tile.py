@@ -67,7 +67,15 @@ class NotATile:
 
 
 class Tile:
-    """A value inside a kernel: an array of static shape, or a scalar if its shape is `()`."""
+    """A value inside a kernel: an array of static shape, or a scalar if its shape is `()`.
+
+    Indexing a tensor gives one. It has NumPy's operators, and takes indices that are known while
+    tracing. Floats are computed in f32, and integers in i32 or i64, whatever they were loaded as.
+
+    Attributes:
+        dtype: The type of its elements.
+        shape: A tuple of Python integers.
+    """
 
     __module__ = "gemmc"
     # Makes NumPy's scalars defer to the operators here.

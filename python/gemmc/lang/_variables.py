@@ -127,7 +127,16 @@ class Variable(Tile):
 
 
 def var(value: Any) -> Variable:
-    """A variable that starts as `value`: a number, a tile, or an MMA in flight."""
+    """A variable that starts as `value`: a number, a tile, or an MMA in flight.
+
+    Only a variable changes from one iteration to the next, or leaves a loop or a `when`.
+
+    ```python
+    top = g.var(g.full(n, -math.inf))
+    for m in g.steps(M, 64):
+        top.set(g.maximum(top, x[m, n].max(axis=m)))
+    ```
+    """
     return Variable(value._read() if isinstance(value, Tile) else _arithmetic.operand(value))
 
 

@@ -14,7 +14,15 @@ from ._tile import NotATile, Shape, Tile, emit, type_text
 
 
 class View(NotATile):
-    """A tensor argument. Indexing it loads a tile, and assigning to an index stores one."""
+    """A tensor argument. Indexing it loads a tile, and assigning to an index stores one.
+
+    An index is a block, a slice, an integer, or an i32 tile, which gathers or scatters. A load
+    outside the tensor gives zero, and a store outside it is dropped.
+
+    Attributes:
+        dtype: The type of its elements.
+        shape: A Python integer for each static size, and an i32 scalar for each dynamic one.
+    """
 
     __module__ = "gemmc"
     _as_operand = "index a tensor to load a tile of it"
