@@ -70,6 +70,21 @@ def test_random_programs_agree_with_numpy():
     assert outcomes["right"] >= 32, outcomes
 
 
+def test_an_update_keeps_the_padding_that_a_variable_took_under_when():
+    @g.kernel
+    def kernel(x: g.f32[16], stop: g.i32, out: g.f32[1]):
+        for _ in g.work(1):
+            held = g.var(g.full(16, 0.0))
+            with g.when(stop > 0):
+                held.set(x[g.span(0, 16, stop=stop)])
+                held += 1.0
+            out[:] = held.sum()
+
+    with g.emulate():
+        kernel(np.ones(16, np.float32), 3, out := np.zeros(1, np.float32))
+    assert out == 6
+
+
 def test_every_kind_of_fault_is_drawn():
     drawn = Counter()
     for seed in range(200):
