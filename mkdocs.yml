@@ -62,6 +62,7 @@ nav:
       - docs/tuning.md
   - Use the library:
       - docs/ops.md
+      - docs/weights.md
       - docs/moe.md
       - docs/indexer.md
       - docs/pytorch.md

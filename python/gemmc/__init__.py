@@ -70,6 +70,7 @@ from .runtime._emulate import emulate
 
 # The library's kernels are written against the names above.
 from . import ops  # isort: skip
+from .ops._weight import Weight  # isort: skip
 from .tune import autotune  # isort: skip
 
 __version__ = "0.1.0"
@@ -90,6 +91,7 @@ __all__ = [
     "Tile",
     "Variable",
     "View",
+    "Weight",
     "abs",
     "accumulator",
     "any_dtype",

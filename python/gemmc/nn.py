@@ -1,11 +1,11 @@
-"""PyTorch's linear layer in block-scaled FP8. Importing this also registers `torch.ops.gemmc`."""
+"""PyTorch's linear layer in FP8 and in 4 bits. Importing this also registers `torch.ops.gemmc`."""
 
 # PyTorch is opaque to the type checker.
 # mypy: disable-error-code="misc"
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
@@ -13,11 +13,21 @@ import torch
 from ._errors import ArgumentError
 from .integrations.torch._frozen import SCALE_DTYPES, Frozen, as_scale
 from .integrations.torch._linear import BLOCK, is_distributed, linear
+from .integrations.torch._weights import weight_of, without_gradient
 from .lang._sizes import cdiv
+from .ops import linear as weight_linear
 from .ops import quantize
 from .ops._options import pair_among, switch
+from .ops._weight import Weight, checked_activations
 
-__all__ = ["Linear", "QuantizedLinear"]
+__all__ = ["Linear", "QuantizedLinear", "WeightLinear"]
+
+_BUFFERS = {
+    "values": "weight",
+    "scales": "weight_scale",
+    "zero_points": "weight_zero_point",
+    "global_scale": "weight_scale_2",
+}
 
 
 class Linear(torch.nn.Linear):
@@ -102,6 +112,69 @@ class QuantizedLinear(Frozen, torch.nn.Linear):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, block={self.block}"
+
+
+class WeightLinear(Frozen):
+    """A linear layer for inference, with a frozen `gemmc.Weight` of `[N, K]` in any format.
+
+    `activations` and `power_of_two` are as in `gemmc.ops.linear`. An FP32 input is rounded to BF16.
+    Its buffers are `weight`, `weight_scale`, `weight_zero_point` and, for a global scale,
+    `weight_scale_2`.
+    """
+
+    def __init__(
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None = None,
+        *,
+        activations: str = "bf16",
+        power_of_two: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, Weight) or len(weight.shape) != 2:
+            raise ArgumentError(f"`weight` must be a gemmc.Weight of [N, K], not {weight!r}")
+        if not isinstance(weight.values, torch.Tensor):
+            raise ArgumentError("`weight` must be made of PyTorch tensors")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise ArgumentError(
+                f"`bias` must have shape [{self.out_features}], not {_describe(bias)}"
+            )
+        self.format, self.block = weight.format, weight.block
+        self.activations = checked_activations(activations)
+        self.power_of_two = switch(power_of_two, "power_of_two")
+        self._names: dict[str, str] = {}
+        tensors = {role: getattr(weight, role) for role in _BUFFERS}
+        self._hold({role: x for role, x in tensors.items() if x is not None}, _BUFFERS)
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    def _hold(self, tensors: Mapping[str, torch.Tensor], names: Mapping[str, str]) -> None:
+        """Keeps the weight's tensors under `names`. Both are by role; see `weight_of`."""
+        for name in self._names.values():
+            delattr(self, name)
+        self._names = {role: names[role] for role in tensors}
+        for role, tensor in tensors.items():
+            self.register_buffer(names[role], tensor.detach())
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return without_gradient(self._run, "a WeightLinear", input)
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
+        tensors = {role: getattr(self, name) for role, name in self._names.items()}
+        rows = x.reshape(-1, x.shape[-1])
+        y = weight_linear(
+            rows.bfloat16() if x.dtype == torch.float32 else rows,
+            weight_of(self.format, tensors, self.block),
+            activations=self.activations,
+            bias=self.bias,
+            power_of_two=self.power_of_two,
+            out_dtype=x.dtype,
+        )
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.format!r}"
 
 
 def _checked_block(block: object) -> tuple[int, int]:

@@ -119,6 +119,16 @@ def products(draw, every):
         scales = np.asarray(a_scale, order=order)
         return Call(ops.scaled_mm, a, scales, *draw.weights(n, k), **options)
 
+    def linear(x, values, *, weight_scales, weight_format, **options):
+        """Takes the arguments of the custom op."""
+        return ops.linear(x, g.Weight(values, weight_scales, format=weight_format), **options)
+
+    codes = draw.indices(0, 256, 200, 144).astype(np.uint8)
+    weight = {
+        "weight_scales": draw.scales(200, 9, dtype=E8M0).view(np.uint8),
+        "weight_format": "mxfp4",
+    }
+    yield "linear", Call(linear, draw(5, 288), codes, **weight, activations="fp8")
     yield "scaled_mm", dense(5, 200, 272)
     yield "scaled_mm to fp8", dense(69, 200, 272, activation="relu", out_dtype=g.e4m3)
     tokens = *draw.operand(72, 400), *draw.operand(136, 400)

@@ -78,7 +78,9 @@ def run_page(page, language):
     return names
 
 
-@pytest.mark.parametrize("page", ["dsl.md", "from-triton.md", "operands.md", "ops.md"])
+@pytest.mark.parametrize(
+    "page", ["dsl.md", "from-triton.md", "operands.md", "ops.md", "weights.md"]
+)
 def test_the_manual(page):
     run_page(page, "python")
 

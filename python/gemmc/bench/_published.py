@@ -24,6 +24,8 @@ PARTS = (
     Part("bf16", _BASELINE, _BESIDE_CUBLAS),
     Part("channel", _BASELINE, _BESIDE_CUBLAS),
     Part("channel_fast", _BASELINE, _BESIDE_CUBLAS),
+    Part("mxfp4_fp8", _BASELINE, ("gemmc", "bf16")),
+    Part("mxfp4_bf16", _BASELINE, ("gemmc", "bf16")),
     Part("offsets", _BASELINE, _BESIDE_DEEPGEMM),
     Part("contig", _BASELINE, _BESIDE_DEEPGEMM),
     Part("masked", _BASELINE, _BESIDE_DEEPGEMM),

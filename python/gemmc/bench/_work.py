@@ -23,6 +23,8 @@ KINDS = {
     "channel": "._channel",
     "channel_fast": "._channel_fast",
     "scales32": "._scales32",
+    "mxfp4_fp8": "._mxfp4_fp8",
+    "mxfp4_bf16": "._mxfp4_bf16",
     "wgrad": "._wgrad",
     "contig": "._contig",
     "offsets": "._offsets",

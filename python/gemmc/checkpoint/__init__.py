@@ -1,4 +1,4 @@
-"""Block-FP8 safetensors checkpoints, read as they are published. Nothing is requantised."""
+"""Safetensors checkpoints in FP8 or 4 bits, read as they are published. Nothing is requantised."""
 
 try:
     from ..integrations.checkpoint._files import Checkpoint

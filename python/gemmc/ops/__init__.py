@@ -1,6 +1,6 @@
 """Ready-made operations on PyTorch tensors, or under `gemmc.emulate()` on CPU data."""
 
-from . import _dense, _grouped, _indexer, _layers, _moe, _quantize, _top_k, _training
+from . import _dense, _grouped, _indexer, _layers, _linear, _moe, _quantize, _top_k, _training
 from ._dense._precompile import precompile
 from ._indexer import _selecting
 from ._op import traceable as _traceable
@@ -10,6 +10,7 @@ gated_mlp = _traceable(_layers.gated_mlp)
 grouped_scaled_mm = _traceable(_grouped.grouped_scaled_mm)
 indexer_logits = _traceable(_indexer.indexer_logits)
 indexer_top_k = _traceable(_selecting.indexer_top_k)
+linear = _traceable(_linear.linear)
 moe = _traceable(_moe.moe)
 paged_indexer_logits = _traceable(_indexer.paged_indexer_logits)
 paged_indexer_shares = _traceable(_indexer.paged_indexer_shares)
@@ -24,6 +25,7 @@ __all__ = [
     "grouped_scaled_mm",
     "indexer_logits",
     "indexer_top_k",
+    "linear",
     "moe",
     "paged_indexer_logits",
     "paged_indexer_shares",

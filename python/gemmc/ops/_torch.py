@@ -14,17 +14,33 @@ from .._types import LIBRARY_NAMES
 from ..lang._dtypes import e4m3
 from ..runtime._arrays import dtype_name
 from ..runtime._eager import mark_written
-from . import _dense, _grouped, _indexer, _layers, _moe, _quantize, _top_k, _training
+from . import _dense, _grouped, _indexer, _layers, _linear, _moe, _quantize, _top_k, _training
 from ._indexer import _selecting
 from ._op import Op
 from ._options import FP8
+from ._weight import Weight
 
 _library = torch.library.Library("gemmc", "DEF")
 DTYPES = {name: getattr(torch, spelling, None) for name, spelling in LIBRARY_NAMES.items()}
 _FP8_DTYPES = [DTYPES[name] for name in FP8]
-_SCHEMA_TYPES = {Any: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+_SCHEMA_TYPES = {
+    Any: "Tensor",
+    Weight: "Tensor",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+}
 # Stands for None in a list of sizes.
 _WHOLE = -1
+# A schema has no objects. A Weight passes its values as the argument, and these beside it.
+_WEIGHT_FIELDS = {
+    "scales": "Tensor?",
+    "zero_points": "Tensor?",
+    "global_scale": "Tensor?",
+    "format": "str?",
+    "block": "int[]?",
+}
 
 
 def define(
@@ -81,12 +97,14 @@ def _register(
     results: int = 1,
     name: str | None = None,
     optional: Collection[str] = (),
+    weights: Collection[str] = (),
     checked: Callable[[dict[str, Any]], dict[str, Any]] = lambda keywords: keywords,
 ) -> Callable[..., Any]:
     """Defines a custom op, and returns what calls it with the arguments of `op`.
 
     A function with `out` also gets a form whose name ends in `_out`.
     `optional` names the tensors that have no default, yet may be None.
+    `weights` names those that may be a Weight.
     `checked` may refuse or complete the keywords of each call.
     """
     function, needed = op.function, inspect.signature(op.results).parameters
@@ -97,8 +115,36 @@ def _register(
         for name, parameter in signature.parameters.items()
         if name != "out"
     }
+    beside = {f"{name}_{field}": kind for name in weights for field, kind in _WEIGHT_FIELDS.items()}
+    places = {name: list(signature.parameters).index(name) for name in weights}
+
+    def swap_weights(
+        arguments: Sequence[Any], keywords: dict[str, Any], swap: Callable[[str, Any], Any]
+    ) -> list[Any]:
+        """Passes each argument that may be a Weight through `swap`, wherever it is given."""
+        given = list(arguments)
+        for name, place in places.items():
+            if place < len(given):
+                given[place] = swap(name, given[place])
+            elif name in keywords:
+                keywords[name] = swap(name, keywords[name])
+        return given
+
+    def as_given(
+        arguments: Sequence[Any], spelled: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of `op`, from those of the schema."""
+        keywords = from_schema(spelled)
+
+        def join(name: str, values: Any) -> Any:
+            fields = {field: keywords.pop(f"{name}_{field}", None) for field in _WEIGHT_FIELDS}
+            return values if fields["format"] is None else Weight(values, **fields)
+
+        return swap_weights(arguments, keywords, join), keywords
 
     def to_schema(name: str, value: Any) -> Any:
+        if callable(value) and name == "activation":
+            raise ArgumentError("a custom op cannot take a function; give `activation` by name")
         if name.endswith("dtype"):
             return None if value is defaults[name] else _torch_dtype(value, name)
         if isinstance(value, (tuple, list)):
@@ -108,26 +154,29 @@ def _register(
     def from_schema(keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {
             name: tuple(None if size == _WHOLE else size for size in value)
-            if kinds[name] == "int[]?"
+            if (kinds | beside)[name] == "int[]?"
             else value
             for name, value in keywords.items()
             if value is not None
         }
 
     def real(*arguments: Any, **keywords: Any) -> Any:
-        return function(*arguments, **checked(from_schema(keywords)))
+        given, named = as_given(arguments, keywords)
+        return function(*given, **checked(named))
 
     def fake(*arguments: Any, **keywords: Any) -> Any:
-        bound = signature.bind(*arguments, **checked(from_schema(keywords)))
+        given, named = as_given(arguments, keywords)
+        bound = signature.bind(*given, **checked(named))
         bound.apply_defaults()
         return op.results(*(bound.arguments[name] for name in needed))
 
     def real_out(out: Any, *arguments: Any, **keywords: Any) -> None:
-        given = from_schema(keywords) | {"out": out if results == 1 else tuple(out)}
-        function(*arguments, **checked(given))
+        given, named = as_given(arguments, keywords)
+        function(*given, **checked(named | {"out": out if results == 1 else tuple(out)}))
         mark_written(torch, out)
 
     name, fields = name or function.__name__, _schema(signature.parameters, kinds)
+    fields += "".join(f", {kind} {field}=None" for field, kind in beside.items())
     returned, written = ", ".join(["Tensor"] * results), "Tensor(a!)" + "[]" * (results > 1)
     pure = define(_library, name, f"({fields}) -> ({returned})", real, fake)
     if "out" not in signature.parameters:
@@ -137,16 +186,25 @@ def _register(
     )
 
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        keywords = {name: to_schema(name, value) for name, value in keywords.items()}
+        def split(name: str, value: Any) -> Any:
+            if not isinstance(value, Weight):
+                return value
+            keywords.update({f"{name}_{field}": getattr(value, field) for field in _WEIGHT_FIELDS})
+            return value.values
+
+        given = swap_weights(arguments, keywords, split)
+        spelled = {name: to_schema(name, value) for name, value in keywords.items()}
         if out is None:
-            return pure(*arguments, **keywords)
-        mutating(out if results == 1 else list(out), *arguments, **keywords)
+            return pure(*given, **spelled)
+        mutating(out if results == 1 else list(out), *given, **spelled)
         return out
 
     return call
 
 
-def _register_product(op: Op[Any], optional: Collection[str] = ()) -> Callable[..., Any]:
+def _register_product(
+    op: Op[Any], optional: Collection[str] = (), weights: Collection[str] = ()
+) -> Callable[..., Any]:
     """A schema has a fixed count of results, and an FP8 result comes with its scales."""
     name = op.function.__name__
 
@@ -165,7 +223,9 @@ def _register_product(op: Op[Any], optional: Collection[str] = ()) -> Callable[.
             return keywords
 
         own = f"{name}_fp8" if is_fp8 else name
-        return _register(op, results=1 + is_fp8, name=own, optional=optional, checked=checked)
+        return _register(
+            op, results=1 + is_fp8, name=own, optional=optional, weights=weights, checked=checked
+        )
 
     to_real, to_fp8 = form(False), form(True)
 
@@ -181,8 +241,11 @@ OPS = {
     "scaled_mm": _register_product(_dense.OP, optional=("a_scale", "b_scale")),
     "quantize": _register(_quantize.OP, results=2),
     "weight_gradient": _register(_training.OP),
-    "grouped_scaled_mm": _register_product(_grouped.OP, optional=("a_scale", "b_scale")),
-    "moe": _register(_moe.OP),
+    "grouped_scaled_mm": _register_product(
+        _grouped.OP, optional=("a_scale", "b_scale"), weights=("b",)
+    ),
+    "linear": _register(_linear.OP, weights=("weight",)),
+    "moe": _register(_moe.OP, weights=("w13", "w2")),
     "add_norm_quantize": _register(_layers.NORM, results=3, optional=("residual",)),
     "gated_mlp": _register(_layers.MLP),
     "top_k": _register(_top_k.OP),

@@ -94,8 +94,7 @@ def test_each_published_form_is_read_as_it_is(place, tmp_path, name, stored, sha
     [
         ({"up.weight_scale_inv": torch.ones(1, 2)}, QWEN, r"shape \[2, 2\] .* not F32 of shape"),
         ({"up.weight_scale_inv": torch.ones(1, 1)}, QWEN, "one scale for each tensor"),
-        ({"up.weight_scale_inv": torch.ones(())}, {}, "one scale for each tensor"),
-        ({"up.weight_scale_inv": torch.ones(144, 1)}, {}, "one scale for each channel"),
+        ({"up.weight_scale_inv": torch.ones(144, 1)}, QWEN, "one scale for each channel"),
         ({"up.weight_scale_inv": None}, QWEN, "`up` must have one of .* but has 0"),
         ({"up.scale": torch.ones(2, 2)}, QWEN, "but has 2"),
         ({"up.weight": torch.ones(144, 160)}, QWEN, "nothing is quantised unasked"),

@@ -162,7 +162,7 @@ def clamped(gate_up):
 @pytest.mark.parametrize(
     ("attributes", "change", "message"),
     [
-        ({"act_fn": torch.nn.GELU()}, {}, "not plain SwiGLU"),
+        ({"act_fn": torch.nn.Tanh()}, {}, "not plain SwiGLU"),
         ({"_apply_gate": clamped}, {}, "not plain SwiGLU"),
         ({"is_transposed": True}, {}, "not known to be a gate's rows"),
         ({"is_concatenated": False}, {}, "not known to be a gate's rows"),

@@ -76,6 +76,7 @@ CUSTOM_OPS = {
     "weight_gradient": "weight_gradient in groups",
     "grouped_scaled_mm": "grouped by offsets",
     "grouped_scaled_mm_fp8": "grouped to fp8",
+    "linear": "linear",
     "moe": "moe",
     "add_norm_quantize": "add_norm_quantize",
     "gated_mlp": "gated_mlp",

@@ -5,14 +5,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..._errors import ArgumentError
 from ...ops import moe
 from ..torch._frozen import Frozen, exactly_for
+from ..torch._weights import weight_of, without_gradient
+from ._files import STACKS
 
 
 def parts(gate_up: torch.Tensor, down: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -27,22 +28,14 @@ class Gating(NamedTuple):
     alpha: float = 1.0
     beta: float = 0.0
     limit: float | None = None
+    activation: str = "silu"
 
-
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run with autograd on, where a backward pass would silently be wrong."""
-
-    @staticmethod
-    def forward(context: Any, layer: QuantizedExperts, *tensors: torch.Tensor) -> torch.Tensor:
-        return layer._run(*tensors)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> None:
-        raise ArgumentError("no gradient passes through fused FP8 experts")
+    def options(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
 
 
 class QuantizedExperts(Frozen):
-    """SwiGLU experts, stacked as `gemmc.ops.moe` takes them.
+    """Gated experts in block FP8, stacked as `gemmc.ops.moe` takes them.
 
     Its state has the form of the checkpoint that it came from: a linear layer for each of
     `projections` of each expert or, if there are no `projections`, the stacks themselves.
@@ -60,7 +53,7 @@ class QuantizedExperts(Frozen):
         power_of_two: bool,
     ) -> None:
         super().__init__()
-        for name, weight, scale in zip(("gate_up_proj", "down_proj"), weights, scales, strict=True):
+        for name, weight, scale in zip(STACKS, weights, scales, strict=True):
             self.register_buffer(name, weight)
             self.register_buffer(f"{name}_scale_inv", scale)
         self.num_experts, self.hidden_dim, self.intermediate_dim = self.down_proj.shape
@@ -80,9 +73,8 @@ class QuantizedExperts(Frozen):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
-            return _NoGradient.apply(self, hidden_states, top_k_index, top_k_weights)
-        return self._run(hidden_states, top_k_index, top_k_weights)
+        tensors = hidden_states, top_k_index, top_k_weights
+        return without_gradient(self._run, "fused quantised experts", *tensors)
 
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         first = self.gate_up_proj, self.gate_up_proj_scale_inv
@@ -90,7 +82,6 @@ class QuantizedExperts(Frozen):
         # As a layer of its own, the up projection starts its scales afresh, even where the gate
         # ends inside a block.
         offset = 0 if self.projections and self.intermediate_dim % 128 else None
-        alpha, beta, limit = self.gating
         return moe(
             x,
             ids,
@@ -98,9 +89,7 @@ class QuantizedExperts(Frozen):
             *first,
             *second,
             scale_offset=offset,
-            alpha=alpha,
-            beta=beta,
-            limit=limit,
+            **self.gating.options(),
             power_of_two=self.power_of_two,
         )
 
@@ -138,3 +127,66 @@ class QuantizedExperts(Frozen):
                 errors.append(f"`{name}` is on the meta device; call `to_empty` first")
             else:
                 view.copy_(exactly_for(view, state[name], name).detach())
+
+
+class WeightExperts(QuantizedExperts):
+    """Gated experts in any other format. Each of a weight's tensors is stacked as the weight is."""
+
+    def __init__(
+        self,
+        format: str,
+        stacks: Mapping[str, Sequence[torch.Tensor]],
+        suffixes: Mapping[str, str],
+        scalars: Sequence[str],
+        projections: Sequence[str],
+        gating: Gating,
+        options: Mapping[str, Any],
+    ) -> None:
+        """`stacks` and `suffixes` are by role, as in a Scheme. `options` go to `moe`.
+
+        The roles in `scalars` have no dimension in each projection's own tensor.
+        """
+        Frozen.__init__(self)
+        self.format, self.suffixes, self.scalars = format, dict(suffixes), tuple(scalars)
+        self.projections, self.gating, self.options = tuple(projections), gating, dict(options)
+        for role, pair in stacks.items():
+            for stack, tensor in zip(STACKS, pair, strict=True):
+                self.register_buffer(self._name(stack, role), tensor)
+        down = weight_of(format, self._tensors(STACKS[1]))
+        self.num_experts, self.hidden_dim, self.intermediate_dim = down.shape
+        self._pass_for_parameters()
+
+    def _name(self, stack: str, role: str) -> str:
+        return f"{stack}_{self.suffixes[role]}".removesuffix("_")
+
+    def _tensors(self, stack: str) -> dict[str, torch.Tensor]:
+        return {role: getattr(self, self._name(stack, role)) for role in self.suffixes}
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        first, second = self._tensors(STACKS[0]), self._tensors(STACKS[1])
+        # With one scale for each tensor, the gate and the up projection have one each.
+        is_halved = self.format == "fp8" and first["scales"].numel() == 2 * self.num_experts
+        return moe(
+            x,
+            ids,
+            weights,
+            w13=weight_of(self.format, first, (self.intermediate_dim, None) if is_halved else None),
+            w2=weight_of(self.format, second),
+            w13_bias=first.get("bias"),
+            w2_bias=second.get("bias"),
+            **self.gating.options(),
+            **self.options,
+        )
+
+    def _views(self, prefix: str) -> dict[str, torch.Tensor]:
+        if not self.projections:
+            return super()._views(prefix)
+        layers = [
+            f"{prefix}{i}.{name}" for i in range(self.num_experts) for name in self.projections
+        ]
+        views = {}
+        for role, suffix in self.suffixes.items():
+            stacks = (self._buffers[self._name(stack, role)] for stack in STACKS)
+            for layer, view in zip(layers, parts(*stacks), strict=True):
+                views[f"{layer}.{suffix}"] = view[0] if role in self.scalars else view
+        return views

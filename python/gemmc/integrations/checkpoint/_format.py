@@ -28,7 +28,7 @@ _HARMLESS = {
     *("activation_scheme", "act_per_tensor", "kv_cache_quant_algo", *_NOT_WEIGHTS),
 }
 _CHOICES = {
-    "quant_method": ("fp8", "mxfp8", "compressed-tensors"),
+    "quant_method": ("fp8", "mxfp8", "mxfp4", "compressed-tensors"),
     "scale_fmt": ("float", "ue8m0"),
 }
 # The same, for the `weights` of one of compressed-tensors' `config_groups`.
@@ -45,6 +45,15 @@ class Format(NamedTuple):
     """Whether `scale_fmt` is "ue8m0"."""
     obstacle: str | None
     """The first setting that is not understood."""
+    settings: object
+    """Its `quantization_config`, if it has one."""
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether the model's activations are FP8 throughout, even where weights have 4 bits."""
+        return any(
+            str(name).lower() == "fp8" for _, name in _find(self.settings, ("quant_method",))
+        )
 
 
 def read_json(path: Path) -> dict[str, object]:
@@ -114,6 +123,7 @@ def read_format(path: Path) -> Format:
         [value for _, value in _find(config, ("weight_block_size", "block_structure"))],
         any(str(value).lower() == "ue8m0" for _, value in _find(config, ("scale_fmt",))),
         obstacles[0] if obstacles else None,
+        next((section for _, section in _find(config, _SECTIONS)), None),
     )
 
 

@@ -104,7 +104,7 @@ def from_pretrained(
     device: Any = "cuda",
     dtype: Any = torch.bfloat16,
 ) -> Any:
-    """A Hugging Face language model from a local folder, with its FP8 layers swapped.
+    """A Hugging Face language model from a local folder, with its quantised layers swapped.
 
     The weights never exist in a wider type. The other parameters have `dtype`, or with "auto" the
     config's.
@@ -124,7 +124,7 @@ def from_pretrained(
             )
         if empties[name].is_floating_point() and not tensor.is_floating_point():
             raise ArgumentError(
-                f"`{name}` is {tensor.dtype}, and no quantised format but block FP8 is read"
+                f"`{name}` is {tensor.dtype}, and is in no quantised format that is read"
             )
         state[name] = tensor.to(_dtype_for(model, name, empties[name].dtype))
     model.load_state_dict(state, strict=False, assign=True)

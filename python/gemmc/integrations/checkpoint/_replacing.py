@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...nn import Linear, QuantizedLinear
+from ...nn import Linear, QuantizedLinear, WeightLinear
 
-_PLAIN = (torch.nn.Linear.forward, Linear.forward, QuantizedLinear.forward)
+_PLAIN = (torch.nn.Linear.forward, Linear.forward, QuantizedLinear.forward, WeightLinear.forward)
 _aten = torch.ops.aten
 
 

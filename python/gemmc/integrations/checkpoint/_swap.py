@@ -1,4 +1,4 @@
-"""Puts a checkpoint's FP8 layers into a model."""
+"""Puts a checkpoint's quantised layers into a model."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def match(names: Names, checkpoint: Checkpoint) -> Matches:
     matches, scales = Matches({}, {}), set(checkpoint._scales.values())
     for tensor in sorted(checkpoint._entries.keys() - scales):
         place = names.place_of(tensor)
-        if is_fused_expert(place, names.modules[place.module], checkpoint._entries[tensor].is_fp8):
+        if is_fused_expert(
+            place, names.modules[place.module], bool(checkpoint._entries[tensor].kind)
+        ):
             matches.fused.setdefault(place.module, {})[place.rest] = tensor
         else:
             matches.single[tensor] = place
@@ -55,16 +57,17 @@ def _is_left_out(place: Place, module: torch.nn.Module) -> bool:
 
 
 def _check_linear(checkpoint: Checkpoint, tensor: str, place: Place, old: Any) -> None:
-    layer, shape = tensor.removesuffix(".weight"), checkpoint._entries[tensor].shape
-    if not tensor.endswith(".weight") or tensor not in checkpoint._scales:
-        raise ArgumentError(f"`{tensor}` is FP8, but is not the weight of a linear layer")
+    layer, entry = tensor.removesuffix(".weight"), checkpoint._entries[tensor]
+    shape, kind = entry.shape, entry.kind
+    if not tensor.endswith(".weight") or len(shape) != 2:
+        raise ArgumentError(f"`{tensor}` is {kind}, but is not the weight of a linear layer")
     if place.rest != ("weight",) or not place.module:
         raise ArgumentError(
-            f"`{layer}` is FP8, but {f'`{place.module}`' if place.module else 'the model'}, a "
-            f"{type(old).__name__}, has no linear layer for it"
+            f"`{layer}` is {kind}, but {f'`{place.module}`' if place.module else 'the model'}, "
+            f"a {type(old).__name__}, has no linear layer for it"
         )
     if place.is_converted:
-        raise ArgumentError(f"`{layer}` is FP8, but transformers rearranges it for this model")
+        raise ArgumentError(f"`{layer}` is {kind}, but transformers rearranges it for this model")
     if [getattr(old, size, None) for size in ("out_features", "in_features")] != shape:
         raise ArgumentError(f"`{layer}` has a weight of {shape}, but in the model is {old}")
     if (old.bias is not None) != (f"{layer}.bias" in checkpoint._entries):
@@ -78,18 +81,22 @@ def _check_linear(checkpoint: Checkpoint, tensor: str, place: Place, old: Any) -
 
 
 def _is_unused(names: Names, tensor: str, place: Place, swapped: Collection[str]) -> bool:
-    """Whether the model has no place for a tensor that is not FP8, once the layers are swapped."""
+    """Whether the model has no place for a plain tensor, once the layers are swapped."""
     ignored = getattr(names.root, "_keys_to_ignore_on_load_unexpected", None) or ()
     # Old checkpoints hold this buffer, which models compute.
     if place.is_converted or any(re.search(p, tensor) for p in [*ignored, r"\.inv_freq$"]):
         return False
     if place.module in swapped:
-        return place.rest != ("bias",) or "bias" not in names.modules[place.module]._parameters
+        return place.rest != ("bias",) or not hasattr(names.modules[place.module], "bias")
     return len(place.rest) > 1 or not hasattr(names.modules[place.module], place.rest[0])
 
 
 def _describe_format(names: Names, checkpoint: Checkpoint, swapped: Collection[str]) -> None:
     """Tells `save_pretrained` the form of the model's state, which is not always the source's."""
+    if checkpoint._schemes or checkpoint.block is None:
+        # These layers keep the names and the forms that the source's settings describe.
+        names.root.config.quantization_config = checkpoint._form.settings or {}
+        return
     linears = {
         name
         for name, module in names.modules.items()
@@ -116,35 +123,44 @@ def swap(
     """
     plans: dict[str, tuple[Callable[[Any], torch.nn.Module], torch.device]] = {}
 
-    def plan(name: str, build: Callable[[Any], torch.nn.Module], weight: torch.Tensor) -> None:
+    def plan(name: str, build: Callable[[Any], torch.nn.Module]) -> None:
+        old = names.modules[name]
+        weight = next(itertools.chain(old.parameters(), old.buffers()))
         if device is None and weight.is_meta:
             raise ArgumentError(f"`{name}` is on the meta device, so pass `device`")
         plans[name] = build, weight.device if device is None else device
 
     absent, unused = [], []
     for tensor, place in matches.single.items():
-        if checkpoint._entries[tensor].is_fp8:
+        if checkpoint._entries[tensor].kind:
             layer, old = tensor.removesuffix(".weight"), names.modules[place.module]
             if _is_left_out(place, old):
                 absent.append(layer)
                 continue
             _check_linear(checkpoint, tensor, place, old)
-            plan(place.module, functools.partial(checkpoint._linear, layer), old.weight)
+            plan(place.module, functools.partial(checkpoint._linear, layer))
     for name, tensors in matches.fused.items():
-        if any(checkpoint._entries[tensor].is_fp8 for tensor in tensors.values()):
+        if any(checkpoint._entries[tensor].kind for tensor in tensors.values()):
             old = names.modules[name]
             experts = Experts(checkpoint, name, old, tensors)
-            plan(name, experts.layer, old.down_proj)
+            plan(name, experts.layer)
             unused += experts.unused
     if absent:
-        message = f"the model lacks {len(absent)} of the checkpoint's FP8 layers, as `{absent[0]}`"
+        kind = (
+            checkpoint._entries[f"{absent[0]}.weight"].kind
+            if absent[0] in checkpoint.layers
+            else "quantised"
+        )
+        message = (
+            f"the model lacks {len(absent)} of the checkpoint's {kind} layers, as `{absent[0]}`"
+        )
         if not plans:
             raise ArgumentError(message)
         compiler._warn(message)
     for tensor, place in matches.single.items():
         # The warning above is enough for the parts that the model lacks.
         is_excused = (absent or not is_whole) and _is_left_out(place, names.modules[place.module])
-        if not (is_excused or checkpoint._entries[tensor].is_fp8) and _is_unused(
+        if not (is_excused or checkpoint._entries[tensor].kind) and _is_unused(
             names, tensor, place, plans
         ):
             unused.append(tensor)
@@ -162,7 +178,7 @@ def swap(
 def swap_linears(
     model: torch.nn.Module, checkpoint: Checkpoint | str | os.PathLike[str], *, device: Any = None
 ) -> list[str]:
-    """Replaces each linear layer or fused set of experts that is FP8 in the checkpoint.
+    """Replaces each linear layer or fused set of experts that is quantised in the checkpoint.
 
     Returns their names. A new layer is on `device`, or else where the old one was. A mismatch
     changes nothing.

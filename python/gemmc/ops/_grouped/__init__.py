@@ -14,11 +14,12 @@ from ...lang._dtypes import BY_NAME, bf16, f32, i32
 from ...lang._schedule import Schedule, count_in
 from ...lang._signature import Signature
 from ...lang._sizes import cdiv
-from ...runtime import Call, bind, dtype_name, scratch, view_of
+from ...runtime import Argument, Call, bind, device_of, dtype_name, scratch, view_of
 from .._dense import check_out_dtype, product_results
 from .._dense._recipe import BLOCK, NO_OFFSET, Recipe
-from .._op import Launcher, Op, check, checked_sms
+from .._op import Launcher, Op, checked_sms
 from .._options import FP8, quantized_pair, switch
+from .._weight import Format, Tensors, Weight
 from . import tiling as tables
 from .grouped import AK, WK, WN, G, K, N, R, fp8, grouped, masked, operand, real, scale
 from .tiling import integer
@@ -78,7 +79,7 @@ def grouped_scaled_mm(
     a: Any,
     a_scale: Any,
     b: Any,
-    b_scale: Any,
+    b_scale: Any = None,
     offsets: Any = None,
     *,
     group_ids: Any = None,
@@ -103,7 +104,8 @@ def grouped_scaled_mm(
     Args:
         a: `[R, K]`, or with `counts` `[G, capacity, K]`.
         a_scale: The shape of `a`, with `ceil(K / 128)` for K. 16-bit operands may have None.
-        b: `[G, N, K]`.
+        b: `[G, N, K]`: a tensor, or a `Weight` in any format, which brings its own scales. `a`
+            may then be FP8 or 16-bit, and `block` gives only the length of its scales' blocks.
         b_scale: `[G, ceil(N / 128), ceil(K / 128)]`.
         offsets: `[G + 1]`, ascending: group `i` has rows `offsets[i]` up to `offsets[i + 1]`.
         group_ids: `[R]`: the group of each row, or -1.
@@ -115,10 +117,14 @@ def grouped_scaled_mm(
         batch_invariant: Makes the bits of each row independent of the other rows and the groups.
     """
     values, out_scale = quantized_pair(out) if type(out) is tuple else (out, None)
-    arguments = a, a_scale, b, b_scale, bias, values, out_scale, offsets, group_ids, counts
-    call = bind(*arguments)
+    weight, form = Tensors(b, b_scale), None
+    if isinstance(b, Weight):
+        if b_scale is not None:
+            raise ArgumentError("`b` is a Weight, which has its scales, so `b_scale` must be None")
+        weight, form = b._tensors, b._format
+    call = bind(a, a_scale, *weight, bias, values, out_scale, offsets, group_ids, counts)
     options = block, scale_offset, activation, accumulate, expected_rows, out_dtype, num_sms
-    plan = OP.plan(call, arguments, (*options, batch_invariant))
+    plan = OP.plan(call, (b,), (form, *options, batch_invariant))
     if call.has_dlpack:
         a, b, group_ids, values = map(view_of, (a, b, group_ids, values))
     if out is None:
@@ -131,7 +137,8 @@ def grouped_scaled_mm(
     bounds = None if plan.is_listed else offsets if counts is None else counts
     plan.launch(
         plan.kernel,
-        *(a, a_scale, b, b_scale, bias, bounds, tiles, values, out_scale, plan.usual_rows),
+        *(a, a_scale, *weight[:2], bias, bounds, tiles, values, out_scale, plan.usual_rows),
+        *weight[2:],
         **plan.keywords,
     )
     return out
@@ -140,6 +147,7 @@ def grouped_scaled_mm(
 def _plan(
     call: Call,
     arguments: Sequence[Any],
+    form: Format | None,
     block: Any,
     scale_offset: Any,
     activation: Any,
@@ -149,10 +157,16 @@ def _plan(
     num_sms: Any,
     batch_invariant: Any,
 ) -> _Plan:
-    a, a_scale, b, b_scale, bias, out, out_scale, *layouts = call.arguments
+    a, a_scale, *rest = call.arguments
+    weight, (bias, out, out_scale, *layouts) = Tensors(*rest[:4]), rest[4:]
+    b, b_scale = weight[:2]
+    if form:
+        b, b_scale = arguments[0]._stand_in(b), bind(None).arguments[0]
     if sum(groups.kind != "none" for groups in layouts) != 1:
         raise ArgumentError("give exactly one of `offsets`, `group_ids` and `counts`")
-    check(_packed if layouts[-1].kind == "none" else _masked, call)
+    signature = _packed if layouts[-1].kind == "none" else _masked
+    signature.specialise([a, a_scale, b, b_scale, *rest[4:]], {})
+    device_of(call, ["a", "a_scale", "b", *["b_scale"] * 3, *signature.names[4:]])
     num_sms, recipe = (
         checked_sms(num_sms),
         Recipe.checked(block, scale_offset, activation, accumulate),
@@ -162,8 +176,15 @@ def _plan(
         raise ArgumentError("`accumulate` needs an `out` to add to")
     recipe.check_dtypes(a, out, out_scale)
     rows, weights = recipe.scale_shapes(a.shape[-2], *b.shape[1:])
-    recipe.check_operands(call.arguments[:4], [(*a.shape[:-2], *rows), (b.shape[0], *weights)])
-    invariant = switch(batch_invariant, "batch_invariant")
+    shapes, invariant = (
+        [(*a.shape[:-2], *rows), (b.shape[0], *weights)],
+        switch(batch_invariant, "batch_invariant"),
+    )
+    if form:
+        _check_with_weight(arguments[0], a, a_scale, shapes[0], recipe, invariant)
+    else:
+        recipe.check_operands([a, a_scale, b, b_scale], shapes)
+    constants = {"RECIPE": recipe, "FORMAT": form}
     offsets, group_ids, counts = (layout if layout.kind != "none" else None for layout in layouts)
     groups, usual = b.shape[0], math.prod(a.shape[:-1])
     if expected_rows is not None:
@@ -177,16 +198,32 @@ def _plan(
             scales = f32[(*shape[:-1], cdiv(shape[-1], 128))]
             results = dtype[shape], scales if dtype.name in FP8 else None
         bounds_or_tiles = (None, i32[2, _BANDED]) if is_listed else (offsets or counts, None)
-        arguments = a, a_scale, b, b_scale, bias, *bounds_or_tiles, *results, usual
+        arguments = a, a_scale, *weight[:2], bias, *bounds_or_tiles, *results, usual, *weight[2:]
         schedule = Schedule(split_k=1) if invariant else None
-        tile = kernel.choose(*arguments, RECIPE=recipe, schedule=schedule, num_sms=num_sms)
+        tile = kernel.choose(*arguments, **constants, schedule=schedule, num_sms=num_sms)
     # A tile's shape changes no bits. Left open, it would have to be one for every call.
     keywords: dict[str, Any] = (
         {**tile, "batch_invariant": True} if invariant else {"BM": tile["BM"]}
     )
-    return _Plan(
-        kernel, keywords | {"RECIPE": recipe}, usual, tile["BM"], is_listed, Launcher(num_sms)
-    )
+    return _Plan(kernel, keywords | constants, usual, tile["BM"], is_listed, Launcher(num_sms))
+
+
+def _check_with_weight(
+    weight: Weight,
+    a: Argument,
+    a_scale: Argument,
+    shape: tuple[int, ...],
+    recipe: Recipe,
+    batch_invariant: bool,
+) -> None:
+    weight._check_rows(a.dtype, "`a`")
+    weight._check_invariance(batch_invariant, a.dtype)
+    if any(recipe.offset):
+        raise ArgumentError("`scale_offset` is for a tensor of FP8, and `b` is a Weight")
+    if a_scale.kind == "none" and a.dtype in FP8:
+        raise ArgumentError("`a_scale` must be a tensor, but is None")
+    if a_scale.kind != "none":
+        recipe.check_shape("a_scale", a_scale, shape)
 
 
 def _list_tiles(plan: _Plan, a: Any, groups: int, offsets: Any, group_ids: Any, counts: Any) -> Any:

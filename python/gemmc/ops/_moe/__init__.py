@@ -1,17 +1,27 @@
 """A whole mixture-of-experts layer."""
 
+# The annotations in `_signature` are shapes, which are not Python types.
+# mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
+
+import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..._errors import ArgumentError
+from ...lang._dtypes import BY_NAME, e4m3
 from ...lang._schedule import Schedule, count_in
-from ...lang._sizes import cdiv
-from ...runtime import Call, bind, dtype_name, empty
-from .._op import NOTHING, Launchable, Op, as_matrix, check, checked_sms, prepare
+from ...lang._signature import Signature
+from ...lang._sizes import Size, cdiv
+from ...runtime import Call, bind, device_of, dtype_name, empty
+from .._grouped.grouped import fp8, real, scale
+from .._grouped.tiling import integer
+from .._op import NOTHING, Launchable, Op, as_matrix, checked_sms, prepare
 from .._options import switch
+from .._weight import Format, Tensors, Weight, checked_activations
 from . import layer as kernels
-from .swiglu import Activation
+from .routing import ALL, TOP, E, H, T
+from .swiglu import FUNCTIONS, Activation, F
 
 # One item routes up to so many pairs of token and expert, by comparing each with each.
 FEW_PAIRS = (32, 128)
@@ -33,6 +43,34 @@ class Layer(NamedTuple):
     w13_bias: Any
     expert_map: Any
     out: Any
+    x_scale: Any = None
+    w2_zeros: Any = None
+    w2_late: Any = None
+    w13_zeros: Any = None
+    w13_late: Any = None
+
+
+@functools.cache
+def _signature(is_gated: bool) -> Signature:
+    """What a call must look like. A Weight stands in as FP8 of its shape, with no scales."""
+    rows = 2 * F if is_gated else F
+
+    def moe(
+        x: (real | e4m3)[T, H],
+        topk_ids: integer[T, TOP],
+        topk_weights: real[T, TOP],
+        w2: fp8[E, H, F],
+        w2_scale: scale[E, cdiv(H, 128), Size("blocks of F")] | None,
+        w13: fp8[E, rows, H],
+        w13_scale: scale[E, Size("blocks of 2 F"), cdiv(H, 128)] | None,
+        w2_bias: real[E, H] | None,
+        w13_bias: real[E, rows] | None,
+        expert_map: integer[ALL] | None,
+        out: real[T, H],
+        x_scale: scale[T, cdiv(H, 128)] | None,
+    ) -> None: ...
+
+    return Signature(moe)
 
 
 def moe(
@@ -40,10 +78,15 @@ def moe(
     topk_ids: Any,
     topk_weights: Any,
     w13: Any,
-    w13_scale: Any,
-    w2: Any,
-    w2_scale: Any,
+    w13_scale: Any = None,
+    w2: Any = None,
+    w2_scale: Any = None,
     *,
+    x_scale: Any = None,
+    activations: str | None = None,
+    activation: str | Callable[..., Any] = "silu",
+    gated: bool = True,
+    interleaved: bool = False,
     expert_map: Any = None,
     scale_offset: int | None = None,
     w13_bias: Any = None,
@@ -56,9 +99,10 @@ def moe(
     num_sms: int | None = None,
     batch_invariant: bool = False,
 ) -> Any:
-    """The weighted sum, for each token, of its experts' SwiGLU networks.
+    """The weighted sum, for each token, of its experts' networks.
 
-    An expert computes `gate * sigmoid(alpha * gate) * (up + beta)`, and projects that down.
+    By default an expert computes `gate * sigmoid(alpha * gate) * (up + beta)`, and projects that
+    down. `w13` and `w2` are FP8 tensors with their scales, or else both are a `Weight`.
 
     Args:
         x: `[T, H]`, the tokens.
@@ -68,6 +112,13 @@ def moe(
         w13_scale: `[E, ceil(2 F / 128), ceil(H / 128)]`.
         w2: `[E, H, F]` in FP8: the down projection.
         w2_scale: `[E, ceil(H / 128), ceil(F / 128)]`.
+        x_scale: `[T, ceil(H / 128)]`, if `x` is already in E4M3. The result is then BF16.
+        activations: "fp8" quantises the tokens and the hidden values, and "bf16" keeps 16 bits.
+            Left out, it is "fp8" if `x` or both weights are.
+        activation: Of the gate: "silu", "gelu", "gelu_tanh", "relu" or "relu2". Or a DSL function
+            that gives the hidden values from the tiles `gate` and `up`, or from one if not `gated`.
+        gated: If false, `w13` has only F rows, whose activations are the hidden values.
+        interleaved: The rows of `w13` and its bias alternate between gate and up, as in gpt-oss.
         expert_map: For each id, its index into the weights, or -1.
         scale_offset: For a shard that cuts the blocks along F, where it starts in its first block.
             The gate, the up projection and `w2` then each have `ceil((scale_offset + F) / 128)`
@@ -82,25 +133,100 @@ def moe(
     """
     if out is None:
         out = _results(as_matrix(x))
-    weights = w2, w2_scale, w13, w13_scale, w2_bias, w13_bias
-    call = bind(*(arguments := (x, topk_ids, topk_weights, *weights, expert_map, out)))
+    first, second, forms = Tensors(w13, w13_scale), Tensors(w2, w2_scale), None
+    if isinstance(w13, Weight) or isinstance(w2, Weight):
+        are_both = isinstance(w13, Weight) and isinstance(w2, Weight)
+        if not are_both or w13_scale is not None or w2_scale is not None:
+            raise ArgumentError(
+                "a Weight has its own scales; call `moe(x, ids, weights, w13=Weight(...), "
+                "w2=Weight(...))`, with one for each"
+            )
+        first, second, forms = w13._tensors, w2._tensors, (w13._format, w2._format)
+    weights = *second[:2], *first[:2], w2_bias, w13_bias
+    others = x_scale, *second[2:], *first[2:]
+    call = bind(*(arguments := (x, topk_ids, topk_weights, *weights, expert_map, out, *others)))
+    kind = forms, activations, activation, gated, interleaved
     options = scale_offset, alpha, beta, limit, power_of_two, num_sms, batch_invariant
-    OP.plan(call, arguments, options).launch(call, num_sms)
+    OP.plan(call, (w13, w2, *arguments), (*kind, *options)).launch(call, num_sms)
     return out
 
 
 def _results(x: Any) -> Any:
-    return empty(x, x.shape, dtype_name(x.dtype, "x"))
+    dtype = dtype_name(x.dtype, "x")
+    return empty(x, x.shape, "bf16" if dtype == "e4m3" else dtype)
 
 
-def _plan(call: Call, arguments: Sequence[Any], *options: Any) -> Launchable:
-    check(kernels.moe._signature, call)
-    layer = Layer(*call.arguments)
-    keywords = checked_options(layer, *options)
+def _plan(
+    call: Call,
+    given: Sequence[Any],
+    forms: tuple[Format, Format] | None,
+    activations: Any,
+    function: Any,
+    gated: Any,
+    interleaved: Any,
+    *options: Any,
+) -> Launchable:
+    w13, w2, *arguments = given
+    layer = shaped = Layer(*call.arguments)
+    if forms:
+        absent = bind(None).arguments[0]
+        shaped = layer._replace(w13=w13._stand_in(layer.w13), w2=w2._stand_in(layer.w2))
+        shaped = shaped._replace(w13_scale=absent, w2_scale=absent)
+    signature = _signature(switch(gated, "gated"))
+    signature.specialise(shaped[: len(signature.names)], {})
+    device_of(call, Layer._fields)
+    if not forms and "none" in (layer.w13_scale.kind, layer.w2_scale.kind):
+        raise ArgumentError(
+            "FP8 tensors need both `w13_scale` and `w2_scale`; or give each as a Weight"
+        )
+    keywords = checked_options(shaped, *options)
+    keywords["ACTIVATION"] = _with_function(keywords, function, gated, interleaved)
+    dtype = _multiplied_dtype(layer, forms, activations, keywords["ACTIVATION"].power_of_two)
+    for weight in (w13, w2) if forms else ():
+        weight._check_rows(dtype, "activations")
+        weight._check_invariance(keywords["batch_invariant"], dtype)
+    if keywords["batch_invariant"] and not forms and dtype != "e4m3":
+        raise ArgumentError("`batch_invariant` with FP8 weights needs `activations='fp8'`")
     if layer.x.shape[0] == 0:
         return NOTHING
-    keywords = with_method(layer, keywords)
+    keywords = with_method(layer, keywords | {"FORMATS": forms, "DTYPE": BY_NAME[dtype]})
     return prepare(kernels.moe, call, arguments, keywords, keywords.pop("num_sms"))
+
+
+def _multiplied_dtype(
+    layer: Layer, forms: tuple[Format, Format] | None, activations: Any, power_of_two: bool
+) -> str:
+    """The dtype of the tokens and of the hidden values, as they meet the weights."""
+    is_quantised = layer.x.dtype == "e4m3"
+    if is_quantised != (layer.x_scale.kind != "none"):
+        raise ArgumentError("`x` must have dtype e4m3 if, and only if, it comes with an `x_scale`")
+    if activations is None:
+        activations = "fp8" if is_quantised or all(f.name == "fp8" for f in forms or ()) else "bf16"
+    if checked_activations(activations) == "fp8":
+        return "e4m3"
+    if is_quantised or power_of_two:
+        raise ArgumentError("`x_scale` and `power_of_two` are for `activations='fp8'`")
+    return "f16" if layer.x.dtype == "f16" else "bf16"
+
+
+def _with_function(
+    keywords: dict[str, Any], function: Any, gated: Any, interleaved: Any
+) -> Activation:
+    known: Activation = keywords["ACTIVATION"]
+    if not callable(function) and not (isinstance(function, str) and function in FUNCTIONS):
+        names = ", ".join(map(repr, FUNCTIONS))
+        raise ArgumentError(f"`activation` must be a function or one of {names}, not {function!r}")
+    if function != "silu" and known.alpha != 1:
+        raise ArgumentError("`alpha` is for the activation 'silu'")
+    if callable(function) and (known.beta or known.limit):
+        raise ArgumentError("`beta` and `limit` do not apply to a function; write them into it")
+    if not gated and (known.beta or interleaved):
+        raise ArgumentError("`beta` and `interleaved` are for experts that are `gated`")
+    if switch(interleaved, "interleaved") and keywords["OFFSET"] is not None:
+        raise ArgumentError("`scale_offset` is for a gate's rows and then an up projection's")
+    return known._replace(
+        function=function, gates="interleaved" if interleaved else "first" if gated else None
+    )
 
 
 def checked_options(
@@ -114,7 +240,10 @@ def checked_options(
     batch_invariant: Any,
 ) -> dict[str, Any]:
     """The kernel's keywords that do not depend on the count of tokens. `layer` describes a call."""
-    _check_scales(layer, scale_offset)
+    if layer.w2_scale.kind != "none":
+        _check_scales(layer, scale_offset)
+    elif scale_offset is not None:
+        raise ArgumentError("`scale_offset` is for tensors of FP8, and not for a Weight")
     _check_activation(alpha, beta, limit)
     tokens, top = layer.topk_ids.shape
     if top == 0:
@@ -125,6 +254,7 @@ def checked_options(
         raise ArgumentError("`topk_ids` must have fewer than 2^30 elements")
     rounds, bound = switch(power_of_two, "power_of_two"), None if limit is None else float(limit)
     return {
+        "F": layer.w2.shape[2],
         "ACTIVATION": Activation(float(alpha), float(beta), bound, rounds),
         "OFFSET": None if scale_offset is None else int(scale_offset),
         "num_sms": checked_sms(num_sms),
@@ -158,7 +288,7 @@ def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
     # The height decides whether there is a stage that sorts, so it is chosen first.
     height = kernels.moe.choose(*layer, **for_choosing_height(keywords))["BM"]
     few = next((most for most in FEW_PAIRS if tokens * top <= most), None)
-    is_sorted = not few and height > 64 and layer.w2.shape[2] > _MOST_GATHERED_WIDTH
+    is_sorted = not few and height > 64 and keywords["F"] > _MOST_GATHERED_WIDTH
     method = "sorted" if is_sorted else "gathered"
     return keywords | {"TOKENS": method, "FEW_PAIRS": few, "BM": height, "BN": kernels.WIDTHS}
 
@@ -166,7 +296,11 @@ def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
 def _check_scales(layer: Layer, offset: Any) -> None:
     f = layer.w2.shape[2]
     if offset is None:
-        along_w2, along_w13, reason = cdiv(f, 128), cdiv(2 * f, 128), "without a `scale_offset`"
+        along_w2, along_w13, reason = (
+            cdiv(f, 128),
+            cdiv(layer.w13.shape[1], 128),
+            "without a `scale_offset`",
+        )
     else:
         if count_in("scale_offset", offset, 0, 127) % 32:
             raise ArgumentError(
@@ -174,7 +308,7 @@ def _check_scales(layer: Layer, offset: Any) -> None:
                 f"elements at a time, not {offset}"
             )
         along_w2, reason = cdiv(offset + f, 128), f"for `scale_offset` {offset}"
-        along_w13 = 2 * along_w2
+        along_w13 = along_w2 * (2 if layer.w13.shape[1] > f else 1)
     for name, dimension, count in (("w2_scale", 2, along_w2), ("w13_scale", 1, along_w13)):
         shape = list(getattr(layer, name).shape)
         wanted = [*shape[:dimension], count, *shape[dimension + 1 :]]

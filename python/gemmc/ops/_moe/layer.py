@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import gemmc as g
 
-from .._grouped.grouped import fp8, real, scale
+from .._grouped.grouped import real, scale
 from .._grouped.tiling import integer
+from .._weight import Format, annotate
 from . import routing
 from .pairs import down_of_pairs, swiglu_of_pairs
 from .routing import ALL, TOP, E, H, T
-from .swiglu import Activation, F, Projection, down, make_hidden, swiglu
+from .swiglu import Activation, Projection, down, make_hidden, result_dtype, swiglu
 
-# How many scales the weights have along F, which depends on OFFSET.
-W2, W13 = g.Size("blocks of F"), g.Size("blocks of 2 F")
+W2, W13 = annotate("w2", E), annotate("w13", E)
 
 Tokens = Literal["by pairs", "gathered", "sorted"]
 """Whether each pair is multiplied alone, or else how an expert's tokens come together."""
@@ -25,36 +25,48 @@ HEIGHTS, WIDTHS, DEPTHS = g.auto(8, 16, 32, 48, 64, 128), g.auto(64, 128, 256), 
 
 @g.kernel
 def moe(
-    x: real[T, H],
+    x: (real | g.e4m3)[T, H],
     topk_ids: integer[T, TOP],
     topk_weights: real[T, TOP],
-    w2: fp8[E, H, F],
-    w2_scale: scale[E, g.cdiv(H, 128), W2],
-    w13: fp8[E, 2 * F, H],
-    w13_scale: scale[E, W13, g.cdiv(H, 128)],
+    w2: W2.values,
+    w2_scale: W2.scales,
+    w13: W13.values,
+    w13_scale: W13.scales,
     w2_bias: real[E, H] | None,
-    w13_bias: real[E, 2 * F] | None,
+    w13_bias: real[E, g.Size("rows of w13")] | None,
     expert_map: integer[ALL] | None,
     out: real[T, H],
+    x_scale: scale[T, g.cdiv(H, 128)] | None = None,
+    w2_zeros: W2.zeros = None,
+    w2_late: W2.late = None,
+    w13_zeros: W13.zeros = None,
+    w13_late: W13.late = None,
     *,
+    F: int,
     TOKENS: Tokens,
     FEW_PAIRS: int | None,
     ACTIVATION: Activation,
     OFFSET: int | None,
+    FORMATS: tuple[Format, Format] | None = None,
+    DTYPE: g.DType = g.e4m3,
     BM: Any = None,
     BN: Any = None,
     BK: Any = None,
 ) -> None:
-    """With FEW_PAIRS, there are at most that many. Pairs alone need BK, and tiles BM and BN."""
-    first = Projection(w13, w13_scale, w13_bias, OFFSET)
-    second = Projection(w2, w2_scale, w2_bias, OFFSET)
-    tokens = g.scratch(g.e4m3[T, H], "tokens"), g.scratch(g.f32[T, g.cdiv(H, 128)], "token_scales")
-    quantiser = routing.Quantiser(x, tokens, ACTIVATION.power_of_two)
+    """With FEW_PAIRS, there are at most that many. Pairs alone need BK, and tiles BM and BN.
+
+    FORMATS are those of `w13` and `w2`, and DTYPE is that of their activations.
+    """
+    forms = FORMATS or (Format(), Format())
+    first = Projection(w13, w13_scale, w13_bias, OFFSET, w13_zeros, w13_late, forms[0])
+    second = Projection(w2, w2_scale, w2_bias, OFFSET, w2_zeros, w2_late, forms[1])
+    tokens = routing.make_rows(DTYPE, (T, H), "tokens", "token_scales")
+    quantiser = routing.Quantiser(x, tokens, ACTIVATION.power_of_two, x_scale)
 
     if TOKENS == "by pairs":
         for item in g.work(quantiser.count(1)):
             quantiser.run(item, 1)
-        hidden = make_hidden(T * TOP, g.cdiv(TOP, 8) * 8)
+        hidden = make_hidden(DTYPE, T * TOP, g.cdiv(TOP, 8) * 8)
         swiglu_of_pairs(tokens, topk_ids, first, ACTIVATION, hidden)
         down_of_pairs(hidden, topk_ids, topk_weights, second, out, BK)
         return
@@ -68,8 +80,8 @@ def moe(
     sources = None if TOKENS == "sorted" else routes.sources
     # Some of the pairs may belong to other ranks' experts.
     usual = T * TOP if expert_map is None else g.cdiv(T * TOP * E, max(int(E), int(ALL)))
-    hidden = make_hidden(routes.tiles.shape[0] - 1, BM)
+    hidden = make_hidden(DTYPE, routes.tiles.shape[0] - 1, BM)
     swiglu(rows, sources, first, ACTIVATION, routes.tiles, hidden, usual, BM)
-    results = g.scratch(g.bf16[T * TOP, H], "results")
+    results = g.scratch(result_dtype(hidden)[T * TOP, H], "results")
     down(hidden, second, routes.tiles, results, usual, BN)
     routing.combine(results, routes.places, topk_weights, out)

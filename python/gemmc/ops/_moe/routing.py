@@ -18,8 +18,8 @@ from .._quantize.quantize import quantized
 
 T = g.Size("T", dynamic=True)
 H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "k", "ids"))
-Quantised = tuple[g.View, g.View]
-"""FP8 values, and a scale for each 128 of a row."""
+Quantised = tuple[g.View, Any]
+"""FP8 values and a scale for each 128 of a row, or 16-bit values and None."""
 
 # Pairs are counted in chunks of this many, and experts in bands of this many.
 _CHUNK, _EXPERTS = 128, 512
@@ -82,12 +82,34 @@ def walk(tiles: g.View, usual: Any, height: Any, width: Any, block: int) -> Iter
         yield tile, expert, g.span(start, height, stop=stop), columns
 
 
+def make_rows(dtype: g.DType, shape: tuple[Any, ...], name: str, scales: str) -> Quantised:
+    values = g.scratch(dtype[shape], name)
+    if dtype is not g.e4m3:
+        return values, None
+    return values, g.scratch(g.f32[(*shape[:-1], g.cdiv(shape[-1], 128))], scales)
+
+
+def as_operand(rows: Quantised) -> Any:
+    return rows[0] if rows[1] is None else g.scaled(*rows, (1, 128))
+
+
+def store_rows(rows: Quantised, index: tuple[Any, ...], k: g.Block, y: Any, rounds: bool) -> None:
+    """Stores `y` in the columns `k`, quantised if `rows` have scales."""
+    values, scales = rows
+    if scales is None:
+        values[(*index, k)] = y
+    else:
+        values[(*index, k)], scales[(*index, k // 128)] = quantized(y, g.e4m3, 1, 128, rounds)
+
+
 class Quantiser(NamedTuple):
-    """Quantises the tokens `x` into `tokens`, as the spare items of another stage."""
+    """Quantises or copies the tokens `x` into `tokens`, as the spare items of another stage."""
 
     x: g.View
     tokens: Quantised
     power_of_two: bool
+    x_scale: Any = None
+    """If `x` is quantised already."""
 
     def count(self, rows: int) -> Any:
         return g.cdiv(T, rows) * g.cdiv(H, 1024)
@@ -95,9 +117,10 @@ class Quantiser(NamedTuple):
     def run(self, item: Any, rows: int) -> None:
         (values, scales), across = self.tokens, g.cdiv(H, 1024)
         t, h = g.span(item // across * rows, rows), g.span(item % across * 1024, 1024)
-        values[t, h], scales[t, h // 128] = quantized(
-            self.x[t, h], g.e4m3, 1, 128, self.power_of_two
-        )
+        if self.x_scale is None:
+            store_rows(self.tokens, (t,), h, self.x[t, h], self.power_of_two)
+        else:
+            values[t, h], scales[t, h // 128] = self.x[t, h], self.x_scale[t, h // 128]
 
 
 def make_routes(height: int) -> Routes:
@@ -211,13 +234,15 @@ def sort_tokens(tokens: Quantised, routes: Routes, height: int) -> Quantised:
     """Copies each place's token to it, some columns at a time so that L2 holds them."""
     # TMA is slow on rows outside a tensor, so the last tile gets room to run over.
     count = g.cdiv(T * TOP + height, 8) * 8
-    rows = g.scratch(g.e4m3[count, H], "rows")
-    row_scales = g.scratch(g.f32[count, g.cdiv(H, 128)], "row_scales")
     values, scales = tokens
+    rows, row_scales = make_rows(values.dtype, (count, H), "rows", "row_scales")
     for h, part in g.work(g.blocks(H, 1024), g.cdiv(routes.offsets[E], 16), schedule=_SORTING):
         m = g.span(part * 16, 16)
         source = routes.sources[m]
-        rows[m, h], row_scales[m, h // 128] = values[source, h], scales[source, h // 128]
+        if scales is None:
+            rows[m, h] = values[source, h]
+        else:
+            rows[m, h], row_scales[m, h // 128] = values[source, h], scales[source, h // 128]
     return rows, row_scales
 
 

@@ -1,40 +1,27 @@
-"""An expert's two products: the gate and up projections with SwiGLU, and the down projection.
+"""An expert's two products: the first with its activation, usually SwiGLU, and the down projection.
 
-Between them the hidden values are in FP8, in whole tiles.
+Between them the hidden values are in whole tiles, in the dtype of the tokens.
 """
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import gemmc as g
 
 from .._grouped.tiling import usual_tiles
-from .._quantize.quantize import quantized
-from .routing import E, H, Quantised, walk
+from .._weight import Format, Tensors, matrix, rescaled
+from .routing import E, H, Quantised, as_operand, make_rows, store_rows, walk
 
 F = g.Size("F")
 
-
-class Projection(NamedTuple):
-    """Every expert's weights for one of its products."""
-
-    values: g.View
-    scales: g.View
-    bias: Any
-    offset: int | None
-    """Where a shard starts in its first block of scales along F."""
-
-    def gate_and_up(self) -> tuple[Any, Any]:
-        """The weights as each half scales them. With an offset, each has its own scales."""
-        b, b_scale, _, offset = self
-        if offset is None:
-            both = g.scaled(b, b_scale, (128, 128))
-            return both, both
-        gap = 128 * g.cdiv(offset + F, 128) - F
-        gate, up = (g.scaled(b, b_scale, (128, 128), offset=(offset + i, 0)) for i in (0, gap))
-        return gate, up
-
-    def down(self) -> Any:
-        return g.scaled(self.values, self.scales, (128, 128), offset=(0, self.offset or 0))
+FUNCTIONS: dict[str, Callable[[g.Tile], g.Tile]] = {
+    "silu": g.silu,
+    "gelu": g.gelu,
+    "gelu_tanh": functools.partial(g.gelu, approximate="tanh"),
+    "relu": g.relu,
+    "relu2": lambda x: g.relu(x) ** 2,
+}
 
 
 class Activation(NamedTuple):
@@ -43,21 +30,87 @@ class Activation(NamedTuple):
     limit: float | None = None
     power_of_two: bool = False
     """Of the scales with which the results are quantised."""
+    function: str | Callable[..., Any] = "silu"
+    gates: Literal["first", "interleaved"] | None = "first"
+    """Where the gate's rows lie among those of the up projection, if there is a gate."""
 
-    def apply(self, gate: Any, up: Any, is_real: Any) -> tuple[g.Tile, g.Tile]:
-        """The hidden values and their scales, with zeros in the rows that are not real."""
+    def apply(self, gate: Any, *others: Any) -> Any:
+        if not isinstance(self.function, str):
+            return self.function(gate, *others)
         if self.limit is not None:
-            gate, up = g.minimum(gate, self.limit), g.clamp(up, -self.limit, self.limit)
-        gated = g.silu(gate) if self.alpha == 1 else gate * g.sigmoid(self.alpha * gate)
-        hidden = g.where(is_real, gated * (up + self.beta if self.beta else up), 0.0)
-        return quantized(hidden, g.e4m3, 1, 128, self.power_of_two)
+            gate = g.minimum(gate, self.limit)
+            others = tuple(g.clamp(up, -self.limit, self.limit) for up in others)
+        y = (
+            FUNCTIONS[self.function](gate)
+            if self.alpha == 1
+            else gate * g.sigmoid(self.alpha * gate)
+        )
+        for up in others:
+            y = y * (up + self.beta if self.beta else up)
+        return y
 
 
-def make_hidden(count: Any, height: int) -> Quantised:
-    return (
-        g.scratch(g.e4m3[count, height, F], "hidden"),
-        g.scratch(g.f32[count, height, g.cdiv(F, 128)], "hidden_scales"),
-    )
+class Projection(NamedTuple):
+    """Every expert's weights for one of its products."""
+
+    values: g.View
+    scales: Any
+    bias: Any
+    offset: int | None
+    """Where a shard starts in its first block of scales along F."""
+    zeros: Any = None
+    late: Any = None
+    form: Format = Format()
+
+    @property
+    def _tensors(self) -> Tensors:
+        return Tensors(self.values, self.scales, self.zeros, self.late)
+
+    def gate_and_up(self) -> tuple[Any, Any]:
+        """The weights as each half scales them. With an offset, each has its own scales."""
+        if self.offset is None:
+            both = matrix(self._tensors, self.form)
+            return both, both
+        gap = 128 * g.cdiv(self.offset + F, 128) - F
+        gate, up = (matrix(self._tensors, self.form, (self.offset + i, 0)) for i in (0, gap))
+        return gate, up
+
+    def down(self) -> Any:
+        return matrix(self._tensors, self.form, (0, self.offset or 0))
+
+    def finish(self, acc: Any, expert: Any, n: g.Block) -> Any:
+        """The projection's rows `n`, from the sum of their dots."""
+        y = rescaled(acc, self._tensors, self.form, expert, n)
+        return y if self.bias is None else y + self.bias[expert, n]
+
+    def activate(
+        self, activation: Activation, x: Any, rows: Any, m: Any, expert: Any, f: g.Block
+    ) -> Any:
+        """The hidden values `f` of `x[rows]`. `m` is those rows' block, or their count."""
+        blocks = [f, f + F] if activation.gates == "first" else [f]
+        if activation.gates == "interleaved":
+            blocks = [g.span(2 * f.start, 2 * f.size, stop=None if f.stop is None else 2 * f.stop)]
+        parts = [
+            (g.accumulator(m, n), w, n) for w, n in zip(self.gate_and_up(), blocks, strict=False)
+        ]
+        for k in g.steps(H, g.auto):
+            for acc, w, n in parts:
+                acc += g.dot(x[rows, k], w[expert, n, k].T)
+        sums = [self.finish(acc, expert, n) for acc, _, n in parts]
+        if activation.gates == "interleaved":
+            # The two may lie in different lanes, which a sum joins by a shuffle.
+            pairs = sums[0].reshape(m, f, 2)
+            sums = [pairs.sum(axis=2, where=g.iota(2) == which) for which in (0, 1)]
+        return activation.apply(*sums)
+
+
+def result_dtype(hidden: Quantised) -> g.DType:
+    """In which each pair's result is kept until its token's are summed."""
+    return g.f16 if hidden[0].dtype is g.f16 else g.bf16
+
+
+def make_hidden(dtype: g.DType, count: Any, height: int) -> Quantised:
+    return make_rows(dtype, (count, height, F), "hidden", "hidden_scales")
 
 
 def swiglu(
@@ -71,26 +124,20 @@ def swiglu(
     height: int,
 ) -> None:
     """Fills each tile from its rows of `tokens`, or from the rows that `sources` names for them."""
-    x, (w1, w3), (out, out_scale) = g.scaled(*tokens, (1, 128)), first.gate_and_up(), hidden
+    x = as_operand(tokens)
     for tile, expert, m, f in walk(tiles, usual_tiles(usual_pairs, E, height), height, F, 128):
         rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
-        gate, up = g.accumulator(m, f), g.accumulator(m, f)
-        for k in g.steps(H, g.auto):
-            gate += g.dot(x[rows, k], w1[expert, f, k].T)
-            up += g.dot(x[rows, k], w3[expert, f + F, k].T)
-        if first.bias is not None:
-            gate, up = gate + first.bias[expert, f], up + first.bias[expert, f + F]
-        values, scales = activation.apply(gate, up, m.indices < m.stop)
-        out[tile, :height, f], out_scale[tile, :height, f // 128] = values, scales
+        y = g.where(m.indices < m.stop, first.activate(activation, x, rows, m, expert, f), 0.0)
+        store_rows(hidden, (tile, slice(height)), f, y, activation.power_of_two)
 
 
 def down(
     hidden: Quantised, second: Projection, tiles: g.View, out: g.View, usual_pairs: Any, width: int
 ) -> None:
     """Projects each tile down, into its rows of `out`, `width` columns at a time."""
-    x, w, height = g.scaled(*hidden, (1, 128)), second.down(), hidden[0].shape[1]
+    x, w, height = as_operand(hidden), second.down(), hidden[0].shape[1]
     for tile, expert, m, n in walk(tiles, usual_tiles(usual_pairs, E, height), height, H, width):
         acc = g.accumulator(m, n)
         for k in g.steps(F, g.auto):
             acc += g.dot(x[tile, :, k], w[expert, n, k].T)
-        out[m, n] = acc if second.bias is None else acc + second.bias[expert, n]
+        out[m, n] = second.finish(acc, expert, n)
