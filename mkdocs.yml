@@ -68,6 +68,8 @@ nav:
       - docs/pytorch.md
       - docs/dlpack.md
       - docs/checkpoints.md
+      - docs/vllm.md
+      - docs/sglang.md
       - docs/deep-gemm.md
   - Speed:
       - docs/performance.md

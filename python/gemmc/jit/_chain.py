@@ -182,7 +182,7 @@ class Chain:
             decided = turn.after(choice)
             yield stage, selection, decided
 
-    def _decide(self, point: Point, **options: bool) -> Decisions:
+    def decide(self, point: Point, **options: bool) -> Decisions:
         return [Decisions(), *(decided for *_, decided in self._take_turns(point, **options))][-1]
 
     def _constants_turns(self, point: Point) -> list[tuple[int, Selection, Decisions]]:
@@ -200,7 +200,7 @@ class Chain:
         return _agreeing(self._source, turns[-1][2].constants if turns else ())[0].constants
 
     def trace(self, point: Point) -> str:
-        return _trace(self._source, self._decide(point)).text
+        return _trace(self._source, self.decide(point)).text
 
     def explain(self, point: Point) -> str:
         turns = self._take_turns(point)
@@ -223,20 +223,20 @@ class Chain:
             for point in corners:
                 for name, ends in self.limits_at(point).items():
                     limits[name] = sorted(ends.union(limits.get(name, ())))
-        cells = [self._decide(point) for point in corners]
+        cells = [self.decide(point) for point in corners]
         points = dict(zip(cells, corners, strict=True))
         return Table(list(points.values()), limits, list(map(list(points).index, cells)))
 
     def build(self, point: Point, *, recorded: bool = False) -> tuple[str, compiler.Bundle]:
         """The stages' MLIR, and their linked code."""
-        decided = self._decide(point)
+        decided = self.decide(point)
         if (decided, recorded) not in self._built:
             try:
                 built = self._compile(decided, recorded)
             except CompileError as error:
                 if error._refusal is None or not self._order:
                     raise
-                fitting = self._decide(point, must_fit=True, recorded=recorded)
+                fitting = self.decide(point, must_fit=True, recorded=recorded)
                 built = self._compile(fitting, recorded)
             self._built[decided, recorded] = built
         return self._built[decided, recorded]

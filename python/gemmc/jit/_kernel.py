@@ -22,7 +22,7 @@ from ..lang._signature import Form, Signature, stand_in
 from ..lang._sizes import evaluate, symbols
 from ..runtime import HOST, Argument, Device
 from ..runtime._eager import mark_written, refuse_tracers
-from . import _target, _timeline
+from . import _precompiling, _target, _timeline
 from ._chain import Chain
 from ._selection import Point, Selection, point_of
 from ._source import Choice, Source
@@ -295,6 +295,8 @@ class Kernel:
         """What to launch for every call with the key of `call`, which binds `arguments`."""
         names = self._signature.names
         request = self._request(call, arguments, {**keywords, "num_sms": num_sms}, schedule)
+        if _precompiling.current.get() is not None:
+            return self._deferred(request, call, arguments)
         if request.source.is_chain:
             return self._prepared_chain(request, arguments)
         if not request.source.is_open:
@@ -321,6 +323,30 @@ class Kernel:
 
         loaded = pick(arguments)
         return Prepared(loaded, runtime.written_by(loaded, names), pick if scalars else None)
+
+    def _deferred(
+        self, request: _Request, call: runtime.Call, arguments: Sequence[Any]
+    ) -> Prepared:
+        """As `_prepared`, inside `precompiling`."""
+        described = call.arguments
+
+        def pick(values: Sequence[Any]) -> runtime.Kernel:
+            at = request._replace(point=point_of(self._signature.names, described, values))
+
+            def entry() -> int | None:
+                if at.source.is_chain or not at.source.is_open:
+                    return None
+                return self._selection(at).short_list.look_up(at.point)
+
+            deferred = _precompiling.Deferred(
+                (at.source, at.device, at.num_sms, at.batch_invariant),
+                lambda: self._chain(at).decide(at.point) if at.source.is_chain else entry(),
+                lambda: self._load(at, entry()),
+                at.device.ordinal,
+            )
+            return cast(runtime.Kernel, deferred)
+
+        return Prepared(pick(arguments), (), pick)
 
     def _request(
         self,

@@ -1,0 +1,117 @@
+"""What both plugins do for a layer: compile for it as it loads, run it, and say so in the log."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+
+from ... import ops
+from ..._errors import DeviceError
+from ...jit._precompiling import precompiling
+from ...jit._target import default_device
+
+# The cost model cuts each doubling of a size into at most 32 ranges, so this visits all of them.
+_COUNTS_IN_A_DOUBLING = 64
+# Below this, each count of tokens is tried: the expert layer changes its method several times.
+_EVERY_COUNT = 256
+
+_compiled: set[Hashable] = set()
+
+
+def device_obstacle() -> str | None:
+    """Why this process's GPU cannot run gemmc's kernels, if it cannot."""
+    try:
+        default_device(torch.cuda.current_device() if torch.cuda.is_available() else None)
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def report(engine: str, layers: str, obstacle: str | None = None) -> None:
+    """Logs, once, what runs such layers. The logger is a child of the engine's."""
+    where = f"keep {engine}'s kernel: {obstacle}" if obstacle else "run on gemmc"
+    logging.getLogger(f"{engine.lower()}.gemmc").info("gemmc: %s %s", layers, where)
+
+
+def token_counts(most: int) -> list[int]:
+    """Enough counts to meet every kernel that a layer has for 1 to `most` tokens."""
+    counts, start = {*range(1, _EVERY_COUNT), most}, _EVERY_COUNT
+    while start < most:
+        for count in range(start, 2 * start, start // _COUNTS_IN_A_DOUBLING):
+            # A stride that follows the count is aligned for the first, and not for the second.
+            counts |= {count, count + 1}
+        start *= 2
+    return sorted(count for count in counts if count <= most)
+
+
+def _describe(value: object) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(_describe, value)) if isinstance(value, tuple | list) else value
+
+
+def precompile(kind: tuple[object, ...], most: int, run: Callable[[int], object]) -> None:
+    """Builds the kernels of `run(tokens)`. Layers whose `kind` is alike share them."""
+    key = _describe(kind), most
+    if key not in _compiled:
+        with torch.no_grad(), precompiling():
+            for count in token_counts(most):
+                run(count)
+        _compiled.add(key)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's options. Its weights come with each call, since an engine may replace them."""
+
+    batch_invariant: bool
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float | None = None
+    power_of_two: bool = False
+    id_dtype: torch.dtype = torch.int32
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        factors: torch.Tensor,
+        *weights: torch.Tensor,
+        **tensors: torch.Tensor | None,
+    ) -> None:
+        """Engines nearly always give these forms already. Another would need its own kernels."""
+        ops.moe(
+            *(x.contiguous(), ids.to(self.id_dtype).contiguous(), factors.float().contiguous()),
+            *weights,
+            **tensors,
+            alpha=self.alpha,
+            beta=self.beta,
+            limit=self.limit,
+            power_of_two=self.power_of_two,
+            batch_invariant=self.batch_invariant,
+        )
+
+    def precompile(
+        self,
+        most: int,
+        top: int,
+        dtype: torch.dtype,
+        *weights: torch.Tensor,
+        **tensors: torch.Tensor | None,
+    ) -> None:
+        """For up to `most` tokens that each choose `top` experts. `weights` starts with `w13`."""
+        w13 = weights[0]
+        # Nothing is launched, so nothing need be filled.
+        x = w13.new_empty(most, w13.shape[2], dtype=dtype)
+        factors = w13.new_empty(most, top, dtype=torch.float32)
+        ids = w13.new_empty(most, top, dtype=self.id_dtype)
+
+        def run(count: int) -> None:
+            self(x[:count], ids[:count], factors[:count], *weights, **tensors, out=x[:count])
+
+        precompile((self, top, dtype, *weights, *tensors.items()), most, run)
