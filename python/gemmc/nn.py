@@ -96,11 +96,14 @@ class QuantizedLinear(Frozen, torch.nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # A module finds its tensors only after a failed look-up, which decoding would notice.
+        own = self._buffers
+        is_usual = "weight" in own and "weight_scale_inv" in own and "bias" in self._parameters
         return linear(
             input,
-            self.weight,
-            self.weight_scale_inv,
-            self.bias,
+            own["weight"] if is_usual else self.weight,
+            own["weight_scale_inv"] if is_usual else self.weight_scale_inv,
+            self._parameters["bias"] if is_usual else self.bias,
             self.block,
             self.constant_weights,
             self.power_of_two,

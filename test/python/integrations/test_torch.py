@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import library_calls
 import numpy as np
@@ -526,3 +527,27 @@ def test_a_compiled_layer_replays_in_cuda_graphs():
 def test_the_manual(place, monkeypatch):
     monkeypatch.setattr(g, "has_gpu", lambda: place == "cuda")
     run_page("pytorch.md", "python")
+
+
+def test_eager_calls_keep_no_result_and_share_no_room_between_threads(place):
+    layer = Linear(256, 64, device=place).quantized()
+    inputs = [torch.randn(2, 256, device=place) for _ in range(2)]
+    expected = [
+        g.ops.scaled_mm(
+            *g.ops.quantize(x),
+            layer.weight,
+            layer.weight_scale_inv,
+            bias=layer.bias,
+            out_dtype=x.dtype,
+        )
+        for x in inputs
+    ]
+
+    def decode(x):
+        with g.emulate(sms=2):
+            return [layer(x) for _ in range(8)]
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, one in zip(pool.map(decode, inputs), expected, strict=True):
+            assert len({result.data_ptr() for result in results}) == len(results)
+            assert all(torch.equal(result, one) for result in results)

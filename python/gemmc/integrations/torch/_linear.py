@@ -6,17 +6,15 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ..._errors import ArgumentError
-from ...ops import _dense, _quantize, quantize, scaled_mm, weight_gradient
-from ...ops._op import Op
-from ...runtime import bind
+from ...ops import quantize, scaled_mm, weight_gradient
 from ...runtime._eager import needs_dispatcher
+from . import _eager
 
 BLOCK = (128, 128)
 # The counts of tokens that get a transposing quantiser of their own: four to each doubling.
@@ -39,61 +37,6 @@ def _product(
     return scaled_mm(
         *rows, *operand, block=block, bias=bias, out_dtype=dtype, constant_weights=constant
     )
-
-
-class _Eager(NamedTuple):
-    """What `_eager_product` would otherwise work out in each call."""
-
-    values: tuple[tuple[int, ...], tuple[int, ...]]
-    """The shape and strides of the quantised input."""
-    scales: tuple[tuple[int, ...], tuple[int, ...]]
-    quantize_options: tuple[object, ...]
-    product_options: tuple[object, ...]
-
-
-def _options(op: Op[Any], **given: object) -> tuple[object, ...]:
-    """What `op.plan` takes for a call with these keywords."""
-    defaults = inspect.signature(op.function).parameters
-    _, _, *names = inspect.signature(op._make_plan).parameters
-    return tuple(given.get(name, defaults[name].default) for name in names)
-
-
-@functools.lru_cache(maxsize=4096)
-def _prepare(m: int, k: int, block: tuple[int, int], constant: bool, power_of_two: bool) -> _Eager:
-    hollow = torch.empty(0, device="meta")
-    values, scales = _quantize.empty_quantized(hollow, (m, k), 1, block[1], "e4m3", "f32")
-    return _Eager(
-        (tuple(values.shape), values.stride()),
-        (tuple(scales.shape), scales.stride()),
-        _options(_quantize.OP, block=(1, block[1]), power_of_two=power_of_two),
-        _options(_dense.OP, block=block, constant_weights=constant),
-    )
-
-
-def _eager_product(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    block: tuple[int, int],
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    constant: bool,
-    power_of_two: bool,
-) -> torch.Tensor:
-    """`_product` where no tracer is watching, straight from the two ops' plans.
-
-    In decoding, a layer's kernels take less time than the Python that would lead to them.
-    """
-    m, k = x.shape
-    known = _prepare(m, k, block, constant, power_of_two)
-    values = x.new_empty_strided(*known.values, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty_strided(*known.scales, dtype=torch.float32)
-    out = x.new_empty(m, weight.shape[0], dtype=dtype)
-    call = bind(x, values, scales)
-    _quantize.OP.plan(call, (x, values, scales), known.quantize_options)[0].launch(call, None)
-    call = bind(*(arguments := (values, scales, weight, scale, bias, out, None)))
-    _dense.OP.plan(call, arguments, known.product_options).launch(call, None)
-    return out
 
 
 def _along_tokens(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -184,7 +127,7 @@ def linear(
         return on_shards(local, x, weight, scale, bias)
     kind = "cuda" if x.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    rows = x.flatten(0, -2) if batch else x.unsqueeze(0)
+    rows = x if len(batch) == 1 else x.flatten(0, -2) if batch else x.unsqueeze(0)
     if rows.stride(1) != 1:
         # The quantiser of a column-major matrix is compiled for its number of rows.
         rows = rows.contiguous()
@@ -193,7 +136,7 @@ def linear(
     ):
         result = _Product.apply(rows, weight, scale, bias, block, dtype, power_of_two)
     elif is_plain and scale is not None and not needs_dispatcher(torch, x):
-        result = _eager_product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
+        result = _eager.product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
     else:
         result = _product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
-    return result.view(*batch, n)
+    return result if len(batch) == 1 else result.view(*batch, n)
