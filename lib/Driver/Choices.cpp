@@ -120,6 +120,20 @@ static std::string explainChoice(const Choice &choice, const Search &search, con
   std::string chosen = describe(choice, search);
   std::string text = formatChoice(loc, "the cost model chose " + chosen) +
                      formatChoice(loc, describe(own, search, point));
+  const Gpu &gpu = search.getGpu();
+  Launch launch = Launch::of(search.getVariants()[choice.variant], choice.candidate,
+                             search.evaluate(choice.variant, point), gpu);
+  // A short kernel gains nothing from more SMs.
+  constexpr double notableNs = 20000;
+  std::string advice;
+  if (llvm::any_of(search.getVariants().front().sizes, [](auto &size) { return size.isOpen; }) &&
+      2 * launch.items < double(gpu.sms) && own.nanoseconds > notableNs)
+    advice = formatChoice(
+        loc,
+        llvm::formatv("most of the GPU is idle: {0:f0} of {1} SMs have work. To use more, make "
+                      "a long inner loop an axis of `work`, and combine its parts in a later stage",
+                      launch.items, gpu.sms)
+            .str());
   for (const Choice &other : search.rank(point, 2)) {
     if (describe(other, search) == chosen)
       continue;
@@ -131,9 +145,10 @@ static std::string explainChoice(const Choice &choice, const Search &search, con
                                            isFaster ? "; that gains too little for a kernel "
                                                       "of its own"
                                                     : "")
-                                 .str());
+                                 .str()) +
+           advice;
   }
-  return text;
+  return text + advice;
 }
 
 static LogicalResult checkFits(const Search &search) {

@@ -216,9 +216,10 @@ private:
 
   /// wgmma transposes a 16-bit operand only in panels of 16 rows. Others are transposed by threads.
   bool isTransposedByThreads(const Access &access, const Body &body) const {
-    return access.feedsMma && access.contiguous == 0 && access.elementBytes == 2 &&
+    return access.feedsMma && access.contiguous != kNone && access.elementBytes == 2 &&
            llvm::any_of(body.dots, [&](const Dot &dot) {
-             return dot.sides[!swap].size == access.shape[0].size && tile(dot)->width % 16 != 0;
+             return dot.sides[!swap].size == access.shape[size_t(access.contiguous)].size &&
+                    tile(dot)->width % 16 != 0;
            });
   }
 

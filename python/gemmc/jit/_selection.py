@@ -162,7 +162,9 @@ class Selection:
                 continue
             if refusal:
                 note = f"the cost model's first choice does not fit, so {_spell(choice)} stands in"
-                bundle = bundle._replace(explain=f"{note}\n{bundle.explain}")
+                estimates = f"{choice.microseconds:.1f} us against {first.microseconds:.1f}"
+                line = f"{note}; at the size that both were chosen for, the estimate is {estimates}"
+                bundle = bundle._replace(explain=f"{line}\n{bundle.explain}")
                 if choice.microseconds > _NOTABLE_LOSS * first.microseconds:
                     compiler._warn(f"`{self.source.signature.name}`: {note}, and is slower")
             return Built(choice, mlir, bundle)

@@ -276,3 +276,30 @@ def test_tuning_needs_no_grid_and_is_remembered(tmp_path, monkeypatch):
     on_emulator(tuned(), *problem, None, out, **OPEN)
     assert_exact(out, problem.product())
     assert len(loaded) == 1 and f"tensor<16x{trials[0].sizes[1]}xf32>" in loaded[0]
+
+
+def test_no_tile_is_chosen_that_only_threads_could_load():
+    @g.kernel
+    def matmul(a: g.f16[M, K], b: g.f16[K, N], out: g.f16[M, N]):
+        for m, n in g.work(g.blocks(M), g.blocks(N)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, g.auto):
+                acc += g.dot(a[m, k], b[k, n])
+            out[m, n] = acc
+
+    explanation = matmul.compile(g.f16[70, 200], g.f16[200, 48], g.f16[70, 48]).explanation
+    assert re.search("`b` loads by (tma|multicast)", explanation)
+
+
+def test_a_long_kernel_with_few_items_is_told_so():
+    @g.kernel
+    def row_sums(x: g.f32[M, N], out: g.f32[M]):
+        for m in g.work(g.blocks(M)):
+            total = g.var(g.full(m, 0.0))
+            for n in g.steps(N, g.auto):
+                total += x[m, n].sum(axis=n)
+            out[m] = total
+
+    for rows, is_idle in (4, True), (4096, False):
+        explanation = row_sums.compile(g.f32[rows, 1 << 22], g.f32[rows]).explanation
+        assert ("most of the GPU is idle" in explanation) == is_idle
