@@ -70,3 +70,27 @@ def test_a_plugin_does_nothing_unless_asked_and_for_an_unknown_version(engine, m
     monkeypatch.setenv("GEMMC_PLUGIN", "yes")
     with pytest.raises(g.ArgumentError, match="GEMMC_PLUGIN must be 0 or 1, not 'yes'"):
         getattr(engines, engine)()
+
+
+@pytest.mark.gpu
+def test_loaded_experts_are_captured_in_a_graph_with_no_compiling(monkeypatch):
+    import torch
+
+    from gemmc.integrations.engines._serving import Experts
+
+    torch.manual_seed(0)
+    w13, w2 = torch.randn(4, 256, 256, device="cuda"), torch.randn(4, 256, 128, device="cuda")
+    weights = *g.ops.quantize(w13, block=(128, 128)), *g.ops.quantize(w2, block=(128, 128))
+    experts = Experts(batch_invariant=False)
+    experts.precompile(40, 2, torch.bfloat16, *weights)
+    monkeypatch.setattr(g.compiler, "compile_for", lambda *_: pytest.fail("it compiled"))
+    for count in (1, 37):
+        x = torch.randn(count, 256, device="cuda").bfloat16()
+        factors, ids = torch.rand(count, 4, device="cuda").topk(2)
+        eager, replayed, graph = torch.empty_like(x), torch.empty_like(x), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            experts(x, ids, factors, *weights, out=replayed)
+        x.neg_()
+        graph.replay()
+        experts(x, ids, factors, *weights, out=eager)
+        assert eager.any() and torch.equal(replayed, eager)

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,11 +14,14 @@ from ... import ops
 from ..._errors import DeviceError
 from ...jit._precompiling import precompiling
 from ...jit._target import default_device
+from ...ops._weight import Weight
 
 # The cost model cuts each doubling of a size into at most 32 ranges, so this visits all of them.
 _COUNTS_IN_A_DOUBLING = 64
 # Below this, each count of tokens is tried: the expert layer changes its method several times.
 _EVERY_COUNT = 256
+
+NOT_INVARIANT = "gemmc's 4-bit kernels are not batch-invariant"
 
 _compiled: set[Hashable] = set()
 
@@ -52,6 +56,8 @@ def token_counts(most: int) -> list[int]:
 def _describe(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, Weight):
+        return value.format, _describe(value._tensors)
     return tuple(map(_describe, value)) if isinstance(value, tuple | list) else value
 
 
@@ -65,6 +71,27 @@ def precompile(kind: tuple[object, ...], most: int, run: Callable[[int], object]
         _compiled.add(key)
 
 
+def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
+    """For `x[..., K]`, which is multiplied as it is."""
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    return ops.linear(rows, weight, bias=bias, constant_weights=True).view(
+        *x.shape[:-1], weight.shape[0]
+    )
+
+
+def precompile_linear(
+    weight: Weight, bias: torch.Tensor | None, most: int, dtype: torch.dtype
+) -> None:
+    x = weight.values.new_empty(most, weight.shape[1], dtype=dtype)
+
+    def run(count: int) -> None:
+        # A row-parallel layer adds its bias on one rank only.
+        for added in {None, bias}:
+            linear(x[:count], weight, added)
+
+    precompile((weight, bias, dtype), most, run)
+
+
 @dataclass(frozen=True)
 class Experts:
     """One layer's options. Its weights come with each call, since an engine may replace them."""
@@ -73,6 +100,7 @@ class Experts:
     alpha: float = 1.0
     beta: float = 0.0
     limit: float | None = None
+    interleaved: bool = False
     power_of_two: bool = False
     id_dtype: torch.dtype = torch.int32
 
@@ -81,8 +109,8 @@ class Experts:
         x: torch.Tensor,
         ids: torch.Tensor,
         factors: torch.Tensor,
-        *weights: torch.Tensor,
-        **tensors: torch.Tensor | None,
+        *weights: torch.Tensor | Weight | None,
+        **tensors: Any,
     ) -> None:
         """Engines nearly always give these forms already. Another would need its own kernels."""
         ops.moe(
@@ -92,6 +120,7 @@ class Experts:
             alpha=self.alpha,
             beta=self.beta,
             limit=self.limit,
+            interleaved=self.interleaved,
             power_of_two=self.power_of_two,
             batch_invariant=self.batch_invariant,
         )
@@ -101,15 +130,16 @@ class Experts:
         most: int,
         top: int,
         dtype: torch.dtype,
-        *weights: torch.Tensor,
+        *weights: torch.Tensor | Weight | None,
         **tensors: torch.Tensor | None,
     ) -> None:
         """For up to `most` tokens that each choose `top` experts. `weights` starts with `w13`."""
-        w13 = weights[0]
+        w13: Any = weights[0]
+        like = w13.values if isinstance(w13, Weight) else w13
         # Nothing is launched, so nothing need be filled.
-        x = w13.new_empty(most, w13.shape[2], dtype=dtype)
-        factors = w13.new_empty(most, top, dtype=torch.float32)
-        ids = w13.new_empty(most, top, dtype=self.id_dtype)
+        x = like.new_empty(most, w13.shape[2], dtype=dtype)
+        factors = like.new_empty(most, top, dtype=torch.float32)
+        ids = like.new_empty(most, top, dtype=self.id_dtype)
 
         def run(count: int) -> None:
             self(x[:count], ids[:count], factors[:count], *weights, **tensors, out=x[:count])

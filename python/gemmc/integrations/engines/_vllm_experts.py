@@ -28,17 +28,20 @@ from ._vllm_linear import rounds_scales, vllm_config
 
 
 class GemmcExperts(modular_kernel.FusedMoEExpertsModular):
+    KIND = "FP8"
+
     def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig) -> None:
         super().__init__(moe_config, quant_config)
         gating, parallel = self.activation_config, moe_config.moe_parallel_config
         # vLLM's SiLU takes a limit, but neither of the other two.
-        is_shifted = moe_config.activation == MoEActivation.SWIGLUOAI_UNINTERLEAVE
+        is_shifted = moe_config.activation != MoEActivation.SILU
         self._experts = _serving.Experts(
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
             alpha=gating.alpha if is_shifted else 1.0,
             beta=gating.beta if is_shifted else 0.0,
             limit=gating.clamp_limit,
-            power_of_two=rounds_scales(),
+            interleaved=moe_config.activation == MoEActivation.SWIGLUOAI,
+            power_of_two=self.KIND == "FP8" and rounds_scales(),
             id_dtype=torch.int64 if parallel.use_deepep_ht_kernels else torch.int32,
         )
 
@@ -51,7 +54,7 @@ class GemmcExperts(modular_kernel.FusedMoEExpertsModular):
             _serving.device_obstacle() or base.is_supported_config(cls, moe_config, *others)[1]
         )
         sizes = f"{moe_config.hidden_dim} x {moe_config.intermediate_size_per_partition}"
-        _serving.report("vLLM", f"FP8 experts of {sizes}", obstacle)
+        _serving.report("vLLM", f"{cls.KIND} experts of {sizes}", obstacle)
         return obstacle is None, obstacle
 
     @staticmethod
@@ -102,6 +105,10 @@ class GemmcExperts(modular_kernel.FusedMoEExpertsModular):
         """Only a result. `moe` takes its scratch from PyTorch's allocator."""
         return (0,), (0,), (M, K)
 
+    def _weights(self, w13: torch.Tensor, w2: torch.Tensor) -> tuple[Any, ...]:
+        """As `moe` takes them."""
+        return w13, self.w1_scale, w2, self.w2_scale
+
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         config = self.moe_config
         # Every rank's tokens may come here.
@@ -110,7 +117,7 @@ class GemmcExperts(modular_kernel.FusedMoEExpertsModular):
             vllm_config().scheduler_config.max_num_batched_tokens * ranks,
             config.experts_per_token,
             config.in_dtype,
-            *(layer.w13_weight, self.w1_scale, layer.w2_weight, self.w2_scale),
+            *self._weights(layer.w13_weight, layer.w2_weight),
             expert_map=layer.expert_map,
             w13_bias=self.w1_bias,
             w2_bias=self.w2_bias,
@@ -133,7 +140,7 @@ class GemmcExperts(modular_kernel.FusedMoEExpertsModular):
         factors = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
         self._experts(
             *(hidden_states, topk_ids, factors),
-            *(w1, self.w1_scale, w2, self.w2_scale),
+            *self._weights(w1, w2),
             expert_map=expert_map,
             w13_bias=self.w1_bias,
             w2_bias=self.w2_bias,

@@ -16,6 +16,8 @@ import gemmc as g
 
 # The most tokens in a step. It is past where the expert layer changes its routing.
 TOKENS = 72
+# The same, for layers that are tried at one size.
+FEW = 3
 EXPERTS, TOP, HIDDEN, WIDTH = 4, 2, 256, 256
 FP8 = torch.float8_e4m3fn
 
@@ -104,32 +106,92 @@ def draw_weight(*shape, seed=0):
     )
 
 
+def pack(codes, dtype=torch.int32):
+    """Along the last dimension, lowest bits first."""
+    count = 2 * dtype.itemsize
+    shifted = codes.long().unflatten(-1, (-1, count)) << torch.arange(count) * 4
+    return shifted.sum(-1).to(dtype)
+
+
+def draw_codes(*shape, seed):
+    return torch.randint(16, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def draw_int4(*shape, seed=0):
+    """Codes, a scale and a zero point for each 32, and what they stand for."""
+    groups = *shape[:-1], shape[-1] // 32
+    codes, zeros = draw_codes(*shape, seed=seed), draw_codes(*groups, seed=seed + 9) // 4 + 6
+    scales = (draw(*groups, seed=seed).abs() / 200 + 0.01).bfloat16()
+    steps = codes - zeros.repeat_interleave(32, -1)
+    return codes, scales, zeros, steps * scales.float().repeat_interleave(32, -1)
+
+
+def fp8(*shape, seed=0):
+    """This and the next three give a checkpoint's tensors by name, and what they stand for."""
+    values, scales, weight = draw_weight(*shape, seed=seed)
+    return {"weight": values, "weight_scale_inv": scales}, weight
+
+
+def int4(*shape, seed=0):
+    codes, scales, zeros, weight = draw_int4(*shape, seed=seed)
+    zeros = pack(zeros.mT).mT.contiguous()
+    return {
+        "weight_packed": pack(codes),
+        "weight_scale": scales,
+        "weight_zero_point": zeros,
+    }, weight
+
+
+def symmetric_int4(*shape, seed=0):
+    codes, scales, _, _ = draw_int4(*shape, seed=seed)
+    weight = (codes - 8) * scales.float().repeat_interleave(32, -1)
+    return {"weight_packed": pack(codes), "weight_scale": scales}, weight
+
+
+def fp4(*shape, seed=0, group=32):
+    """MXFP4, or with groups of 16 NVFP4."""
+    codes = draw_codes(*shape, seed=seed)
+    powers = draw_codes(*shape[:-1], shape[-1] // group, seed=seed + 9) // 8 - 6
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+    weight = torch.cat([sizes, -sizes])[codes] * powers.float().exp2().repeat_interleave(group, -1)
+    scales = (powers + 127).to(torch.uint8) if group == 32 else powers.float().exp2().to(FP8)
+    return {"weight": pack(codes, dtype=torch.uint8), "weight_scale": scales}, weight
+
+
+def compressed_tensors(format, **weights):
+    """A checkpoint's `quantization_config`."""
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 32, **weights}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
+    return {"format": format, "config_groups": {"all": group}, "ignore": []}
+
+
+INT4 = compressed_tensors("pack-quantized", type="int", symmetric=False)
+
+
 class Experts:
     """A checkpoint's experts, by the names that both engines give to their projections."""
 
-    def __init__(self):
+    def __init__(self, format):
         shapes = {"w1": (WIDTH, HIDDEN), "w3": (WIDTH, HIDDEN), "w2": (HIDDEN, WIDTH)}
         self.projections = {
-            name: draw_weight(EXPERTS, *shape, seed=seed)
+            name: format(EXPERTS, *shape, seed=seed)
             for seed, (name, shape) in enumerate(shapes.items())
         }
 
     def load_into(self, layer):
         """Through the engine's own loader, which takes each rank's share."""
-        for shard, (values, scales, _) in self.projections.items():
-            stack = "w2" if shard == "w2" else "w13"
-            for name, stored in (
-                (f"{stack}_weight", values),
-                (f"{stack}_weight_scale_inv", scales),
-            ):
+        for shard, (tensors, _) in self.projections.items():
+            for part, stored in tensors.items():
+                name = f"w2_{part}" if shard == "w2" else f"w13_{part}"
                 parameter = getattr(layer, name)
                 for expert in range(EXPERTS):
                     parameter.weight_loader(parameter, stored[expert], name, shard, expert)
 
-    def __call__(self, x, ids, factors, limit=torch.inf):
-        w1, w3, w2 = (weight[ids.long()] for _, _, weight in self.projections.values())
+    def __call__(self, x, ids, factors, limit=torch.inf, alpha=1, beta=0):
+        w1, w3, w2 = (weight[ids.long()] for _, weight in self.projections.values())
         gate, up = (torch.einsum("th,tkfh->tkf", x.float(), weight) for weight in (w1, w3))
-        hidden = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        gate = gate.clamp(max=limit)
+        hidden = gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
         return torch.einsum("tk,tkf,tkhf->th", factors, hidden, w2)
 
 

@@ -1,11 +1,14 @@
 """Runs SGLang's own layers through the plugin, on two ranks: `in_sglang.py STORE`."""
 
+# The engine is imported only once what it lacks has been mocked.
+# ruff: noqa: E402
+
 import sys
 from unittest import mock
 
 import engine_support as support
 import torch
-from engine_support import EXPERTS, FP8, HIDDEN, TOKENS, TOP, WIDTH, assert_near, draw, serving
+from engine_support import EXPERTS, FEW, FP8, HIDDEN, TOKENS, TOP, WIDTH, assert_near, draw, serving
 
 import gemmc as g
 
@@ -17,14 +20,17 @@ support.hollow_out(
 # SGLang would borrow its kernels.
 sys.modules["vllm"] = None
 
-from sglang.srt import plugins, runtime_context  # noqa: E402
-from sglang.srt.distributed import parallel_state  # noqa: E402
-from sglang.srt.layers import linear  # noqa: E402
-from sglang.srt.layers.deep_gemm_wrapper import entrypoint  # noqa: E402
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE  # noqa: E402
-from sglang.srt.layers.moe.topk import StandardTopKOutput  # noqa: E402
-from sglang.srt.layers.quantization.fp8 import Fp8Config  # noqa: E402
-from sglang.srt.server_args import ServerArgs  # noqa: E402
+from sglang.srt import plugins, runtime_context
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers import linear
+from sglang.srt.layers.deep_gemm_wrapper import entrypoint
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.server_args import ServerArgs
 
 BLOCKS = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
 
@@ -37,8 +43,7 @@ def configure(rank, **options):
 
 
 def load_linear(kind, quantization, tensors, **options):
-    n, k = tensors["weight"].shape
-    layer = kind(k, n, quant_config=quantization, **options)
+    layer = kind(256, 256, quant_config=quantization, **options)
     for name, stored in tensors.items():
         parameter = getattr(layer, name)
         parameter.weight_loader(parameter, stored)
@@ -105,15 +110,46 @@ def load_experts(**options):
 def check_experts(width):
     layer = load_experts(routed_scaling_factor=2.5, inplace=width == WIDTH)
     assert f"gemmc: FP8 experts of 256 x {width} run on gemmc" in log.lines
-    weights = [
-        torch.cat([experts.projections[name][i] for name in ("w1", "w3")], 1) for i in (0, 1)
-    ]
-    weights += experts.projections["w2"][:2]
+    gate, up, down = (tensors for tensors, _ in experts.projections.values())
+    weights = *(torch.cat([gate[part], up[part]], 1) for part in gate), *down.values()
     for count in (1, 5, TOKENS):
         x, logits = draw(count, HIDDEN).bfloat16(), draw(count, EXPERTS, seed=1)
         one = 2.5 * g.ops.moe(x, *support.route(logits), *weights)
         assert_near(one, 2.5 * experts(x, *support.route(logits)), 0.09)
         assert_near(layer(x, logits), one, 0.01)
+
+
+def check_four_bit_layers():
+    config = CompressedTensorsConfig.from_config(dict(support.INT4))
+    (tensors, weight), stored = support.int4(256, 256), support.Experts(support.symmetric_int4)
+    symmetric = support.compressed_tensors("pack-quantized", type="int", symmetric=True)
+    options = {
+        "quant_config": CompressedTensorsConfig.from_config(symmetric),
+        "prefix": "experts",
+        "routed_scaling_factor": 2.0,
+    }
+    with (
+        mock.patch("gemmc.integrations.engines._sglang_fp8.max_prefill_buffer_tokens", lambda: FEW),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+    ):
+        rows = load_linear(
+            linear.RowParallelLinear,
+            config,
+            tensors,
+            bias=False,
+            input_is_parallel=False,
+            prefix="projection",
+        )
+        layer = FusedMoE(EXPERTS, HIDDEN, WIDTH, 0, TOP, reduce_results=True, **options)
+        stored.load_into(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+    assert "gemmc: integer linear layers run on gemmc" in log.lines
+    x, logits = draw(FEW, HIDDEN).bfloat16(), draw(FEW, EXPERTS, seed=1)
+    ids, factors = support.route(logits)
+    with serving():
+        assert_near(rows(x), x.float() @ weight.T, 0.01)
+        result = layer(x, StandardTopKOutput(factors, ids, logits))
+    assert_near(result, 2 * stored(x, ids, factors), 0.02)
 
 
 def check_batch_invariance():
@@ -172,9 +208,10 @@ def main(rank, store):
             "sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: "cpu"
         ):
             check_experts(WIDTH)
+            check_four_bit_layers()
     torch.distributed.barrier()
 
 
-log, experts = support.Log("sglang"), support.Experts()
+log, experts = support.Log("sglang"), support.Experts(support.fp8)
 plugins.load_plugins()
 support.on_two_ranks(main)

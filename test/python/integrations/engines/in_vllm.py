@@ -1,5 +1,8 @@
 """Runs vLLM's own layers through the plugin, on two ranks: `in_vllm.py STORE`."""
 
+# The engine is imported only once what it lacks has been mocked.
+# ruff: noqa: E402
+
 import os
 import types
 from contextlib import contextmanager
@@ -7,7 +10,7 @@ from unittest import mock
 
 import engine_support as support
 import torch
-from engine_support import EXPERTS, FP8, HIDDEN, TOKENS, TOP, WIDTH, assert_near, draw, serving
+from engine_support import EXPERTS, FEW, FP8, HIDDEN, TOKENS, TOP, WIDTH, assert_near, draw, serving
 
 import gemmc as g
 
@@ -17,8 +20,8 @@ support.hollow_out(
     "vllm.third_party.triton_kernels vllm.vllm_flash_attn"
 )
 
-import vllm.platforms  # noqa: E402
-from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum  # noqa: E402
+import vllm.platforms
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 
 class Hopper(Platform):
@@ -52,22 +55,27 @@ for question in (
 torch.accelerator.empty_cache = lambda: None
 torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, _: out.copy_(x / scale)
 
-from vllm import distributed, envs, plugins  # noqa: E402
-from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
-from vllm.forward_context import set_forward_context  # noqa: E402
-from vllm.model_executor.layers import linear  # noqa: E402
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory  # noqa: E402
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config  # noqa: E402
-from vllm.utils import deep_gemm  # noqa: E402
-from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
+from vllm import distributed, envs, plugins
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.utils import deep_gemm
+from vllm.v1.worker.workspace import init_workspace_manager
 
 BLOCKS = Fp8Config(weight_block_size=[128, 128])
 
 
 @contextmanager
-def loading(expert_parallel=False):
+def loading(expert_parallel=False, tokens=TOKENS):
     config = VllmConfig()
-    config.scheduler_config.max_num_batched_tokens = TOKENS
+    config.scheduler_config.max_num_batched_tokens = tokens
     config.parallel_config.enable_expert_parallel = expert_parallel
     # vLLM's quantisers then run as PyTorch code.
     config.compilation_config.custom_ops = ["none"]
@@ -77,10 +85,9 @@ def loading(expert_parallel=False):
         yield config
 
 
-def load_linear(kind, quantization, tensors, **options):
-    n, k = tensors["weight"].shape
-    with loading():
-        layer = kind(k, n, quant_config=quantization, return_bias=False, **options)
+def load_linear(kind, quantization, tensors, tokens=TOKENS, **options):
+    with loading(tokens=tokens):
+        layer = kind(256, 256, quant_config=quantization, return_bias=False, **options)
         for name, stored in tensors.items():
             parameter = getattr(layer, name)
             parameter.weight_loader(parameter, stored)
@@ -122,16 +129,20 @@ def check_linears_with_one_scale():
             assert_near(layer(x), x.float() @ values.float().T * scale, 0.05)
 
 
-def load_experts(expert_parallel=False, **options):
+def load_experts(expert_parallel=False, stored=None, quantization=BLOCKS, tokens=TOKENS, **options):
     def route(hidden_states, gating_output, topk, renormalize):
         return support.route(gating_output)[::-1]
 
-    with loading(expert_parallel) as config:
+    with loading(expert_parallel, tokens) as config:
         sizes = EXPERTS, TOP, HIDDEN, WIDTH
         layer = FusedMoEFactory(
-            *sizes, quant_config=BLOCKS, prefix="experts", custom_routing_function=route, **options
+            *sizes,
+            quant_config=quantization,
+            prefix="experts",
+            custom_routing_function=route,
+            **options,
         )
-        experts.load_into(layer.routed_experts)
+        (stored or experts).load_into(layer.routed_experts)
         layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
 
     def run(x, logits):
@@ -150,6 +161,78 @@ def check_experts():
         assert_near(one, experts(x, *support.route(logits)), 0.09)
         assert_near(by_width(x, logits), one, 0.01)
         assert_near(by_expert(x, logits), one, 0.01)
+
+
+def check_four_bit_linears():
+    codes, scales, zeros, weight = support.draw_int4(256, 256)
+    # AWQ stores the transposes, and packs along N in an order of its own.
+    order = torch.arange(256).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+    words, zeros = (support.pack(each.T[:, order]) for each in (codes, zeros))
+    awq = AutoAWQConfig.from_config({"bits": 4, "group_size": 32, "zero_point": True})
+    cases = [
+        ("integer", awq, {"qweight": words, "scales": scales.T, "qzeros": zeros}, weight),
+        (
+            "integer",
+            CompressedTensorsConfig.from_config(dict(support.INT4)),
+            *support.int4(256, 256),
+        ),
+    ]
+    for name, group, strategy in (("MXFP4", 32, "group"), ("NVFP4", 16, "tensor_group")):
+        tensors, weight = support.fp4(256, 256, group=group)
+        tensors["weight_packed"] = tensors.pop("weight")
+        format = f"{name.lower()}-pack-quantized"
+        config = support.compressed_tensors(
+            format, type="float", group_size=group, strategy=strategy
+        )
+        if name == "NVFP4":
+            # vLLM lets a plugin take these only if the checkpoint would quantise activations too.
+            settings = config["config_groups"]["all"]
+            settings["input_activations"] = settings["weights"] | {"dynamic": "local"}
+            factor = torch.tensor([4.0], dtype=torch.float32)
+            tensors |= {"weight_global_scale": factor, "input_global_scale": factor}
+            weight = weight / 4
+        cases.append((name, CompressedTensorsConfig.from_config(config), tensors, weight))
+    x = draw(FEW, 256).bfloat16()
+    for name, config, tensors, weight in cases:
+        options = {"bias": False, "input_is_parallel": False, "prefix": "projection"}
+        layer = load_linear(linear.RowParallelLinear, config, tensors, FEW, **options)
+        assert f"gemmc: {name} linear layers run on gemmc" in log.lines
+        with serving():
+            assert_near(layer(x), x.float() @ weight.T, 0.01)
+            apply = torch.compile(layer.quant_method.apply, backend="aot_eager", fullgraph=True)
+            assert torch.equal(
+                apply(layer, x[:, :128]), layer.quant_method.apply(layer, x[:, :128])
+            )
+
+
+class GptOssExperts(support.Experts):
+    def load_into(self, layer):
+        """The model does this itself. The rows of the gate and the up projection alternate."""
+        gate, up, down = (tensors for tensors, _ in self.projections.values())
+        for part in ("weight", "weight_scale"):
+            getattr(layer, f"w13_{part}").copy_(
+                torch.stack([gate[part], up[part]], 2).flatten(1, 2)
+            )
+            getattr(layer, f"w2_{part}").copy_(down[part])
+
+
+def check_four_bit_experts(rank):
+    x, logits = draw(FEW, HIDDEN).bfloat16(), draw(FEW, EXPERTS, seed=1)
+    stored = support.Experts(support.int4)
+    layer = load_experts(
+        False, stored, CompressedTensorsConfig.from_config(dict(support.INT4)), FEW
+    )
+    assert_near(layer(x, logits), stored(x, *support.route(logits)), 0.02)
+    # Each rank tries one of the two kinds of MXFP4, by itself.
+    if rank == 0:
+        stored, gating = support.Experts(support.fp4), {}
+        layer = load_experts(False, stored, Mxfp4Config(), FEW, tp_size=1)
+    else:
+        stored, gating = GptOssExperts(support.fp4), {"limit": 7.0, "alpha": 1.702, "beta": 1}
+        options = {"tp_size": 1, "activation": "swigluoai", "has_bias": True}
+        layer = load_experts(False, stored, GptOssMxfp4Config(), FEW, **options)
+    assert_near(layer(x, logits), stored(x, *support.route(logits), **gating), 0.02)
+    assert {f"gemmc: 4-bit experts of 256 x {f} run on gemmc" for f in (128, 256)} <= {*log.lines}
 
 
 def check_batch_invariance():
@@ -204,13 +287,15 @@ def main(rank, store):
         check_block_linears()
         check_linears_with_one_scale()
         check_experts()
+        check_four_bit_linears()
+        check_four_bit_experts(rank)
         check_other_layers_keep_vllms_kernels()
         # These need no second rank.
         (check_batch_invariance, check_the_drop_in)[rank]()
     torch.distributed.barrier()
 
 
-log, experts = support.Log("vllm"), support.Experts()
+log, experts = support.Log("vllm"), support.Experts(support.fp8)
 key_of_graphs = envs.compile_factors()
 plugins.load_general_plugins()
 assert envs.compile_factors() != key_of_graphs
