@@ -21,6 +21,11 @@ from typing import NamedTuple
 from .. import runtime
 from ._target import Target
 
+# The cost model cuts each doubling of a size into at most 32 ranges, so this visits all of them.
+_COUNTS_IN_A_DOUBLING = 64
+# Below this, each count of tokens is tried: the expert layer changes its method several times.
+_EVERY_COUNT = 256
+
 
 class Deferred(NamedTuple):
     """Stands in for a runtime kernel, and notes that a call would have launched it."""
@@ -62,3 +67,14 @@ def precompiling() -> Iterator[None]:
     for each, kernel in zip(distinct, kernels, strict=True):
         if each.device != runtime.HOST:
             kernel.load(each.device)
+
+
+def token_counts(most: int) -> list[int]:
+    """Enough counts to meet every kernel that a layer has for 1 to `most` tokens."""
+    counts, start = {*range(1, _EVERY_COUNT), most}, _EVERY_COUNT
+    while start < most:
+        for count in range(start, 2 * start, start // _COUNTS_IN_A_DOUBLING):
+            # A stride that follows the count is aligned for the first, and not for the second.
+            counts |= {count, count + 1}
+        start *= 2
+    return sorted(count for count in counts if count <= most)

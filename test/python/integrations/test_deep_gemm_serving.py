@@ -119,3 +119,19 @@ def test_nothing_compiles_after_a_sweep_with_row_major_scales(device, kind, monk
     for m in (1, 3, 66, 129, 1025):
         run(m, np.asfortranarray)
         run(m, lambda scales: embedded(scales, after=-len(scales) % 4, order="F"))
+
+
+def test_nothing_compiles_after_a_sweep_of_expected_m(device, monkeypatch):
+    problem = Problem.draw(200, 8, 256)
+    operands = [operand[None] for operand in problem]
+
+    def run(expected_m):
+        d = unwritten((1, 200, 8), BF16)
+        device(paired(dg.m_grouped_fp8_gemm_nt_masked), *operands, d, np.int32([200]), expected_m)
+        assert_exact(d[0], problem.product())
+
+    for expected_m in (1, 2, 3, 4):
+        run(expected_m)
+    forbid_compiling(monkeypatch)
+    for expected_m in (20, 70, 200):
+        run(expected_m)

@@ -22,7 +22,7 @@ from ._checks import (
 )
 from ._contiguous import contiguous
 from ._settings import settings
-from ._warm_up import expect_contiguous, layouts_to_run
+from ._warm_up import expect_contiguous, expect_masked, layouts_to_run
 
 _with_former_names = formerly(m_indices="grouped_layout")
 
@@ -106,7 +106,12 @@ def _multiply_masked(operands: Sequence[Any], d: Any, masked_m: Any, expected_m:
     if d is None or masked_m is None:
         raise ArgumentError("`d` and `masked_m` must be tensors, not None")
     options = settings.options()
-    ops.grouped_scaled_mm(*operands, counts=masked_m, expected_rows=expected_m, out=d, **options)
+
+    def product(rows: int) -> None:
+        ops.grouped_scaled_mm(*operands, counts=masked_m, expected_rows=rows, out=d, **options)
+
+    product(expected_m)
+    expect_masked(product, (*operands, d), expected_m)
 
 
 def _check_bf16(a: Any, b: Any, d: Any, *, masked: bool) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from ... import ops
 from ...jit._kernel import remember
+from ...jit._precompiling import precompiling, token_counts
 from ...lang._dtypes import BY_NAME, Annotation, i32
 from ...ops._dense._recipe import BLOCK
 from ...runtime import HOST, bind, dtype_name, empty
@@ -75,6 +76,14 @@ def expect_contiguous(
     for a_scale in layouts:
         arguments = a, a_scale, b, b_scale, result, *grouping
         contiguous.precompile(*arguments, device=_gpu_of(d), **keywords)
+
+
+def expect_masked(product: Callable[[int], object], tensors: Sequence[Any], expected: int) -> None:
+    """As `expect_dense`, for `product(expected_m)` on these tensors, of which `a` is the first."""
+    if _starts_sweep((bind(*tensors).key, *settings.options().values()), expected):
+        with precompiling():
+            for rows in token_counts(tensors[0].shape[1]):
+                product(rows)
 
 
 def layouts_to_run(

@@ -12,14 +12,9 @@ import torch
 
 from ... import ops
 from ..._errors import DeviceError
-from ...jit._precompiling import precompiling
+from ...jit._precompiling import precompiling, token_counts
 from ...jit._target import default_device
 from ...ops._weight import Weight
-
-# The cost model cuts each doubling of a size into at most 32 ranges, so this visits all of them.
-_COUNTS_IN_A_DOUBLING = 64
-# Below this, each count of tokens is tried: the expert layer changes its method several times.
-_EVERY_COUNT = 256
 
 NOT_INVARIANT = "gemmc's 4-bit kernels are not batch-invariant"
 
@@ -40,17 +35,6 @@ def report(engine: str, layers: str, obstacle: str | None = None) -> None:
     """Logs, once, what runs such layers. The logger is a child of the engine's."""
     where = f"keep {engine}'s kernel: {obstacle}" if obstacle else "run on gemmc"
     logging.getLogger(f"{engine.lower()}.gemmc").info("gemmc: %s %s", layers, where)
-
-
-def token_counts(most: int) -> list[int]:
-    """Enough counts to meet every kernel that a layer has for 1 to `most` tokens."""
-    counts, start = {*range(1, _EVERY_COUNT), most}, _EVERY_COUNT
-    while start < most:
-        for count in range(start, 2 * start, start // _COUNTS_IN_A_DOUBLING):
-            # A stride that follows the count is aligned for the first, and not for the second.
-            counts |= {count, count + 1}
-        start *= 2
-    return sorted(count for count in counts if count <= most)
 
 
 def _describe(value: object) -> Hashable:
