@@ -10,6 +10,7 @@
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/LLVMIR/Transforms/Passes.h"
+#include "mlir/Rewrite/PatternApplicator.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
@@ -18,6 +19,7 @@
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
+#include "llvm/IR/OptBisect.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/CommandLine.h"
@@ -33,9 +35,69 @@ void gemmc::registerBackendDialects(DialectRegistry &registry) {
   registerNVVMDialectTranslation(registry);
 }
 
+namespace {
+/// MLIR's patterns from scf to branches, applied from the last operation to the first. Each splits
+/// its block and moves all that follows it, so MLIR's own pass, which goes forwards, is quadratic.
+struct FlattenControlFlow : PassWrapper<FlattenControlFlow, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(FlattenControlFlow)
+
+  StringRef getArgument() const override { return "flatten-control-flow"; }
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<cf::ControlFlowDialect>();
+  }
+
+  void runOnOperation() override {
+    RewritePatternSet patterns(&getContext());
+    populateSCFToControlFlowConversionPatterns(patterns);
+    FrozenRewritePatternSet frozen(std::move(patterns));
+    PatternApplicator applicator(frozen);
+    applicator.applyDefaultCostModel();
+    SmallVector<Operation *> ops;
+    getOperation().walk([&](Operation *op) {
+      if (isa<scf::ForOp, scf::IfOp>(op))
+        ops.push_back(op);
+    });
+    PatternRewriter rewriter(&getContext());
+    for (Operation *op : llvm::reverse(ops)) {
+      rewriter.setInsertionPoint(op);
+      if (failed(applicator.matchAndRewrite(op, rewriter)))
+        return signalPassFailure();
+    }
+  }
+};
+
+/// Two of the back end's optional passes take time that is quadratic in a function's length. They
+/// are skipped for one that is much longer than a usual kernel, which ptxas optimises all the same.
+class LongKernelGate : public llvm::OptPassGate {
+public:
+  explicit LongKernelGate(llvm::Module &module) {
+    DenseMap<llvm::Value *, size_t> sumsByBase;
+    for (llvm::Function &function : module) {
+      blocks += function.size();
+      for (llvm::Instruction &instruction : llvm::instructions(function))
+        if (instruction.getOpcode() == llvm::Instruction::Add) {
+          ++sums;
+          mostOnOneBase = std::max(mostOnOneBase, ++sumsByBase[instruction.getOperand(0)]);
+        }
+    }
+  }
+
+  bool isEnabled() const override { return true; }
+  bool shouldRunPass(StringRef name, StringRef) const override {
+    constexpr size_t maxSums = 1500, maxOnOneBase = 192, maxBlocks = 160;
+    if (name == "slsr")
+      return sums <= maxSums && mostOnOneBase <= maxOnOneBase;
+    return name != "codegenprepare" || blocks <= maxBlocks;
+  }
+
+private:
+  size_t sums = 0, mostOnOneBase = 0, blocks = 0;
+};
+} // namespace
+
 void gemmc::addLlvmConversion(OpPassManager &passes) {
   passes.addPass(createCSEPass());
-  passes.addPass(createSCFToControlFlowPass());
+  passes.addPass(std::make_unique<FlattenControlFlow>());
   passes.addPass(createConvertMathToLLVMPass());
   passes.addPass(createArithToLLVMConversionPass());
   passes.addPass(createConvertControlFlowToLLVMPass());
@@ -102,6 +164,8 @@ FailureOr<std::string> gemmc::translateToAssembly(ModuleOp module, Assembly kind
     translated->print(stream, nullptr);
     return text.str().str();
   }
+  LongKernelGate gate(*translated);
+  context.setOptPassGate(gate);
   llvm::legacy::PassManager passes;
   if (machine.addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::AssemblyFile))
     return module.emitError("this LLVM cannot write PTX");

@@ -81,8 +81,10 @@ static void addControlPatterns(NvvmPatterns &patterns) {
       [](SyncWarpOp, Nvvm &nvvm) { NVVM::SyncWarpOp::create(nvvm, Value(nvvm.integer(-1))); });
   patterns.add<SyncCtaOp>([](SyncCtaOp, Nvvm &nvvm) { NVVM::Barrier0Op::create(nvvm); });
   patterns.add<SyncThreadsOp>([](SyncThreadsOp op, Nvvm &nvvm) {
-    NVVM::BarrierOp::create(nvvm, Type(), op.getBarrier(), nvvm.integer(op.getThreads()), nullptr,
-                            Value());
+    // nvvm.barrier would do, but a dump of it with locations cannot be parsed.
+    LLVM::CallIntrinsicOp::create(nvvm,
+                                  nvvm.getStringAttr("llvm.nvvm.barrier.cta.sync.aligned.count"),
+                                  ValueRange{op.getBarrier(), nvvm.integer(op.getThreads())});
   });
   patterns.add<ClusterArriveOp>([](ClusterArriveOp, Nvvm &nvvm) {
     NVVM::ClusterArriveRelaxedOp::create(nvvm, nvvm.getUnitAttr());

@@ -221,6 +221,28 @@ static SmallVector<tile::LoadOp> findTransferredLoads(func::FuncOp kernel) {
   });
 }
 
+/// Weighing one load takes a pass over the kernel. So once a long kernel has had many loads that
+/// are alike, as from a loop that Python unrolled, the rest take the transfer of one of those:
+/// their model.
+static DenseMap<Operation *, tile::LoadOp> findModels(ArrayRef<tile::LoadOp> loads) {
+  constexpr size_t maxWeighed = 32;
+  DenseMap<std::tuple<Value, Type, int64_t, int>, SmallVector<tile::LoadOp>> alike;
+  DenseMap<Operation *, tile::LoadOp> models;
+  // Planning a gather may erase earlier loads, which could be models.
+  if (llvm::any_of(loads, [](tile::LoadOp load) { return load.getAccess().isGather(); }))
+    return models;
+  for (tile::LoadOp load : loads) {
+    if (load.getTransfer())
+      continue;
+    auto &earlier = alike[{load.getView(), load.getType(), countLoopsAround(load), feedsMma(load)}];
+    if (earlier.size() < maxWeighed)
+      earlier.push_back(load);
+    else
+      models[load] = earlier.back();
+  }
+  return models;
+}
+
 /// Refuses a request for a view of which nothing could go through a ring.
 static LogicalResult checkRequestsApply(func::FuncOp kernel) {
   DenseSet<Operation *> transferred(llvm::from_range, findTransferredLoads(kernel));
@@ -247,8 +269,10 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
 
     // Each load is weighed with the later ones going their preferred way.
     TransferCosts costs;
+    DenseMap<Operation *, tile::LoadOp> models = findModels(findTransferredLoads(kernel));
     for (tile::LoadOp load : findTransferredLoads(kernel))
-      costs.assume(load, getCandidates(load).front());
+      if (!models.contains(load))
+        costs.assume(load, getCandidates(load).front());
 
     // Gathers come first, from the last, as each may leave earlier loads with nothing to do.
     DenseSet<Operation *> gathers;
@@ -271,9 +295,14 @@ struct PlanTransfers : gemmc::impl::PlanTransfersBase<PlanTransfers> {
       eraseDeadCode(kernel);
       costs.prune(kernel);
     }
-    for (tile::LoadOp load : findTransferredLoads(kernel))
-      if (!gathers.contains(load) && failed(plan(load, costs)))
+    for (tile::LoadOp load : findTransferredLoads(kernel)) {
+      tile::LoadOp model = models.lookup(load);
+      std::optional<Transfer> same = model ? model.getTransfer() : std::nullopt;
+      if (same && findObstacle(load, *same).empty())
+        load.setTransfer(same);
+      else if (!gathers.contains(load) && failed(plan(load, costs)))
         return signalPassFailure();
+    }
     if (failed(checkRequestsApply(kernel)))
       signalPassFailure();
   }
