@@ -103,7 +103,7 @@ LogicalResult Attempt::refuseSpill(const Assembled &assembled, func::FuncOp kern
   return error;
 }
 
-LogicalResult Attempt::translate() {
+LogicalResult Attempt::translate(ArrayRef<std::string> &driverReports) {
   if (options->stage == Stage::Pipe) {
     llvm::raw_string_ostream stream(result.text);
     module->print(stream);
@@ -111,8 +111,9 @@ LogicalResult Attempt::translate() {
   }
   // Kept to say which tiles are live, should ptxas spill.
   func::FuncOp kernel = getKernel(*module);
-  OwningOpRef<func::FuncOp> plannedKernel =
-      kernel && options->stage == Stage::Cubin ? kernel.clone() : nullptr;
+  bool isAssembled = options->stage == Stage::Cubin,
+       isJudged = isAssembled || !driverReports.empty();
+  OwningOpRef<func::FuncOp> plannedKernel = kernel && isJudged ? kernel.clone() : nullptr;
   if (failed(runPasses(addLowering)))
     return failure();
   LLVM::LLVMFuncOp entry = *module->getOps<LLVM::LLVMFuncOp>().begin();
@@ -122,10 +123,11 @@ LogicalResult Attempt::translate() {
   if (failed(text))
     return failure();
   result.text = std::move(*text);
-  if (options->stage != Stage::Cubin)
+  if (!isJudged)
     return success();
 
-  Assembled assembled = assemble(result.text);
+  Assembled assembled =
+      isAssembled ? assemble(result.text) : judgeReport(driverReports.consume_front());
   result.cubin = std::move(assembled.cubin);
   injectedWait = assembled.injectedWait;
   if (assembled.fault.empty())
@@ -135,9 +137,9 @@ LogicalResult Attempt::translate() {
   return entry.emitError(assembled.fault);
 }
 
-void Attempt::finish() {
+void Attempt::finish(ArrayRef<std::string> &driverReports) {
   if (!hasFailed())
-    collect([&] { return translate(); });
+    collect([&] { return translate(driverReports); });
 }
 
 FailureOr<Compiled> Attempt::report() {

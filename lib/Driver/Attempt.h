@@ -39,7 +39,8 @@ public:
   /// Runs planning, and fills in `planned` as far as it got.
   void plan();
   /// Takes a kernel that was planned the rest of the way to the stage asked for.
-  void finish();
+  /// Where no ptxas runs, it takes the first of `driverReports`, if any, as the verdict on its PTX.
+  void finish(ArrayRef<std::string> &driverReports);
   /// Emits the diagnostics, which are held back until the search knows which attempt counts.
   FailureOr<Compiled> report();
 
@@ -57,7 +58,7 @@ private:
   /// Calls `step` while collecting diagnostics and choices.
   void collect(function_ref<LogicalResult()> step);
   LogicalResult runPasses(function_ref<void(OpPassManager &)> add);
-  LogicalResult translate();
+  LogicalResult translate(ArrayRef<std::string> &driverReports);
   static LogicalResult refuseSpill(const Assembled &assembled, func::FuncOp kernel);
 
   const CompileOptions *options;

@@ -43,9 +43,10 @@ public:
   }
 
   FailureOr<Compiled> run() {
+    ArrayRef<std::string> driverReports = options.driverReports;
     Attempt latest(module, options, initial);
     latest.plan();
-    latest.finish();
+    latest.finish(driverReports);
 
     SmallVector<tile::Transfer> fastest = latest.planned.transfers;
     bool triedOtherSplit = false;
@@ -57,7 +58,7 @@ public:
       next.plan();
       if (step->kind == Step::PreferTransfers && next.planned.transfers == fastest)
         break;
-      next.finish();
+      next.finish(driverReports);
       // The other split is a side step: if it fails, the search goes on from the usual one.
       triedOtherSplit = step->kind == Step::SplitOtherwise;
       if (!triedOtherSplit || !next.hasFailed())
@@ -178,7 +179,8 @@ FailureOr<Compiled> gemmc::compile(ModuleOp module, const CompileOptions &option
     if (options.stage == Stage::Pipe)
       return module.emitError("this kernel is already lowered past the pipe dialect");
     Attempt only(module, options, {});
-    only.finish();
+    ArrayRef<std::string> driverReports = options.driverReports;
+    only.finish(driverReports);
     return only.report();
   }
   if (!llvm::hasSingleElement(module.getOps()) || module.getOps<func::FuncOp>().empty())

@@ -10,7 +10,8 @@
 using namespace gemmc;
 using namespace llvm;
 
-static void judge(StringRef report, int exitStatus, Assembled &result) {
+Assembled gemmc::judgeReport(StringRef report) {
+  Assembled result;
   SmallVector<StringRef> match;
   if (Regex("\\((C75[0-9][0-9]|C7602)\\)[^\n]*").match(report, &match)) {
     std::string cause =
@@ -25,9 +26,8 @@ static void judge(StringRef report, int exitStatus, Assembled &result) {
     result.lacksRegisters = true;
     if (Regex("([0-9]+) bytes stack frame").match(report, &match))
       match[1].getAsInteger(10, result.spilledBytes);
-  } else if (exitStatus != 0) {
-    result.fault = ("ptxas failed:\n" + report.trim()).str();
   }
+  return result;
 }
 
 Assembled gemmc::assemble(StringRef ptx) {
@@ -53,7 +53,10 @@ Assembled gemmc::assemble(StringRef ptx) {
       "ptxas", {"-arch=sm_90a", "-v", input.str().str(), "-o", output.str().str()}, result.fault);
   if (!run)
     return result;
-  judge(run->standardOutput + run->standardError, run->exitStatus, result);
+  std::string report = run->standardOutput + run->standardError;
+  result = judgeReport(report);
+  if (result.fault.empty() && run->exitStatus != 0)
+    result.fault = ("ptxas failed:\n" + StringRef(report).trim()).str();
   if (!result.fault.empty())
     return result;
   ErrorOr<std::unique_ptr<MemoryBuffer>> cubin = MemoryBuffer::getFile(output);

@@ -54,6 +54,9 @@ cl::opt<std::string> ptxas("ptxas", cl::value_desc("path"),
                            cl::desc("The ptxas to run, or `driver` for none"), cl::cat(category));
 cl::opt<bool> noCubin("no-cubin", cl::desc("Do not run ptxas, nor check its report"),
                       cl::cat(category));
+cl::list<std::string> driverReports(
+    "driver-report", cl::Hidden,
+    cl::desc("With no ptxas, what the CUDA driver said of the previous PTX; once for each so far"));
 cl::opt<bool> skipVerifiers("unsafe-skip-verifiers", cl::desc("For tests only"), cl::Hidden);
 
 /// What --ptxas or GEMMC_PTXAS says, if anything.
@@ -139,7 +142,7 @@ void writeReproducer(ModuleOp module, const TargetFlags &flags) {
 
 FailureOr<Compiled> compileOrLeaveReproducer(ModuleOp module, const TargetFlags &flags) {
   CompileOptions options{getStage(), flags, std::getenv("GEMMC_VERIFY_EACH") != nullptr,
-                         skipVerifiers, /*isForDriver=*/!noCubin};
+                         skipVerifiers, /*isForDriver=*/!noCubin, driverReports};
   llvm::CrashRecoveryContext::Enable();
   llvm::CrashRecoveryContext recovery;
   recovery.DumpStackAndCleanupOnFailure = true;

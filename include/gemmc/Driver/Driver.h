@@ -39,6 +39,8 @@ struct CompileOptions {
   /// At Stage::Ptx: the PTX is for the CUDA driver to compile, as there is no ptxas. A kernel that
   /// only ptxas could judge then gets a warning, and not an error.
   bool isForDriver = false;
+  /// With no ptxas: what the CUDA driver's compiler reported of the PTX of each attempt so far.
+  std::vector<std::string> driverReports;
 };
 
 struct Compiled {

@@ -26,6 +26,9 @@ struct Assembled {
   int64_t spilledBytes = 0;
 };
 
+/// What a report of ptxas, or of the copy of it in the CUDA driver, says is wrong.
+Assembled judgeReport(llvm::StringRef report);
+
 /// Runs ptxas, and holds its report to the plan: no spill and no serialized wgmma.
 Assembled assemble(llvm::StringRef ptx);
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -29,14 +30,18 @@ class Bundle(NamedTuple):
     """None for the emulator, or where there is no ptxas and the driver compiles the PTX."""
 
 
-def compile_for(source: str, device: Device) -> Bundle:
-    """Compiles `source` for the device that `runtime.device_of` found."""
+def compile_for(source: str, device: Device, driver_reports: Sequence[str] = ()) -> Bundle:
+    """Compiles `source` for the device that `runtime.device_of` found.
+
+    With no ptxas, `driver_reports` has what the driver's compiler said of each earlier result.
+    """
     return compile_source(
         source,
         target=device.target,
         max_shared_memory=device.shared_memory,
         measurements=device.measurements,
         cubin=not device.emulated,
+        driver_reports=driver_reports,
     )
 
 
@@ -47,6 +52,7 @@ def compile_source(
     max_shared_memory: int | None = None,
     measurements: bytes | None = None,
     cubin: bool = True,
+    driver_reports: Sequence[str] = (),
 ) -> Bundle:
     """Compiles `source`, or raises CompileError. The compiler's warnings become Python's."""
     tools = [_tools.find_tool("gemm-opt")]
@@ -58,6 +64,7 @@ def compile_source(
         options.append(f"--ptxas={ptxas.path}")
     else:
         options.append("--ptxas=driver" if cubin else "--no-cubin")
+        options += [f"--driver-report={report}" for report in driver_reports]
 
     measured = [_text(measurements)] if measurements else []
     key = _cache.key(source, *options, *map(_tools.identity, tools), *measured)

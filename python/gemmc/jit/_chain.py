@@ -245,5 +245,5 @@ class Chain:
         traced = _trace(self._source, decided, recorded=recorded)
         texts = [stage.text for stage in traced.stages]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            bundles = list(pool.map(compiler.compile_for, texts, [self._device] * len(texts)))
+            bundles = list(pool.map(compile_checked, texts, [self._device] * len(texts)))
         return traced.text, link(self._source.signature.name, bundles, traced.scratch)

@@ -24,6 +24,7 @@ from ..runtime import HOST, Argument, Device
 from ..runtime._eager import mark_written, refuse_tracers
 from . import _precompiling, _target, _timeline
 from ._chain import Chain
+from ._driver import compile_checked
 from ._selection import Point, Selection, point_of
 from ._source import Choice, Source
 
@@ -445,7 +446,7 @@ class Kernel:
             if known := self._misfits.get(key):
                 raise CompileError(known[0], _refusal=known[1])
             try:
-                bundle = compiler.compile_for(source.trace(choice, recorded=recorded), device)
+                bundle = compile_checked(source.trace(choice, recorded=recorded), device)
             except CompileError as error:
                 # Only the text: an exception would keep its callers' tensors alive.
                 if error._refusal:

@@ -12,6 +12,7 @@ from .._errors import CompileError
 from .._types import Argument, Device
 from ..compiler._model import ask_model
 from ..lang._schedule import Schedule
+from ._driver import compile_checked
 from ._source import Choice, Source
 
 # Each round of tracing rules out at least one choice, and most rule out a size for good.
@@ -153,7 +154,7 @@ class Selection:
         for choice in self._attempts(index):
             mlir = self.source.trace(choice, recorded=recorded)
             try:
-                bundle = compiler.compile_for(mlir, self.device)
+                bundle = compile_checked(mlir, self.device)
             except CompileError as error:
                 if error._refusal is None:
                     raise

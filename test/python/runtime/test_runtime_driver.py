@@ -299,6 +299,26 @@ def test_the_drivers_compiler_is_held_to_the_same_checks():
     assert "line 3; syntax error" in compiled("line 3; syntax error", fail="ptx").error
 
 
+def test_with_no_ptxas_a_spill_falls_back(tmp_path):
+    code = f"""
+        os.environ.update(GEMMC_PTXAS="driver", GEMMC_CACHE_DIR={str(tmp_path)!r})
+        from gemmc import compiler
+        from gemmc.jit._driver import compile_checked
+
+        def compile_for(source, device, reports=(), real=compiler.compile_for):
+            if len(reports) == 2:
+                del os.environ["STUB_JIT_LOG"]
+            return real(source, device, reports)
+
+        compiler.compile_for = compile_for
+        source = (ROOT / "examples/dense.mlir").read_text()
+        print(compile_checked(source, runtime.gpu()).explain)
+    """
+    trace = Trace(code, jit_log="40 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads")
+    assert trace.values("load", "format") == ["ptx"] * 3
+    assert sum("otherwise ptxas runs out" in line for line in trace.printed) == 1
+
+
 def test_the_doctor_reports_each_gpu():
     code = "from gemmc import doctor; doctor.main([])"
     report = "\n".join(Trace(code, gpus="NVIDIA H200:9:0:132,NVIDIA A100:8:0:108").printed)
