@@ -46,8 +46,8 @@ def Pipe_WorkOp : Pipe_Op<"work", [
     carried from one item to the next.
 
     The loop has a `tile.schedule` and a `tile.chosen` of its own, with the fields that concern it alone:
-    `band`, `in_flight`, `unroll`, `overlap_epilogue` and `prefetch`. It is `pipelined` once its MMA loops
-    have been unrolled and overlapped.
+    `band`, `balance`, `in_flight`, `unroll`, `rotate`, `ping_pong`, `overlap_epilogue` and `prefetch`. It is
+    `pipelined` once its MMA loops have been unrolled and overlapped.
 
     ```mlir
     pipe.work %item in %items attributes {tile.schedule = #tile.schedule<unroll = 2>} { ... }
@@ -121,6 +121,45 @@ def Pipe_BarrierOp : Pipe_Op<"barrier", [Pipe_InConsumer, Pipe_SyncsConsumer, Pi
   }];
   let arguments = (ins UnitAttr:$after_tma_stores);
   let assemblyFormat = "(`after_tma_stores` $after_tma_stores^)? attr-dict";
+}
+
+def Pipe_BatonTakeOp : Pipe_Op<"baton.take", [Pipe_InConsumer, Pipe_Orders]> {
+  let summary = "A warpgroup waits until the one before it has passed the baton";
+  let description = [{
+    The baton goes round the consumer's warpgroups in order, and only its holder starts MMAs. The tensor
+    cores then serve one warpgroup at a time, while the others do their arithmetic. Each take is followed
+    by a `pipe.baton.pass` in the same block, with no barrier or release between them.
+
+    With `last`, only the first warpgroup waits. It keeps the baton, and no take or pass follows.
+
+    ```mlir
+    pipe.baton.take
+    ```
+  }];
+  let arguments = (ins UnitAttr:$last);
+  let assemblyFormat = "(`last` $last^)? attr-dict";
+}
+
+def Pipe_BatonPassOp : Pipe_Op<"baton.pass", [Pipe_InConsumer, Pipe_Orders]> {
+  let summary = "A warpgroup passes the baton to the next, and does not wait";
+  let description = [{
+    With `first`, only the last warpgroup passes. That gives the first one the baton to begin with.
+
+    ```mlir
+    pipe.baton.pass first
+    ```
+  }];
+  let arguments = (ins UnitAttr:$first);
+  let assemblyFormat = "(`first` $first^)? attr-dict";
+}
+
+def Pipe_AnchorOp : Pipe_Op<"anchor", [Pipe_InConsumer, Pipe_Orders]> {
+  let summary = "Keeps what follows from moving above this point";
+  let description = [{
+    Within a basic block, ptxas lifts the wait for an MMA above arithmetic that was meant to run under that
+    MMA. This ends the block, at the cost of a branch that is never taken.
+  }];
+  let assemblyFormat = "attr-dict";
 }
 
 def Pipe_GridWaitOp : Pipe_Op<"grid_wait", [MemoryEffects<[MemWrite<Tile_Launch>]>]> {

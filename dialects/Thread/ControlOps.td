@@ -58,6 +58,9 @@ def Thread_SyncWarpOp : Thread_PlainOp<"sync_warp", "`bar.warp.sync`">;
 def Thread_SyncCtaOp : Thread_PlainOp<"sync_cta", "`bar.sync 0`, for the whole CTA">;
 def Thread_SyncThreadsOp : Thread_PlainOp<"sync_threads", "`bar.sync` on a named barrier",
     (ins I32:$barrier, I32Attr:$threads)>;
+def Thread_ArriveThreadsOp : Thread_PlainOp<"arrive_threads", "`bar.arrive` on a named barrier",
+    (ins I32:$barrier, I32Attr:$threads)>;
+def Thread_AnchorOp : Thread_PlainOp<"anchor", "Ends a basic block, with a branch that is never taken">;
 def Thread_ClusterArriveOp : Thread_PlainOp<"cluster_arrive", "`barrier.cluster.arrive.relaxed`">;
 def Thread_ClusterWaitOp : Thread_PlainOp<"cluster_wait", "`barrier.cluster.wait`">;
 def Thread_FenceOp : Thread_Op<"fence", "A memory fence"> {

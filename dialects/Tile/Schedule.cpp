@@ -35,7 +35,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Count piece, Count inFlight, Count unroll, Count band, Switch,
                                    Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
                                    Switch, DictionaryAttr transfers, DictionaryAttr eviction,
-                                   Switch, Switch) {
+                                   Switch, Switch, Switch, Switch, Switch, Switch, Switch, Switch) {
   struct Range {
     StringRef name;
     Count value;
@@ -93,6 +93,12 @@ template <typename Visit> static void forEachField(Visit visit) {
   visit("eviction", &Schedule::eviction);
   visit("shift_edges", &Schedule::shiftEdges);
   visit("late_scales", &Schedule::lateScales);
+  visit("reassociate", &Schedule::reassociate);
+  visit("skip_masks", &Schedule::skipMasks);
+  visit("balance", &Schedule::balance);
+  visit("split_rings", &Schedule::splitRings);
+  visit("rotate", &Schedule::rotate);
+  visit("ping_pong", &Schedule::pingPong);
 }
 
 template <typename Field> static bool isSet(const Field &field) { return field != Field(); }
@@ -149,7 +155,13 @@ static Schedule read(Operation *owner, StringRef name) {
           attr.getTransfers(),
           attr.getEviction(),
           attr.getShiftEdges(),
-          attr.getLateScales()};
+          attr.getLateScales(),
+          attr.getReassociate(),
+          attr.getSkipMasks(),
+          attr.getBalance(),
+          attr.getSplitRings(),
+          attr.getRotate(),
+          attr.getPingPong()};
 }
 
 static void write(Operation *owner, StringRef name, const Schedule &s) {
@@ -159,11 +171,12 @@ static void write(Operation *owner, StringRef name, const Schedule &s) {
     return void(owner->removeAttr(name));
   MLIRContext *context = owner->getContext();
   auto cluster = s.cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, s.cluster);
-  owner->setAttr(name, ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
-                                         s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
-                                         s.staging, s.ctasPerSm, s.dependentLaunch,
-                                         s.launchAfterWait, s.prefetch, s.timeline, s.transfers,
-                                         s.eviction, s.shiftEdges, s.lateScales));
+  owner->setAttr(name, ScheduleAttr::get(
+                           context, s.warpgroups, cluster, s.splitK, s.swap, s.stages, s.piece,
+                           s.inFlight, s.unroll, s.band, s.overlapEpilogue, s.staging, s.ctasPerSm,
+                           s.dependentLaunch, s.launchAfterWait, s.prefetch, s.timeline,
+                           s.transfers, s.eviction, s.shiftEdges, s.lateScales, s.reassociate,
+                           s.skipMasks, s.balance, s.splitRings, s.rotate, s.pingPong));
 }
 
 /// Fills in `schedule` from the attribute `name` of each owner around `op`, the innermost first.
@@ -197,6 +210,9 @@ void Schedule::moveLoopFields(func::FuncOp kernel, Operation *loop) {
     std::swap(whole.band, own.band);
     std::swap(whole.overlapEpilogue, own.overlapEpilogue);
     std::swap(whole.prefetch, own.prefetch);
+    std::swap(whole.balance, own.balance);
+    std::swap(whole.rotate, own.rotate);
+    std::swap(whole.pingPong, own.pingPong);
     write(kernel, name, whole);
     write(loop, name, own);
   }

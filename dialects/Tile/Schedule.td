@@ -48,7 +48,13 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     OptionalParameter<"::mlir::DictionaryAttr", "The transfer of each named argument">:$transfers,
     OptionalParameter<"::mlir::DictionaryAttr", "The L2 hint on the TMA copies of each named argument: normal, first or last">:$eviction,
     Tile_Switch<"Move the last tile along each axis of the work loop back inside its views">:$shift_edges,
-    Tile_Switch<"Apply scales that do not change along K once, after the loop">:$late_scales
+    Tile_Switch<"Apply scales that do not change along K once, after the loop">:$late_scales,
+    Tile_Switch<"Let arithmetic on a dot's result round differently where that takes fewer instructions">:$reassociate,
+    Tile_Switch<"Skip a mask in the iterations where it keeps every element">:$skip_masks,
+    Tile_Switch<"Order items of unequal length so that each SM gets the same work">:$balance,
+    Tile_Switch<"Give the operands of each dot in a chain a ring of their own">:$split_rings,
+    Tile_Switch<"Start each iteration's first dot before the previous iteration's second">:$rotate,
+    Tile_Switch<"Have the warpgroups start their MMAs one after another">:$ping_pong
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

@@ -43,6 +43,20 @@ def ShiftEdges : KernelPass<"tile-shift-edges", "Move the last tile along each a
   }];
 }
 
+def Reassociate : KernelPass<"tile-reassociate", "Take fewer instructions for the arithmetic on a dot's result"> {
+  let description = [{
+    Fuses a scale and an offset into one FMA before an exponential, and turns a division by a row or a
+    column into a product.
+  }];
+}
+
+def SkipMasks : KernelPass<"tile-skip-masks", "Skip masks in the iterations that they do not touch"> {
+  let description = [{
+    Branches round masked arithmetic on a scalar test, and keeps the masks of ragged operands to a loop's
+    last iteration.
+  }];
+}
+
 def ResolveSchedule : KernelPass<"tile-resolve-schedule", "Fill in the schedule"> {
   let description = [{
     Chooses warpgroups, `swap`, `piece` and `in_flight` to fit the registers, and records them in
@@ -79,7 +93,8 @@ def PlanTransfers : KernelPass<"pipe-plan-transfers", "Choose how each load reac
 
 def FormRings : KernelPass<"pipe-form-rings", "Carry loads through rings of shared memory"> {
   let description = [{
-    Puts the loads of each block in one ring, still in one sequential program.
+    Puts the loads of each block in one ring, or in one for each dot of a chain. The kernel is still one
+    sequential program.
   }];
   let statistics = [Statistic<"formed", "rings", "Rings formed">];
 }
@@ -126,6 +141,14 @@ def PlanDependentLaunch : KernelPass<"pipe-plan-dependent-launch", "Wait for the
   }];
 }
 
+def RotateLoops : KernelPass<"pipe-rotate-loops", "Run the arithmetic between two dots under an MMA"> {
+  let description = [{
+    Where one dot's result feeds another, starts each iteration's first dot beside the previous
+    iteration's second.
+  }];
+  let statistics = [Statistic<"rotated", "rotated", "Loops rotated">];
+}
+
 def OverlapEpilogue : KernelPass<"pipe-overlap-epilogue", "Store each tile under the next tile's first MMAs"> {
   let description = [{
     Carries the sums round the work loop, and peels the first iteration of the next item's loop to store
@@ -139,6 +162,12 @@ def PipelineMmas : KernelPass<"pipe-pipeline-mmas", "Unroll MMA loops and start 
     Nothing crosses a back edge.
   }];
   let statistics = [Statistic<"unrolled", "unrolled", "Loops unrolled">];
+}
+
+def PingPong : KernelPass<"pipe-ping-pong", "Have the warpgroups start their MMAs one after another"> {
+  let description = [{
+    Puts the baton round each burst of MMAs, so that one warpgroup's arithmetic runs under another's MMAs.
+  }];
 }
 
 def SplitRoles : KernelPass<"pipe-split-roles", "Split the kernel into producers and a consumer"> {
@@ -240,6 +269,13 @@ def VerifyRings : KernelPass<"pipe-verify-rings", "Prove shared memory free of d
 def CheckRequests : KernelPass<"pipe-check-requests", "Warn of schedule fields that had no effect"> {
   let description = [{
     Looks in the finished plan for the result of each of the author's requests.
+  }];
+}
+
+def WarnOfSlowPaths : KernelPass<"pipe-warn-of-slow-paths", "Warn of loops that are much slower than they look"> {
+  let description = [{
+    Names an operand that threads copy to shared memory in every iteration, and one whose ring has a single
+    stage.
   }];
 }
 

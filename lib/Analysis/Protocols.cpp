@@ -59,3 +59,8 @@ Operation *gemmc::findUnflushedCopy(RoleOp role) {
   });
   return latest;
 }
+
+bool gemmc::mayHoldBaton(Operation *op) {
+  return op->getNumRegions() == 0 &&
+         (isMovable(op) || usesTensorCores(op) || isa<WaitOp, ReadOp, PinOp, RecordOp>(op));
+}

@@ -104,6 +104,7 @@ private:
     lower(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");
     lower(&tile::Schedule::inFlight, 1, "in_flight = 1");
     lower(&tile::Schedule::unroll, 1, "unroll = 1");
+    lower(&tile::Schedule::rotate, false, "rotate = false");
     lower(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
     if (change.empty() && planned.piece && !settings.has(Fallback::FreshSums)) {
       settings.fallback = settings.fallback | Fallback::FreshSums;

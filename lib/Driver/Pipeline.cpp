@@ -21,6 +21,8 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createHoistScales());
   passes.addPass(createSimplifyTiles());
   passes.addPass(createShiftEdges());
+  passes.addPass(createReassociate());
+  passes.addPass(createSkipMasks());
   passes.addPass(createResolveSchedule());
   passes.addPass(createDistributeWork());
   passes.addPass(createSplitK());
@@ -34,8 +36,10 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createPlanStores());
   passes.addPass(createOrderStores());
   passes.addPass(createPlanDependentLaunch());
+  passes.addPass(createRotateLoops());
   passes.addPass(createOverlapEpilogue());
   passes.addPass(createPipelineMmas());
+  passes.addPass(createPingPong());
   passes.addPass(createSplitRoles());
   passes.addPass(createAddForwarders());
   passes.addPass(createHoldIndices());
@@ -50,6 +54,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   addVerifier(createVerifyAccumulators());
   addVerifier(createVerifyRings());
   passes.addPass(createCheckRequests());
+  addVerifier(createWarnOfSlowPaths());
 }
 
 void gemmc::addLowering(OpPassManager &module) {

@@ -7,6 +7,10 @@
 using namespace gemmc;
 using namespace gemmc::pipe;
 
+/// The last four of the 16 named barriers. The CTA, the consumer and its teams of warps use the
+/// first.
+static constexpr int64_t kFirstBatonBarrier = 12;
+
 static Registers lowerDim(tile::DimOp op, Site &site) {
   return {getSize(site, op.getView(), op.getDim())};
 }
@@ -31,6 +35,26 @@ static void lowerBarrier(BarrierOp op, Site &site) {
   syncTeam(site, site.getRole().getWarps());
 }
 
+/// A warpgroup waits for the baton on a named barrier of its own, at which the one before it
+/// arrives.
+static Int getBatonBarrier(Int group) { return group + kFirstBatonBarrier; }
+
+static void lowerBatonTake(BatonTakeOp op, Site &site) {
+  Int group = site.warp() / 4;
+  site.when(op.getLast() ? Value(group.equals(0)) : nullptr, [&] {
+    thread::SyncThreadsOp::create(site, getBatonBarrier(group), 2 * kWarpgroupThreads);
+  });
+}
+
+static void lowerBatonPass(BatonPassOp op, Site &site) {
+  Int next = (site.warp() / 4 + 1) % (site.getRole().getWarps() / 4);
+  site.when(op.getFirst() ? Value(next.equals(0)) : nullptr, [&] {
+    thread::ArriveThreadsOp::create(site, getBatonBarrier(next), 2 * kWarpgroupThreads);
+  });
+}
+
+static void lowerAnchor(AnchorOp, Site &site) { thread::AnchorOp::create(site); }
+
 static void lowerGridWait(GridWaitOp op, Site &site) {
   auto wait = [&] {
     thread::GridWaitOp::create(site);
@@ -54,5 +78,8 @@ void gemmc::addLaunchPatterns(Patterns &patterns) {
   patterns.add(lowerClusterCount);
   patterns.add(lowerClusterRank);
   patterns.add(lowerBarrier);
+  patterns.add(lowerBatonTake);
+  patterns.add(lowerBatonPass);
+  patterns.add(lowerAnchor);
   patterns.add(lowerGridWait);
 }

@@ -8,6 +8,7 @@
 // and the kernel's total on its pipe.grid. Exchanges whose lives do not overlap get the same place.
 // Refuses: `stages` below what the consumer holds at once. The budget verifier reports a misfit.
 
+#include "Chains.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
@@ -80,7 +81,9 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
         (loops == deepest ? inner : outer).push_back(ring);
     }
     SharedMemoryMap map(kernel);
-    deepen(map, inner, stages ? 0 : 3);
+    // Each ring of a chain is idle for half of an iteration, so two stages do the work of three.
+    bool hasChain = llvm::any_of(collect<scf::ForOp>(kernel), isChain);
+    deepen(map, inner, stages ? 0 : hasChain ? 2 : 3);
     deepen(map, outer, 2);
     deepen(map, inner, stages ? 0 : kMaxUsefulDepth);
 

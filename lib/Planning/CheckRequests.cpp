@@ -29,7 +29,7 @@ namespace {
 struct CheckRequests : gemmc::impl::CheckRequestsBase<CheckRequests> {
   void expect(bool hasEffect, const Twine &field, const Twine &reason) {
     if (!hasEffect)
-      emitWarning(getOperation().getLoc(), field + " has no effect: " + reason);
+      warnOfNoEffect(getOperation(), field, reason);
   }
 
   void checkMmas(const tile::Schedule &requested) {

@@ -12,6 +12,7 @@
 // A CTA whose item lies past the edge repeats the last one with its stores switched off. Every CTA
 // of a cluster therefore makes the same iterations, and the others still get their multicast loads.
 
+#include "Balance.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
@@ -26,14 +27,20 @@ using namespace gemmc;
 /// Leaves room for the loop's counter to step past its bound.
 static constexpr int64_t kMaxItems = 1 << 30;
 
+/// Each band of uneven items spans this many rows. More would balance them better, but the items in
+/// flight would share less in L2.
+static constexpr int64_t kBalancedBand = 16;
+
+/// A short last band would read all that the columns need once more, so it joins the one before.
+static Int getLastBand(Int rows, int64_t band) { return ((rows + band / 2) / band).max(1) - 1; }
+
 /// Blocks go down a band of rows before they move across, so that those in flight share their
 /// operands in L2.
 static SmallVector<Int> locateInPlane(Int number, Int rows, Int columns, int64_t band) {
   // A division by a height that only the launch knows would delay the first load.
   if (band == 1)
     return {number / columns, number % columns};
-  // A short last band would read all that the columns need once more, so it joins the one before.
-  Int lastRow = (((rows + band / 2) / band).max(1) - 1) * band;
+  Int lastRow = getLastBand(rows, band) * band;
   Int firstRow = (number / columns / band * band).unsignedMin(lastRow);
   Int inBand = (number - firstRow * columns).max(0);
   Int height = firstRow.equals(lastRow).select(rows - lastRow, rows.min(band));
@@ -53,6 +60,42 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
     outer = outer / count;
   }
   return position;
+}
+
+/// The same where the items' lengths change along one axis. The other axes make the rows of a
+/// plane.
+///
+/// Bands cross that axis forwards and backwards in turn, so the length changes smoothly, and ends
+/// on the shortest items. The clusters take each round of items in the opposite order to the last,
+/// so one that had a longer item than the others next has a shorter one.
+static SmallVector<Int> locateBalanced(Int item, Int total, Int clusters, ArrayRef<Int> counts,
+                                       UnevenAxis uneven, int64_t band) {
+  // Counted from the end, since only the last round may be short.
+  Int round = item / clusters, isMirrored = (((total - 1) / clusters - round) & 1).equals(1);
+  Int number = isMirrored.select((round * 2 + 1) * clusters - 1 - item, item).max(0);
+  Int columns = counts[uneven.axis], rows = (total / columns).max(0);
+  SmallVector<Int> place = locateInPlane(number, rows, columns, band);
+  Int row = place[0], column = place[1], lastBand = getLastBand(rows, band);
+  Int isBackwards = ((lastBand - (row / band).min(lastBand)) & 1).equals(uneven.grows ? 0 : 1);
+  SmallVector<Int> position(counts.size(), isBackwards.select(columns - 1 - column, column).max(0));
+  for (size_t axis : llvm::reverse(llvm::seq(counts.size())))
+    if (axis != uneven.axis) {
+      position[axis] = row % counts[axis];
+      row = row / counts[axis];
+    }
+  return position;
+}
+
+/// An author who sets `band` has chosen the order of the items.
+static std::optional<UnevenAxis> chooseBalance(tile::WorkOp work) {
+  tile::Schedule requested = tile::Schedule::requested(work);
+  if (!tile::Schedule::of(work).balance.value_or(!requested.band))
+    return std::nullopt;
+  std::optional<UnevenAxis> uneven = findUnevenAxis(work);
+  if (!uneven && requested.balance)
+    warnOfNoEffect(tile::getKernel(work), "`balance`",
+                   "no loop with a dot grows or shrinks steadily along an axis of the work");
+  return uneven;
 }
 
 static LogicalResult distribute(tile::WorkOp work) {
@@ -77,13 +120,22 @@ static LogicalResult distribute(tile::WorkOp work) {
   if (int64_t band = tile::Schedule::requested(work).band.value_or(1);
       band > 1 && blocks.size() == 1)
     emitWarning(work.getLoc(), "`band` has no effect: the work loop has only one axis");
+  std::optional<UnevenAxis> uneven = chooseBalance(work);
+  Value clusters = uneven ? Value(pipe::ClusterCountOp::create(builder)) : nullptr;
+  if (uneven) {
+    schedule.band = tile::Schedule::requested(work).band.value_or(kBalancedBand);
+    explain(work, "balance = true: items {0} along axis {1}, so each CTA takes long and short ones",
+            uneven->grows ? "grow" : "shrink", uneven->axis);
+  }
   auto loop = pipe::WorkOp::create(builder, total, ValueRange());
   tile::Schedule::moveLoopFields(tile::getKernel(work), loop);
 
   builder.setInsertionPointToStart(loop.getBody());
   builder.setInsertionPoint(pipe::YieldOp::create(builder));
-  SmallVector<Int> position =
-      locate(Int(builder, loop.getItem()), blocks, schedule.band.value_or(1));
+  Int number(builder, loop.getItem());
+  SmallVector<Int> position = uneven ? locateBalanced(number, total, Int(builder, clusters), blocks,
+                                                      *uneven, *schedule.band)
+                                     : locate(number, blocks, schedule.band.value_or(1));
   Int live(builder, 1, /*bits=*/1);
   for (auto [axis, ctas] : llvm::enumerate(schedule.cluster)) {
     Int item = position[axis], count(builder, work.getCounts()[axis]);

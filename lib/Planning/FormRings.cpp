@@ -15,6 +15,7 @@
 // (see Relays.h).
 
 #include "Buffers.h"
+#include "Chains.h"
 #include "Producers.h"
 #include "Relays.h"
 #include "Rewriting.h"
@@ -241,16 +242,43 @@ static void formRelayRing(MmaStartOp mma) {
   relay->carrySlots(ring, slots);
 }
 
-/// Groups a block's loads into as few rings as their indices allow.
-static SmallVector<SmallVector<tile::LoadOp>> groupLoads(Block *block) {
-  SmallVector<SmallVector<tile::LoadOp>> groups;
-  for (tile::LoadOp load : llvm::filter_to_vector(block->getOps<tile::LoadOp>(), goesThroughRing)) {
-    if (groups.empty() || failed(hoistAbove({load}, groups.back().front())))
+/// Adds `loads` to as few groups as their indices allow.
+static void addGroups(ArrayRef<tile::LoadOp> loads,
+                      SmallVector<SmallVector<tile::LoadOp>> &groups) {
+  for (tile::LoadOp load : loads) {
+    if (load == loads.front() || failed(hoistAbove({load}, groups.back().front())))
       groups.emplace_back();
     else
       load->moveAfter(groups.back().back());
     groups.back().push_back(load);
   }
+}
+
+/// Groups a block's loads into rings. In a loop that chains dots, the first dot's operands are done
+/// with long before the second's, so each get a ring that can be refilled as soon as it is free.
+static SmallVector<SmallVector<tile::LoadOp>> groupLoads(Block *block) {
+  SmallVector<tile::LoadOp> loads =
+      llvm::filter_to_vector(block->getOps<tile::LoadOp>(), goesThroughRing);
+  SmallVector<MmaStartOp> chained;
+  if (!loads.empty() && isa<scf::ForOp>(block->getParentOp()) &&
+      tile::Schedule::of(block->getParentOp()).splitRings != false)
+    chained = findChainedMmas(block);
+  DenseSet<Operation *> computed = findDependents(block, llvm::IsaPred<MmaAwaitOp>);
+  // A load is early if an MMA before the first chained one, or the arithmetic after it, needs it.
+  auto isEarly = [&](tile::LoadOp load) {
+    if (chained.empty())
+      return true;
+    auto isLoad = [&](Operation *op) { return op == load; };
+    return llvm::any_of(findDependents(block, isLoad), [&](Operation *op) {
+      return (isa<MmaStartOp>(op) || computed.contains(op)) && op->isBeforeInBlock(chained.front());
+    });
+  };
+  auto *late = std::stable_partition(loads.begin(), loads.end(), isEarly);
+  if (late != loads.begin() && late != loads.end())
+    explain(*late, "split_rings = true: the second dot's operands have a ring of their own");
+  SmallVector<SmallVector<tile::LoadOp>> groups;
+  addGroups({loads.begin(), late}, groups);
+  addGroups({late, loads.end()}, groups);
   return groups;
 }
 

@@ -9,6 +9,8 @@
 // Needs: rings formed, one sequential program.
 // Leaves: at most two MMAs in flight, and none across a back edge: ptxas would serialize those.
 
+#include "Chains.h"
+#include "Masks.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
@@ -143,6 +145,9 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
         continue;
       std::optional<int64_t> iterations = getTripCount(loop);
       int64_t factor = schedule.unroll.value_or(chooseFactor(loop, mmas, iterations));
+      // In a chain each MMA waits for the one before, so a longer body would overlap nothing more.
+      if (isRaggedTail(loop) || (isChain(loop) && !tile::Schedule::requested(work).unroll))
+        factor = 1;
       factor = std::min(factor, iterations.value_or(factor));
       explain(loop, "unroll = {0}: each unrolled iteration starts {1} MMAs", factor, factor * mmas);
       if (factor > 1)

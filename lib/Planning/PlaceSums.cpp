@@ -44,6 +44,7 @@ static size_t assignRegisterSets(func::FuncOp kernel) {
   };
   constexpr size_t maxSets = 256;
   SmallVector<Set> sets;
+  bool isRotated = contains<AnchorOp>(kernel);
   kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (auto await = dyn_cast<MmaAwaitOp>(op))
       for (Set &set : sets)
@@ -52,7 +53,8 @@ static size_t assignRegisterSets(func::FuncOp kernel) {
     if (!start || start.getAcc() || !start->hasOneUse())
       return;
     auto await = dyn_cast<MmaAwaitOp>(*start->user_begin());
-    if (!await || !isUsedAtOnce(await))
+    // A rotated loop keeps what it computes from the sum, best in the sum's own registers.
+    if (!await || !isUsedAtOnce(await) || isRotated)
       return;
     std::pair registers(getRegisterCount(start.getType()), await.getType().getElementType());
     size_t index =

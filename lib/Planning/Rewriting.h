@@ -51,6 +51,15 @@ void restrictStore(tile::StoreOpInterface store, Value condition);
 
 void eraseDeadCode(Operation *root);
 
+/// What tile-simplify does. A pass on tiles ends with it, so that its result is not changed when a
+/// dump is compiled again.
+void simplifyTiles(func::FuncOp kernel);
+
+/// Warns that `field`, which the author set, makes no difference to `kernel`.
+inline void warnOfNoEffect(func::FuncOp kernel, const Twine &field, const Twine &reason) {
+  emitWarning(kernel.getLoc(), field + " has no effect: " + reason);
+}
+
 /// Some operations and all that they need, loops and branches included. MLIR's backward slice takes
 /// a loop whole or not at all, where this keeps only the variables and operations that are needed.
 class ProgramSlice {

@@ -1,8 +1,7 @@
 // Folds what planning would otherwise have to see through.
 //
 //     %t = tile.load %b[%k, %n] : ... -> tensor<64x256xbf16>
-//     %w = tile.transpose %t [1, 0]                        =>   %w = tile.load %b[%k, %n] along [1,
-//     0]
+//     %w = tile.transpose %t [1, 0]               =>   %w = tile.load %b[%k, %n] along [1, 0]
 //
 // Needs: a checked kernel.
 // Leaves: constants folded, transposes folded into loads, and no repeated work. A kernel whose
@@ -31,6 +30,21 @@ static void mergeDuplicates(func::FuncOp kernel) {
   eliminateCommonSubExpressions(rewriter, dominance, kernel);
 }
 
+void gemmc::simplifyTiles(func::FuncOp kernel) {
+  // arith would fold these to NaN or infinity where the GPU saturates.
+  auto saturates = [](Operation *op) {
+    return isa<arith::TruncFOp>(op) && tile::getElementBytes(op->getResult(0).getType()) == 1;
+  };
+  SmallVector<Operation *> ops = collect<Operation *>(kernel);
+  llvm::erase_if(ops, [&](Operation *op) { return op == kernel || saturates(op); });
+  RewritePatternSet patterns(kernel.getContext());
+  tile::TransposeOp::getCanonicalizationPatterns(patterns, kernel.getContext());
+  GreedyRewriteConfig config;
+  config.setStrictness(GreedyRewriteStrictness::ExistingAndNewOps);
+  (void)applyOpPatternsGreedily(ops, std::move(patterns), config);
+  mergeDuplicates(kernel);
+}
+
 namespace {
 struct MergeDuplicates : gemmc::impl::MergeDuplicatesBase<MergeDuplicates> {
   void runOnOperation() override {
@@ -45,18 +59,7 @@ struct SimplifyTiles : gemmc::impl::SimplifyTilesBase<SimplifyTiles> {
     func::FuncOp kernel = getOperation();
     if (contains<pipe::GridOp>(kernel))
       return;
-    // arith would fold these to NaN or infinity where the GPU saturates.
-    auto saturates = [](Operation *op) {
-      return isa<arith::TruncFOp>(op) && tile::getElementBytes(op->getResult(0).getType()) == 1;
-    };
-    SmallVector<Operation *> ops = collect<Operation *>(kernel);
-    llvm::erase_if(ops, [&](Operation *op) { return op == kernel || saturates(op); });
-    RewritePatternSet patterns(&getContext());
-    tile::TransposeOp::getCanonicalizationPatterns(patterns, &getContext());
-    GreedyRewriteConfig config;
-    config.setStrictness(GreedyRewriteStrictness::ExistingAndNewOps);
-    (void)applyOpPatternsGreedily(ops, std::move(patterns), config);
-    mergeDuplicates(kernel);
+    simplifyTiles(kernel);
   }
 };
 } // namespace

@@ -1,4 +1,4 @@
 gemmc_mlir_library(GemmcVerify
-  Flights.cpp Progress.cpp Roles.cpp Turns.cpp VerifyAccumulators.cpp VerifyBudget.cpp
+  Baton.cpp Flights.cpp Progress.cpp Roles.cpp Turns.cpp VerifyAccumulators.cpp VerifyBudget.cpp
   VerifyHeadroom.cpp VerifyLowerable.cpp VerifyRings.cpp
   LINK GemmcAnalysis)

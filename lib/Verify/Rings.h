@@ -22,6 +22,9 @@ FailureOr<SlotCounts> verifyTurns(pipe::RoleOp role, const RingFills &fills);
 LogicalResult verifyProgress(pipe::RoleOp producer, pipe::RoleOp consumer,
                              ArrayRef<pipe::RingOp> rings, bool cannotBlock);
 
+/// Checks that the baton of a ping-pong leaves the consumer's warps an order in which to run.
+LogicalResult verifyBaton(pipe::RoleOp consumer);
+
 /// "the ring of `a`, `b`", after the views that fill it.
 std::string describe(pipe::RingOp ring);
 

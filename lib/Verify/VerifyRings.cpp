@@ -211,7 +211,7 @@ static LogicalResult verifyForwarder(RoleOp producer, ArrayRef<RingOp> rings) {
 
 static LogicalResult verifyRings(func::FuncOp kernel) {
   FailureOr<RoleOp> consumer = verifyRoles(kernel);
-  if (failed(consumer))
+  if (failed(consumer) || failed(verifyBaton(*consumer)))
     return failure();
   RingFills fills;
   for (RingOp ring : kernel.getOps<RingOp>()) {

@@ -79,3 +79,25 @@ func.func @loop_takes_its_own_fields(%t: tensor<8xf32>, %a: memref<64xf32>, %n: 
   }
   return
 }
+
+// -----
+
+!x = tensor<64x64xbf16>
+!t = tensor<64x64xf32>
+// The order depends on how many clusters there are, so that each gets long items and short ones.
+// CHECK-LABEL: @growing_items_are_balanced
+// CHECK: %[[CLUSTERS:.*]] = pipe.cluster_count
+// CHECK: pipe.work %[[ITEM:.*]] in
+// CHECK: arith.div{{.*}} %[[ITEM]], %[[CLUSTERS]]
+func.func @growing_items_are_balanced(%x: !x, %zero: !t, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  tile.work (%i) in (%n) {
+    %sum = scf.for %k = %c0 to %i step %c1 iter_args(%acc = %zero) -> !t : i32 {
+      %next = tile.dot %x, %x, %acc : !x, !x -> !t
+      scf.yield %next : !t
+    }
+    tile.store %sum, %out[%i, %c0] : !t, memref<?x64xf32>
+  }
+  return
+}

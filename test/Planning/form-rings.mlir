@@ -211,3 +211,32 @@ func.func @mma_outlives_its_operands(%a: !a, %out: memref<?x64xf32>, %n: i32) {
   }
   return
 }
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @chained_dots_have_a_ring_each
+// CHECK: %[[KEYS:.*]] = pipe.ring
+// CHECK: %[[VALUES:.*]] = pipe.ring
+// CHECK: pipe.mma.await
+// CHECK-NEXT: pipe.release %[[KEYS]]
+// CHECK: pipe.wait %[[VALUES]]
+func.func @chained_dots_have_a_ring_each(%a: !a, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  pipe.work %i in %n {
+    scf.for %j = %c0 to %n step %c64 : i32 {
+      %k = tile.load %a[%j, %c0] by tma : !a -> !x
+      %v = tile.load %a[%j, %c64] by tma : !a -> !x
+      %first = pipe.mma.start %k[0, 0], %k[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+      %s = pipe.mma.await %first : !d
+      %p = arith.truncf %s : !d to !x
+      %second = pipe.mma.start %p[0, 0], %v[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+      %o = pipe.mma.await %second : !d
+      tile.store %o, %out[%j, %c0] : !d, memref<?x64xf32>
+    }
+  }
+  return
+}

@@ -18,6 +18,9 @@ int64_t countEmptyArrivals(pipe::RingOp ring);
 /// Whether `op` reads a buffer with the threads' own loads, as opposed to wgmma's.
 bool readsIntoRegisters(Operation *op);
 
+/// Whether a warpgroup may run `op` while it holds the baton, for which the others are waiting.
+bool mayHoldBaton(Operation *op);
+
 /// An asynchronous copy of `role` that may still be using shared memory when the role ends.
 Operation *findUnflushedCopy(pipe::RoleOp role);
 

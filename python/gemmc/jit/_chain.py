@@ -23,6 +23,7 @@ from ..lang._function import Traced, trace_function
 from ..lang._open import OpenSizes, SizeKey
 from ..lang._schedule import Schedule
 from . import _timeline
+from ._driver import compile_checked
 from ._selection import Point, Selection
 from ._source import Choice, Constants, Probe, Source
 

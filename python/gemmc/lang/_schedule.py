@@ -31,6 +31,12 @@ _SWITCHES = (
     "launch_after_wait",
     "shift_edges",
     "late_scales",
+    "reassociate",
+    "skip_masks",
+    "balance",
+    "split_rings",
+    "rotate",
+    "ping_pong",
 )
 _PER_ARGUMENT = {
     "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
@@ -103,6 +109,18 @@ class Schedule:
     """Move the last tile along each axis of the work loop back inside its tensors."""
     late_scales: bool | None = None
     """Apply scales that do not change along K once, after the loop."""
+    reassociate: bool | None = None
+    """Let arithmetic on a dot's result round differently where that takes fewer instructions."""
+    skip_masks: bool | None = None
+    """Skip a mask in the iterations where it keeps every element."""
+    balance: bool | None = None
+    """Order items of unequal length so that each SM gets the same work."""
+    split_rings: bool | None = None
+    """Give the operands of each dot in a chain a ring of their own."""
+    rotate: bool | None = None
+    """Start each iteration's first dot before the previous iteration's second."""
+    ping_pong: bool | None = None
+    """Have the warpgroups start their MMAs one after another."""
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

@@ -233,12 +233,15 @@ class Program(Writer):
             chosen["transfers"] = "{" + ", ".join(pairs) + "}"
         return ", ".join(f"{key} = {value}" for key, value in chosen.items())
 
+    def draw_dot_shape(self):
+        if not self.chance(0.5):
+            return None
+        shape = self.pick(64, 64, 128, 192), self.pick(8, 16, 24, 32, 48, 64, 64, 112, 128)
+        return shape[:: self.pick(1, 1, -1)]
+
     def draw(self):
         """Returns the kernel's text, and fills in the expected outputs."""
-        self.dot_shape = None
-        if self.chance(0.5):
-            shape = self.pick(64, 64, 128, 192), self.pick(8, 16, 24, 32, 48, 64, 64, 112, 128)
-            self.dot_shape = shape[:: self.pick(1, 1, -1)]
+        self.dot_shape = self.draw_dot_shape()
         extents = [self.pick(1, 2, 2, 3) for _ in range(self.pick(1, 2, 2, 3))]
         counts = ", ".join(str(self.count(extent)) for extent in extents)
         if self.dot_shape and self.chance(0.1):
@@ -273,12 +276,14 @@ def source_of(seed):
     return Program(seed).draw()
 
 
-def check(seed):
+def check(seed, kind=Program):
     """Returns "right", or the words of a fair refusal. Raises for anything else."""
-    program = Program(seed)
+    program = kind(seed)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(the slow way|which is slow)")
+            warnings.filterwarnings(
+                "ignore", ".*(the slow way|which is slow|has no effect|only one stage)"
+            )
             bundle = compiler.compile_source(program.draw(), cubin=False)
     except g.CompileError as error:
         if refusal := FAIR_REFUSALS.search(str(error)):

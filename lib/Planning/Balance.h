@@ -1,0 +1,17 @@
+// Finds the axis of a work loop along which items grow or shrink, as they do under a causal mask.
+#pragma once
+
+#include "dialects/Pipe/Pipe.h"
+
+namespace gemmc {
+
+struct UnevenAxis {
+  size_t axis;
+  /// Whether later items make more iterations, as opposed to fewer.
+  bool grows;
+};
+
+/// The last axis on which the length of a loop with a dot depends, and in one direction only.
+std::optional<UnevenAxis> findUnevenAxis(tile::WorkOp work);
+
+} // namespace gemmc

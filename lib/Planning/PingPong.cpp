@@ -1,0 +1,104 @@
+// Has the consumer's warpgroups start their MMAs one after another, so that each does its
+// arithmetic while the tensor cores work for another (ping-pong).
+//
+//                                       pipe.baton.pass first
+//     scf.for %j {                      scf.for %j {
+//       %s = start; %o = start     =>     pipe.baton.take; %s = start; %o = start; pipe.baton.pass
+//       arithmetic                        arithmetic
+//     }                                 }
+//                                       pipe.baton.take last
+//
+// Needs: MMAs in their final order, one sequential program.
+// Leaves: the baton round each burst of MMAs in the innermost loops.
+// Refuses: a requested ping-pong with one warpgroup, or with no such loop.
+//
+// Left alone, the warpgroups wake together when a slot fills and share the tensor cores. They then
+// finish together, and do their arithmetic while the tensor cores are idle.
+
+#include "Chains.h"
+#include "Rewriting.h"
+
+#include "gemmc/Analysis/Protocols.h"
+
+namespace gemmc {
+#define GEN_PASS_DEF_PINGPONG
+#include "include/gemmc/Passes.h.inc"
+} // namespace gemmc
+
+using namespace gemmc;
+using namespace gemmc::pipe;
+
+namespace {
+/// MMAs that start with no wait for another in between.
+struct Burst {
+  Operation *first, *last;
+};
+} // namespace
+
+static SmallVector<Burst> findBursts(scf::ForOp loop) {
+  SmallVector<Burst> bursts;
+  bool isOpen = false;
+  for (Operation &op : *loop.getBody()) {
+    if (isa<MmaStartOp>(op)) {
+      if (!std::exchange(isOpen, true))
+        bursts.push_back({&op, nullptr});
+      bursts.back().last = &op;
+    } else if (usesTensorCores(&op) || !(mayHoldBaton(&op) || op.hasTrait<InProducer>())) {
+      isOpen = false;
+    }
+  }
+  return bursts;
+}
+
+/// With one burst in each iteration, a warpgroup has the whole of the others' bursts for its
+/// arithmetic. Barriers among the warpgroups would hold them in step whatever the baton does.
+static bool gains(scf::ForOp loop) {
+  auto stopAtSync = [](Operation *op) {
+    return WalkResult(failure(op->hasTrait<SyncsConsumer>()));
+  };
+  return findBursts(loop).size() == 1 && isChain(loop) && !loop.walk(stopAtSync).wasInterrupted();
+}
+
+namespace {
+struct PingPong : gemmc::impl::PingPongBase<PingPong> {
+  void runOnOperation() override {
+    WorkOp work = getWorkLoop(getOperation());
+    if (!work || contains<BatonTakeOp>(work))
+      return;
+    tile::Schedule schedule = tile::Schedule::of(work);
+    if (schedule.pingPong == false)
+      return;
+    SmallVector<scf::ForOp> loops =
+        llvm::filter_to_vector(collect<scf::ForOp>(work), [&](scf::ForOp loop) {
+          return !contains<scf::ForOp>(loop) && !findBursts(loop).empty() &&
+                 !controlDependsOn(loop, llvm::IsaPred<OwnsSumOp>) &&
+                 (schedule.pingPong || gains(loop));
+        });
+    bool isAlone = schedule.warpgroups.value_or(1) == 1;
+    if (isAlone || loops.empty()) {
+      if (!tile::Schedule::requested(work).pingPong)
+        return;
+      refuse(work, Refusal::ofField("ping_pong"))
+          << "`ping_pong` cannot be met: "
+          << (loops.empty() ? "no innermost loop has a dot" : "it takes two or more `warpgroups`");
+      return signalPassFailure();
+    }
+
+    ImplicitLocOpBuilder builder(work.getLoc(), work);
+    BatonPassOp::create(builder, /*first=*/true);
+    builder.setInsertionPointAfter(work);
+    BatonTakeOp::create(builder, /*last=*/true);
+    for (scf::ForOp loop : loops) {
+      explain(loop, "ping_pong = true: the {0} warpgroups start their MMAs one after another",
+              *schedule.warpgroups);
+      for (Burst burst : findBursts(loop)) {
+        builder.setLoc(burst.first->getLoc());
+        builder.setInsertionPoint(burst.first);
+        BatonTakeOp::create(builder);
+        builder.setInsertionPointAfter(burst.last);
+        BatonPassOp::create(builder);
+      }
+    }
+  }
+};
+} // namespace

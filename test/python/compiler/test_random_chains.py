@@ -1,0 +1,94 @@
+"""Random kernels whose loops chain two dots, under random masks, rotations and ping-pongs.
+
+For a longer run, `python test/python/compiler/test_random_chains.py FIRST LAST`.
+"""
+
+from collections import Counter
+
+import numpy as np
+from test_random_kernels import Program, check, main
+
+SWITCHES = ("skip_masks", "balance", "split_rings", "rotate", "ping_pong")
+
+
+class Chain(Program):
+    def plain_dot(self, x, y, acc):
+        text = f"tile.dot {x}, {y}, {acc} : {x.type}, {y.type} -> RESULT"
+        bound = acc.bound + (1 << 16)
+        return self.emit(text, acc.shape, "f32", bound, lambda x, y, z: z + x @ y.T, x, y, acc)
+
+    def masked(self, x, step):
+        """Keeps what lies on one side of a diagonal, which moves with the step."""
+        item = self.pick(*self.items)
+        rows, columns = (
+            self.binary("add", self.iota(dim, x.shape), self.splat(start, x.shape))
+            for dim, start in enumerate(map(self.binary, ("mul", "mul"), (item, step), x.shape))
+        )
+        columns = self.binary("add", columns, self.pick(0, 0, 1, -1, -64))
+        name, compare = self.pick(
+            ("sle", np.less_equal), ("slt", np.less), ("sge", np.greater_equal), ("sgt", np.greater)
+        )
+        text = f"arith.cmpi {name}, {columns}, {rows} : {rows.type}"
+        mask = self.emit(text, x.shape, "i1", 1, compare, columns, rows)
+        sides = self.random.sample([x, self.constant(self.pick(0, -3), x.shape, "f32")], 2)
+        text = f"arith.select {mask}, {sides[0]}, {sides[1]} : {mask.type}, RESULT"
+        return self.emit(text, x.shape, "f32", x.bound, np.where, mask, *sides)
+
+    def less_rows(self, x, rows):
+        spread = self.rearrange("broadcast", rows, "", x.shape, lambda x: x)
+        return self.binary("sub", x, spread)
+
+    def product(self, depth):
+        (rows, width), keys = self.dot_shape, self.pick(32, 64, 64, 128)
+        dtype = self.pick("bf16", "bf16", "f16", "f8E4M3FN")
+        item = self.pick(*self.items)
+        reads_twice = width % 32 == 0 and self.chance(0.5)
+        k = width if reads_twice else self.pick(32, 64, 128)
+        q = self.load((rows, k), dtype, tidy=True, positions=(item, self.constant(0)))
+
+        def trip(step, carried):
+            acc, top = carried
+            zero = self.constant(0, (rows, keys), "f32")
+            if reads_twice or self.chance(0.7):
+                key = self.operand((keys, k), dtype, (step, item), 0)
+                s = self.plain_dot(q, key, zero)
+            else:
+                s = self.dot(zero, step, 0)
+            for _ in range(self.pick(0, 1, 1, 2)):
+                s = self.masked(s, step)
+            if self.chance(0.6):
+                most = self.rearrange(
+                    "reduce", s, "max dim 1", top.shape, lambda x: x.max(1, keepdims=True)
+                )
+                new = self.binary("max", top, most)
+                s = self.less_rows(s, new)
+                acc, top = self.less_rows(acc, self.within(self.binary("sub", new, top), 8)), new
+            if reads_twice:
+                v = self.rearrange("transpose", key, [1, 0], (width, keys), np.transpose)
+            else:
+                v = self.operand((width, keys), dtype, (item, step), 0)
+            if self.chance(0.05):
+                s = self.binary("add", s, self.dot(zero, step, 0))
+            return [self.plain_dot(self.convert(s, dtype), v, acc), top]
+
+        initial = [self.constant(0, shape, "f32") for shape in (self.dot_shape, (rows, 1))]
+        return self.less_rows(*self.loop(initial, trip, 1 << 17))
+
+    def draw_dot_shape(self):
+        return self.pick(64, 128, 128, 128, 192), self.pick(16, 32, 64, 64, 96, 128)
+
+    def schedule(self, axes):
+        fields = [super().schedule(axes)] if self.chance(0.4) else []
+        fields += [
+            f"{name} = {self.pick('true', 'false')}" for name in SWITCHES if self.chance(0.15)
+        ]
+        return ", ".join(filter(None, fields))
+
+
+def test_random_chains_agree_with_numpy():
+    outcomes = Counter(check(seed, Chain) for seed in range(12))
+    assert outcomes["right"] >= 8, outcomes
+
+
+if __name__ == "__main__":
+    main(Chain)
