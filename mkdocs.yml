@@ -57,6 +57,7 @@ nav:
   - Write kernels:
       - docs/dsl.md
       - docs/operands.md
+      - docs/chains.md
       - docs/diagnostics.md
       - docs/emulator.md
       - docs/tuning.md

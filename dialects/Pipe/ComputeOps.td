@@ -34,6 +34,8 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
     `swap` the second operand is on wgmma's 64-row side. The operands are tiles until rings are formed.
     The MMA borrows its buffers until it is awaited or retired.
 
+    With `lhs_transposed` or `rhs_transposed`, that operand stands for its transpose, to which the offsets apply.
+
     With `packed`, the 64-row operand is the words of a `pipe.pack` of that type, and wgmma reads all of it
     from registers. The MMA borrows those too, so it must end before its loop makes the words again.
 
@@ -55,7 +57,8 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
                        Optional<AnyTypeOf<[Tile_SumMatrix, Tile_InFlightType]>>:$acc, UnitAttr:$swap,
                        OptionalAttr<Pipe_Within<0, 255>>:$register_set, UnitAttr:$isolated,
                        OptionalAttr<TypeAttr>:$packed, DefaultValuedAttr<Pipe_Within<1, 32>, "1">:$parts,
-                       DefaultValuedAttr<Pipe_Within<1, 4>, "1">:$k_groups);
+                       DefaultValuedAttr<Pipe_Within<1, 4>, "1">:$k_groups, UnitAttr:$lhs_transposed,
+                       UnitAttr:$rhs_transposed);
   let results = (outs Tile_InFlightType:$result);
   let assemblyFormat = [{
     $lhs `` $lhs_offsets `,` $rhs `` $rhs_offsets (`,` $acc^)? `depth` $depth (`swap` $swap^)?
@@ -67,6 +70,11 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
     /// The operand on wgmma's 64-row side, and the other.
     ::mlir::OpOperand &getRowOperand() { return getSwap() ? getRhsMutable() : getLhsMutable(); }
     ::mlir::OpOperand &getColumnOperand() { return getSwap() ? getLhsMutable() : getRhsMutable(); }
+    bool isTransposed(::mlir::OpOperand &operand) {
+      return &operand == &getLhsMutable() ? getLhsTransposed() : getRhsTransposed();
+    }
+    /// The type of `operand` as a matrix of rows by K.
+    ::mlir::Type getMatrixType(::mlir::OpOperand &operand);
     /// Whether wgmma reads `operand` from registers.
     bool readsRegisters(::mlir::OpOperand &operand) { return getPacked() && &operand == &getRowOperand(); }
   }];

@@ -233,6 +233,17 @@ static LogicalResult verifyMmaOperand(MmaStartOp op, Type type, ArrayRef<int64_t
   return success();
 }
 
+Type MmaStartOp::getMatrixType(OpOperand &operand) {
+  Type type = operand.get().getType();
+  if (!isTransposed(operand))
+    return type;
+  auto reverse = [](ArrayRef<int64_t> shape) { return llvm::to_vector(llvm::reverse(shape)); };
+  if (auto buffer = dyn_cast<BufferType>(type))
+    return BufferType::get(getContext(), reverse(buffer.getShape()), buffer.getElementType(),
+                           buffer.getRank() - 1 - buffer.getMinor(), buffer.getSwizzle());
+  return RankedTensorType::get(reverse(tile::getShape(type)), getElementTypeOrSelf(type));
+}
+
 std::optional<MmaTiling> MmaStartOp::getTiling() {
   SmallVector<int64_t, 2> shape(tile::getShape(getType()));
   auto parts = int64_t(getParts()), groups = int64_t(getKGroups());
@@ -268,18 +279,19 @@ LogicalResult MmaStartOp::verify() {
   if (failed(tile::verifyMmaElements(*this, element, getElement(getRhsMutable()), depth / parts)))
     return failure();
 
-  Type rowType = getRowOperand().get().getType();
+  Type rowType = getMatrixType(getRowOperand());
   ArrayRef<int64_t> rowOffsets = getSwap() ? getRhsOffsets() : getLhsOffsets();
   if (getPacked()) {
     int64_t words = depth * tile::getElementBytes(element) / 4;
-    if (!getElementTypeOrSelf(rowType).isInteger(32) || rowOffsets != ArrayRef<int64_t>{0, 0} ||
+    if (isTransposed(getRowOperand()) || !getElementTypeOrSelf(rowType).isInteger(32) ||
+        rowOffsets != ArrayRef<int64_t>{0, 0} ||
         tile::getShape(rowType) != ArrayRef<int64_t>{rows, words})
       return emitOpError("needs all of a ")
              << rows << " x " << words << " tile of words as its 64-row operand";
   } else if (failed(verifyMmaOperand(*this, rowType, rowOffsets, rows, depth))) {
     return failure();
   }
-  return verifyMmaOperand(*this, getColumnOperand().get().getType(),
+  return verifyMmaOperand(*this, getMatrixType(getColumnOperand()),
                           getSwap() ? getLhsOffsets() : getRhsOffsets(), columns / parts,
                           depth * groups);
 }

@@ -35,7 +35,8 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Count piece, Count inFlight, Count unroll, Count band, Switch,
                                    Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
                                    Switch, DictionaryAttr transfers, DictionaryAttr eviction,
-                                   Switch, Switch, Switch, Switch, Switch, Switch, Switch, Switch) {
+                                   Switch, Switch, Switch, Switch, Switch, Switch, Switch, Switch,
+                                   Switch) {
   struct Range {
     StringRef name;
     Count value;
@@ -99,6 +100,7 @@ template <typename Visit> static void forEachField(Visit visit) {
   visit("split_rings", &Schedule::splitRings);
   visit("rotate", &Schedule::rotate);
   visit("ping_pong", &Schedule::pingPong);
+  visit("transpose_in_place", &Schedule::transposeInPlace);
 }
 
 template <typename Field> static bool isSet(const Field &field) { return field != Field(); }
@@ -161,7 +163,8 @@ static Schedule read(Operation *owner, StringRef name) {
           attr.getBalance(),
           attr.getSplitRings(),
           attr.getRotate(),
-          attr.getPingPong()};
+          attr.getPingPong(),
+          attr.getTransposeInPlace()};
 }
 
 static void write(Operation *owner, StringRef name, const Schedule &s) {
@@ -171,12 +174,13 @@ static void write(Operation *owner, StringRef name, const Schedule &s) {
     return void(owner->removeAttr(name));
   MLIRContext *context = owner->getContext();
   auto cluster = s.cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, s.cluster);
-  owner->setAttr(name, ScheduleAttr::get(
-                           context, s.warpgroups, cluster, s.splitK, s.swap, s.stages, s.piece,
-                           s.inFlight, s.unroll, s.band, s.overlapEpilogue, s.staging, s.ctasPerSm,
-                           s.dependentLaunch, s.launchAfterWait, s.prefetch, s.timeline,
-                           s.transfers, s.eviction, s.shiftEdges, s.lateScales, s.reassociate,
-                           s.skipMasks, s.balance, s.splitRings, s.rotate, s.pingPong));
+  owner->setAttr(name,
+                 ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
+                                   s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
+                                   s.staging, s.ctasPerSm, s.dependentLaunch, s.launchAfterWait,
+                                   s.prefetch, s.timeline, s.transfers, s.eviction, s.shiftEdges,
+                                   s.lateScales, s.reassociate, s.skipMasks, s.balance,
+                                   s.splitRings, s.rotate, s.pingPong, s.transposeInPlace));
 }
 
 /// Fills in `schedule` from the attribute `name` of each owner around `op`, the innermost first.

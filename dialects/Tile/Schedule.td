@@ -54,7 +54,8 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Switch<"Order items of unequal length so that each SM gets the same work">:$balance,
     Tile_Switch<"Give the operands of each dot in a chain a ring of their own">:$split_rings,
     Tile_Switch<"Start each iteration's first dot before the previous iteration's second">:$rotate,
-    Tile_Switch<"Have the warpgroups start their MMAs one after another">:$ping_pong
+    Tile_Switch<"Have the warpgroups start their MMAs one after another">:$ping_pong,
+    Tile_Switch<"Keep a 16-bit tile and its transpose in one buffer">:$transpose_in_place
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

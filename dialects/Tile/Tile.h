@@ -125,7 +125,8 @@ struct Schedule {
   std::optional<bool> timeline;
   DictionaryAttr transfers, eviction;
   std::optional<bool> shiftEdges, lateScales;
-  std::optional<bool> reassociate, skipMasks, balance, splitRings, rotate, pingPong;
+  std::optional<bool> reassociate, skipMasks, balance, splitRings, rotate, pingPong,
+      transposeInPlace;
 
   /// What holds at `op`: the author's requests and, where there is none, the compiler's choices.
   static Schedule of(Operation *op);

@@ -131,8 +131,8 @@ static Registers getFragment(Site &site, Value words, int64_t row, int64_t byte)
 static Registers lowerMmaStart(MmaStartOp op, Site &site) {
   MmaTiling tiling = *op.getTiling();
   Value rowOperand = op.getRowOperand().get(), columnOperand = op.getColumnOperand().get();
-  Matrix rows{dyn_cast<BufferType>(rowOperand.getType()), op.getLhsOffsets()};
-  Matrix columns{cast<BufferType>(columnOperand.getType()), op.getRhsOffsets()};
+  Matrix rows{dyn_cast<BufferType>(op.getMatrixType(op.getRowOperand())), op.getLhsOffsets()};
+  Matrix columns{cast<BufferType>(op.getMatrixType(op.getColumnOperand())), op.getRhsOffsets()};
   if (op.getSwap())
     std::swap(rows.origin, columns.origin);
   Int group = site.warp() / 4;

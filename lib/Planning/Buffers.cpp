@@ -26,17 +26,32 @@ bool gemmc::loadsMatrix(tile::LoadOp load) {
   return bytes >= leastBytes && feedsOnlyPackedOperands(load);
 }
 
-/// A divisor of every row at which a wgmma starts to read `tile`.
-static int64_t getMmaRowStep(Value tile) {
-  int64_t step = tile::getShape(tile.getType())[0];
+/// The widest panel that serves every MMA if dimension `minor` of a 16-bit tile is contiguous.
+/// wgmma can transpose such an operand itself, but only a whole panel at a time.
+static int64_t getPanelBytes(Value tile, int64_t minor) {
+  int64_t step = tile::getShape(tile.getType())[minor];
   for (OpOperand &use : llvm::make_filter_range(tile.getUses(), isMmaOperand)) {
     auto mma = cast<MmaStartOp>(use.getOwner());
+    if (int64_t rowDim = mma.isTransposed(use) ? 1 : 0; rowDim != minor)
+      continue;
     bool isLhs = use.getOperandNumber() == 0;
     std::optional<MmaTiling> tiling = mma.getTiling();
     step = std::gcd(step, (isLhs ? mma.getLhsOffsets() : mma.getRhsOffsets())[0]);
     step = std::gcd(step, isLhs != mma.getSwap() || !tiling ? kMmaRows : tiling->width);
   }
-  return step;
+  return std::gcd<int64_t>(step * 2, 128);
+}
+
+BufferType gemmc::getOperandBufferType(Value tile, int64_t contiguous) {
+  auto type = cast<RankedTensorType>(tile.getType());
+  auto usual = BufferType::swizzled(type.getShape(), type.getElementType(), 1);
+  if (tile::getElementBytes(type) != 2)
+    return usual;
+  int64_t minor = contiguous == 0 && getPanelBytes(tile, 0) >= 32 ? 0 : 1;
+  return minor == 1 && usual.getSwizzle() == 0
+             ? usual
+             : BufferType::get(type.getContext(), type.getShape(), type.getElementType(), minor,
+                               getPanelBytes(tile, minor));
 }
 
 /// The most stored elements that the tile can span along each dimension.
@@ -76,13 +91,8 @@ BufferType gemmc::getBufferType(tile::LoadOp load) {
   tile::Access access = load.getAccess();
   Type element = getElementTypeOrSelf(load.getType());
   std::optional<int64_t> contiguous = access.getContiguousTileDim();
-  if (feedsMma(load)) {
-    // wgmma can transpose 16-bit operands itself, a whole panel at a time.
-    int64_t panelBytes = std::gcd<int64_t>(getMmaRowStep(load) * 2, 128);
-    if (contiguous == 0 && tile::getElementBytes(element) == 2 && panelBytes >= 32)
-      return BufferType::get(load.getContext(), access.shape, element, 0, panelBytes);
-    return BufferType::swizzled(access.shape, element, 1);
-  }
+  if (feedsMma(load))
+    return getOperandBufferType(load, contiguous.value_or(1));
   SmallVector<int64_t> shape = getStoredShape(access);
   if (int64_t alignment = getFetchAlignment(load); alignment > 1) {
     int64_t divisor = getDivisor(access.indices[*access.getViewDim(*contiguous)]);

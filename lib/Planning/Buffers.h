@@ -16,6 +16,10 @@ bool loadsMatrix(tile::LoadOp load);
 /// along the view's contiguous dimension, or 1.
 int64_t getFetchAlignment(tile::LoadOp load);
 
+/// The buffer from which MMAs read `tile`, with dimension `contiguous` as its minor one if they
+/// can.
+pipe::BufferType getOperandBufferType(Value tile, int64_t contiguous = 1);
+
 /// The buffer for a load. It holds each stored element once, however many the load's `block` makes.
 pipe::BufferType getBufferType(tile::LoadOp load);
 

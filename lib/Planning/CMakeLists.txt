@@ -8,5 +8,5 @@ gemmc_mlir_library(GemmcPlanning
   RecordTimeline.cpp ReuseRings.cpp
   OrderStores.cpp Overlaps.cpp Races.cpp Scans.cpp
   Balance.cpp Chains.cpp Masks.cpp PingPong.cpp Reassociate.cpp RotateLoops.cpp SkipMasks.cpp
-  WarnOfSlowPaths.cpp
+  Orientations.cpp WarnOfSlowPaths.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

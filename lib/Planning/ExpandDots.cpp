@@ -18,6 +18,7 @@
 // pipe.pack (see Operands.h). If it is made from loads, ConvertedDots.cpp expands the dot.
 
 #include "ConvertedDots.h"
+#include "Orientations.h"
 #include "Parts.h"
 #include "Rewriting.h"
 
@@ -171,6 +172,10 @@ struct ExpandDots : gemmc::impl::ExpandDotsBase<ExpandDots> {
       rewriter.replaceOpWithNewOp<MmaAwaitOp>(await, await.getMma());
     }
     expanded += dots.size();
+    if (tile::Schedule::of(kernel).transposeInPlace != false && !dots.empty() &&
+        transposeInPlace(kernel) == 0 && tile::Schedule::requested(kernel).transposeInPlace)
+      warnOfNoEffect(kernel, "`transpose_in_place`",
+                     "no dot takes the transpose of a 16-bit tile that is in shared memory anyway");
     eraseDeadCode(kernel);
   }
 };

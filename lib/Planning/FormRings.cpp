@@ -285,13 +285,11 @@ static SmallVector<SmallVector<tile::LoadOp>> groupLoads(Block *block) {
 /// An operand that was computed, or loaded directly, reaches wgmma through a buffer of its own.
 static void shareComputedOperands(MmaStartOp mma) {
   for (Value operand : {mma.getLhs(), mma.getRhs()}) {
-    auto type = dyn_cast<RankedTensorType>(operand.getType());
-    if (!type || !feedsMma(operand))
+    if (!isa<RankedTensorType>(operand.getType()) || !feedsMma(operand))
       continue;
     ImplicitLocOpBuilder builder(operand.getLoc(), mma.getContext());
     builder.setInsertionPointAfterValue(operand);
-    auto buffer = BufferType::swizzled(type.getShape(), type.getElementType(), 1);
-    auto share = ShareOp::create(builder, buffer, operand);
+    auto share = ShareOp::create(builder, getOperandBufferType(operand), operand);
     operand.replaceUsesWithIf(share, isMmaOperand);
     explain(mma, "an operand is computed in registers, and reaches wgmma through shared memory");
   }

@@ -203,7 +203,8 @@ static LogicalResult verifyMma(MmaStartOp mma) {
   if (mma.getPacked() && failed(expectLayout(mma, rows, getFragmentLayout(mma), "words")))
     return failure();
   for (bool isLhs : {true, false}) {
-    auto buffer = dyn_cast<BufferType>((isLhs ? mma.getLhs() : mma.getRhs()).getType());
+    auto buffer =
+        dyn_cast<BufferType>(mma.getMatrixType(isLhs ? mma.getLhsMutable() : mma.getRhsMutable()));
     int64_t side = isLhs != mma.getSwap() ? kMmaRows : tiling->width;
     if (buffer && buffer.getMinor() == 0 &&
         side * tile::getElementBytes(buffer.getElementType()) % buffer.getSwizzle() != 0)

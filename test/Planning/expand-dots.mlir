@@ -136,3 +136,20 @@ func.func @rows_that_wgmma_cannot_cover(%x: !x, %sx: !sx, %w: !w, %sw: !sw, %acc
   }
   return
 }
+
+// -----
+
+!x = tensor<64x128xbf16>
+// CHECK-LABEL: @transpose_of_a_slice_is_read_in_place
+// CHECK-NOT: tile.transpose
+// CHECK: pipe.mma.start %arg0{{ ?}}[0, 0], %arg1{{ ?}}[64, 0] depth 64 {rhs_transposed}
+func.func @transpose_of_a_slice_is_read_in_place(%p: tensor<64x64xbf16>, %kv: !x, %out: memref<64x64xf32>, %i: i32) {
+  %zero = arith.constant dense<0.0> : tensor<64x64xf32>
+  %half = tile.slice %kv dim 1 at 64 : !x -> tensor<64x64xbf16>
+  %v = tile.transpose %half [1, 0] : tensor<64x64xbf16> -> tensor<64x64xbf16>
+  scf.for %k = %i to %i step %i : i32 {
+    %d = tile.dot %p, %v, %zero : tensor<64x64xbf16>, tensor<64x64xbf16> -> tensor<64x64xf32>
+    tile.store %d, %out[%k, %k] : tensor<64x64xf32>, memref<64x64xf32>
+  }
+  return
+}

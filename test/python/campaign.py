@@ -18,6 +18,7 @@ from pathlib import Path
 GENERATORS = {
     "dsl": ("lang/test_random_programs", "source_of", "check"),
     "tile": ("compiler/test_random_kernels", "source_of", "check"),
+    "chain": ("compiler/test_random_chains", "source_of", "check_chain"),
     "mma": ("compiler/test_verifiers_random", "dsl_source_of", "check_dsl"),
     "pipe": ("compiler/test_verifiers_random", "pipe_source_of", "check_pipe"),
 }

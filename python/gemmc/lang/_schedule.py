@@ -37,6 +37,7 @@ _SWITCHES = (
     "split_rings",
     "rotate",
     "ping_pong",
+    "transpose_in_place",
 )
 _PER_ARGUMENT = {
     "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
@@ -121,6 +122,8 @@ class Schedule:
     """Start each iteration's first dot before the previous iteration's second."""
     ping_pong: bool | None = None
     """Have the warpgroups start their MMAs one after another."""
+    transpose_in_place: bool | None = None
+    """Keep a 16-bit tile and its transpose in one buffer."""
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

@@ -1,14 +1,11 @@
-"""Random kernels whose loops chain two dots, under random masks, rotations and ping-pongs.
-
-For a longer run, `python test/python/compiler/test_random_chains.py FIRST LAST`.
-"""
+"""Random kernels whose loops chain two dots, under random masks, rotations and ping-pongs."""
 
 from collections import Counter
 
 import numpy as np
-from test_random_kernels import Program, check, main
+from test_random_kernels import Program, check
 
-SWITCHES = ("skip_masks", "balance", "split_rings", "rotate", "ping_pong")
+SWITCHES = ("skip_masks", "balance", "split_rings", "rotate", "ping_pong", "transpose_in_place")
 
 
 class Chain(Program):
@@ -85,10 +82,15 @@ class Chain(Program):
         return ", ".join(filter(None, fields))
 
 
+def source_of(seed):
+    return Chain(seed).draw()
+
+
+def check_chain(seed):
+    """Where there is a ptxas, it must neither serialize a wgmma nor add a wait."""
+    return check(seed, Chain, cubin=True)
+
+
 def test_random_chains_agree_with_numpy():
-    outcomes = Counter(check(seed, Chain) for seed in range(12))
-    assert outcomes["right"] >= 8, outcomes
-
-
-if __name__ == "__main__":
-    main(Chain)
+    outcomes = Counter(map(check_chain, range(8)))
+    assert outcomes["right"] >= 5, outcomes

@@ -17,7 +17,8 @@ from gemmc import compiler, runtime
 
 # A draw may not fit on an SM, or may ask for a schedule that its kernel cannot have.
 FAIR_REFUSALS = re.compile(
-    r"error: (this kernel needs|each consumer thread needs|this tile takes|wgmma cannot cover"
+    r"error: (this kernel needs|the kernel spills"
+    r"|each consumer thread needs|this tile takes|wgmma cannot cover"
     r"|one wgmma of this MMA needs|`\w+` cannot be (loaded|stored|met)|`(split_k|piece|stages)` )"
 )
 
@@ -276,7 +277,7 @@ def source_of(seed):
     return Program(seed).draw()
 
 
-def check(seed, kind=Program):
+def check(seed, kind=Program, cubin=False):
     """Returns "right", or the words of a fair refusal. Raises for anything else."""
     program = kind(seed)
     try:
@@ -284,7 +285,7 @@ def check(seed, kind=Program):
             warnings.filterwarnings(
                 "ignore", ".*(the slow way|which is slow|has no effect|only one stage)"
             )
-            bundle = compiler.compile_source(program.draw(), cubin=False)
+            bundle = compiler.compile_source(program.draw(), cubin=cubin)
     except g.CompileError as error:
         if refusal := FAIR_REFUSALS.search(str(error)):
             return re.sub(r"`t\d+`", "a tensor", refusal[1])

@@ -46,6 +46,16 @@ SCHEDULES = [
     Schedule(transfers={"a": "cp_async", "a_scale": "direct", "out": "direct"}),
     Schedule(transfers={"b": "staged", "a_scale": "staged", "out": "staged", "bias": "direct"}),
     Schedule(eviction={"a": "last", "b": "first", "out": "normal"}),
+    Schedule(warpgroups=2, ping_pong=True, shift_edges=True, late_scales=False),
+    # test_chains.py has kernels on which these have an effect.
+    Schedule(
+        reassociate=False,
+        skip_masks=False,
+        balance=False,
+        split_rings=False,
+        rotate=False,
+        transpose_in_place=False,
+    ),
 ]
 
 

@@ -1,0 +1,105 @@
+"""Each step on a chain of dots keeps attention right, and the overlap reaches the machine code."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from attention import attention
+from dsl_support import BF16, K, M, N, assert_exact, matrices, unwritten
+from mla_decode import mla_decode
+from support import attend, check_overall
+
+import gemmc as g
+from gemmc import Schedule, bf16, f32, i32
+from gemmc.compiler import _tools
+
+STEPS = ("reassociate", "skip_masks", "balance", "split_rings", "rotate", "ping_pong")
+TILES = {"BM": 128, "BN": 128}
+
+
+def attention_of(device, tokens, **options):
+    rng = np.random.default_rng(tokens)
+    q, k, v = (rng.standard_normal((1, 2, tokens, 64)).astype(BF16) for _ in "qkv")
+    out = unwritten(q.shape, BF16)
+    device(attention, q, k, v, out, **TILES, **options, num_sms=2)
+    mask = np.tri(tokens, dtype=bool) | (not options.get("CAUSAL", True))
+    check_overall(out, attend(q, k, v, mask), 5e-3)
+    return out
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_at_any_length(device, causal):
+    for tokens in (1, 128, 129, 400):
+        attention_of(device, tokens, CAUSAL=causal)
+
+
+@pytest.mark.filterwarnings("ignore:.*which is slow")
+def test_only_reassociation_changes_a_bit(device):
+    plain = Schedule(**dict.fromkeys(STEPS[1:], False))
+    np.testing.assert_array_equal(
+        attention_of(device, 300, schedule=plain), attention_of(device, 300)
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_overlap_survives_ptxas(tmp_path):
+    compiled = attention.compile(*[bf16[2, 16, 4096, 128]] * 4, **TILES)
+    assert [step for step in STEPS if f"{step} = true" not in compiled.explanation] == []
+    if compiled.cubin is None:
+        pytest.skip("needs ptxas")
+    command = [_tools.find_tool("gemm-opt"), "-", "--report"]
+    report = subprocess.run(command, input=compiled.mlir, text=True, capture_output=True)
+    if "nvdisasm" in report.stderr:
+        pytest.skip("needs nvdisasm")
+    # Both dots start, and every FMA before an exponential runs while the second is in flight.
+    (loop,) = re.findall(r"depth 2: .* 16 MMAs, 2 waits, (\d+) FFMAs \((\d+) over", report.stdout)
+    assert loop[0] == loop[1] and int(loop[0]) >= 64
+
+
+@pytest.mark.filterwarnings("error")
+def test_keys_that_are_also_values_are_loaded_once():
+    tensors = bf16[4, 64, 576], bf16[9, 64, 576], i32[4, 2], i32[4], bf16[4, 64, 512]
+    explanation = mla_decode.compile(*tensors, BH=64).explanation
+    assert "transpose_in_place = true" in explanation
+    assert explanation.count("`cache` loads by") == 1
+
+
+@g.kernel
+def ragged(a: bf16[M, K], b: bf16[N, K], stop: i32, out: f32[M, N]):
+    for m, n in g.work(g.blocks(M, 64), g.blocks(N, 64)):
+        acc = g.accumulator(m, n)
+        for k in g.steps(stop, 64):
+            acc += g.dot(a[m, k], b[n, k].T)
+        out[m, n] = acc
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_ragged_last_block_is_masked(device):
+    (a, b), (x, w) = matrices((70, 256), (64, 256))
+    for stop in (-70, 0, 5, 64, 150, 256):
+        left, right, out = a.copy(), b.copy(), unwritten((70, 64))
+        kept = max(stop, 0)
+        left[:, kept:] = right[:, kept:] = np.nan
+        device(ragged, left, right, stop, out)
+        assert_exact(out, x[:, :kept] @ w[:, :kept].T)
+    assert "only a ragged last block of `a`" in ragged.compile(a, b, 5, out).explanation
+
+
+@g.kernel
+def triangle(a: bf16[64, 64], rows: i32, columns: i32, visits: f32[40, 7, 1, 1]):
+    for row, column in g.work(rows, columns):
+        acc = g.accumulator(64, 64)
+        for _ in g.steps(column + 1):
+            acc += g.dot(a[:, :], a[:, :].T)
+        visits[row, column, :, :] = visits[row, column, :, :] + acc[:1, :1]
+
+
+def test_balanced_work_reaches_every_item_once(device):
+    a = np.eye(64).astype(BF16)
+    for rows, columns, sms in ((1, 1, 1), (3, 7, 4), (25, 2, 3), (40, 3, 7)):
+        visits, expected = np.zeros((2, 40, 7, 1, 1), np.float32)
+        expected[:rows, :columns, 0, 0] = np.arange(columns) + 1
+        device(triangle, a, rows, columns, visits, num_sms=sms)
+        np.testing.assert_array_equal(visits, expected)
+    assert "balance = true" in triangle.compile(a, 1, 1, visits).explanation
