@@ -19,6 +19,8 @@ EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem 
 TUTORIALS = ["bias_gelu", "four_bit", "mlp_block"]
 # These use exp or erf, whose last bits the emulator does not model.
 APPROXIMATE = {"bias_gelu", "swiglu"}
+# These then round to 8 or 16 bits for a second dot, which makes a last bit a whole step.
+CHAINED = {"attention", "attention_fp8", "mla_decode", "mla_sparse"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -32,6 +34,8 @@ def test_the_emulator_agrees_with_the_gpu(name):
     main = importlib.import_module(name).main
     real, emulated = (main(run=run).astype(np.float32) for run in (on_gpu, on_emulator))
     tolerances = {"rtol": 2**-7, "atol": 1e-4} if name in APPROXIMATE else {"rtol": 0}
+    if name in CHAINED:
+        tolerances = {"atol": np.abs(real).max() / 32}
     np.testing.assert_allclose(emulated, real, **tolerances)
 
 

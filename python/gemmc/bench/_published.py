@@ -36,6 +36,11 @@ PARTS = (
     Part("argmin", _BASELINE, ("gemmc", "torch")),
     Part("top_k", _BASELINE, ("gemmc", "torch")),
     Part("mlp", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("attention", _BASELINE, ("gemmc", "torch")),
+    Part("causal", _BASELINE, ("gemmc", "torch")),
+    Part("attention_fp8", _BASELINE, ("gemmc", "torch")),
+    Part("mla", _BASELINE, ("gemmc",)),
+    Part("mla_sparse", _BASELINE, ("gemmc",)),
     Part("moe", _BASELINE, ("gemmc", "deepgemm", "triton")),
     Part("scales32", _BASELINE, ("gemmc", "triton", "bf16")),
 )

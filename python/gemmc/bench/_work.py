@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, cast
@@ -36,6 +36,11 @@ KINDS = {
     "argmin": "._argmin",
     "top_k": "._top_k",
     "mlp": "._mlp",
+    "attention": "._attention:FULL",
+    "causal": "._attention:CAUSAL",
+    "attention_fp8": "._attention:FP8",
+    "mla": "._attention:MLA",
+    "mla_sparse": "._attention:SPARSE",
 }
 
 # Every contender's key in the JSON and on the command line, and its heading in tables.
@@ -91,7 +96,7 @@ class Workload:
 
 
 class Kind(Protocol):
-    """The contents of a kind's module, which must be importable without PyTorch."""
+    """A kind's module or an object in it, which must be importable without PyTorch."""
 
     DIMENSIONS: Sequence[str]
     SUITES: Mapping[str, Sequence[Shape]]
@@ -104,7 +109,7 @@ class Kind(Protocol):
 
 
 def load_kind(name: str) -> Kind:
-    return cast(Kind, importlib.import_module(KINDS[name], __package__))
+    return cast(Kind, pkgutil.resolve_name(f"{__package__}{KINDS[name]}"))
 
 
 def describe(error: BaseException) -> str:
