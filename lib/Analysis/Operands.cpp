@@ -32,6 +32,17 @@ tile::LoadOp gemmc::findTransposedLoad(Value matrix) {
   return load;
 }
 
+bool gemmc::isReadBothWays(Value matrix) {
+  if (auto transpose = matrix.getDefiningOp<tile::TransposeOp>())
+    matrix = transpose.getSource();
+  auto isDot = [](Operation *user) { return user->hasTrait<tile::Dot>(); };
+  auto transposesForDot = [&](Operation *user) {
+    return isa<tile::TransposeOp>(user) && llvm::any_of(user->getUsers(), isDot);
+  };
+  return tile::getElementBytes(matrix.getType()) == 2 && llvm::any_of(matrix.getUsers(), isDot) &&
+         llvm::any_of(matrix.getUsers(), transposesForDot);
+}
+
 Origin gemmc::getOrigin(Operation *dot, bool isRight) {
   Value matrix = getMatrices(dot)[isRight];
   auto loop = dot->getParentOfType<scf::ForOp>();
@@ -41,7 +52,8 @@ Origin gemmc::getOrigin(Operation *dot, bool isRight) {
     bool needsThreads = findTransposedLoad(matrix) && tile::getElementBytes(matrix.getType()) != 2;
     return needsThreads && !isOutside(load) ? Origin::Converted : Origin::Stored;
   }
-  if (isOutside(matrix) || matchPattern(matrix, m_Constant()))
+  if (isOutside(matrix) || matchPattern(matrix, m_Constant()) ||
+      (isReadBothWays(matrix) && tile::Schedule::of(dot).transposeInPlace != false))
     return Origin::Stored;
   return findConversion(matrix).empty() ? Origin::Computed : Origin::Converted;
 }

@@ -177,11 +177,12 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   patterns.add<ArriveThreadsOp>([](ArriveThreadsOp op, Nvvm &nvvm) {
     nvvm.assemble(formatv("bar.arrive $0, {0};", op.getThreads()), {}, op.getBarrier());
   });
-  // ptxas would turn a forward branch into a predicate, so this one goes back. Grids have one
-  // dimension, so it is never taken.
+  // ptxas would turn a forward branch into a predicate, and would delete an empty loop. Grids have
+  // one dimension, so this one is never taken.
   patterns.add<AnchorOp>([](AnchorOp, Nvvm &nvvm) {
     nvvm.assemble("{\n\t.reg .pred never;\n\t.reg .b32 zero;\n\tmov.u32 zero, %ctaid.z;\n"
-                  "\tsetp.ne.u32 never, zero, 0;\nANCHOR:\n\t@never bra.uni ANCHOR;\n\t}",
+                  "\tsetp.ne.u32 never, zero, 0;\nANCHOR:\n\t@never nanosleep.u32 0;\n"
+                  "\t@never bra.uni ANCHOR;\n\t}",
                   {}, {});
   });
   // At cluster scope a remote arrival would add a MEMBAR.ALL.GPU. The default scope orders all that

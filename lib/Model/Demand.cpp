@@ -16,6 +16,10 @@ static constexpr int64_t kUsualStaging = 4096, kLeastStaging = 512;
 /// With this many to spare, registers constrain nothing.
 static constexpr double kRoomyRegisters = 48;
 
+/// What the arithmetic between two chained dots takes beyond their results and the usual spare
+/// ones.
+static constexpr int64_t kRegistersBetweenDots = 8;
+
 Gpu Gpu::of(func::FuncOp kernel) {
   Target target = getTarget(kernel);
   return {target, target.sms, tile::getTargetAttr(kernel).getMaxSharedMemory(),
@@ -60,6 +64,8 @@ public:
     if (std::optional<Misfit> misfit = fitSharedMemory())
       return *misfit;
     settleOverlaps();
+    for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
+      settleChain(body, iteration);
     return std::move(demand);
   }
 
@@ -173,7 +179,7 @@ private:
       if (side == swap && inRegisters) {
         // Like a promotion, this runs under other MMAs.
         iteration.promotions += instructions * double(tiling.columnGroups);
-      } else if (dot.origins[side] != Origin::Stored) {
+      } else if (dot.origins[side] != Origin::Stored || dot.isStoredForTwo[side]) {
         iteration.instructions += instructions;
         iteration.exchanges += 1;
         iteration.exchangedBytes += count * double(dot.elementBytes);
@@ -313,6 +319,22 @@ private:
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
       iteration.slots = getDepth(body) == deepest ? double(demand.slots) : 1;
     return std::nullopt;
+  }
+
+  /// A loop that chains dots is never unrolled. It is rotated if the operand between the dots stays
+  /// in registers, and there are enough of those to hold it beside both results.
+  void settleChain(const Body &body, Demand::Iteration &iteration) const {
+    int64_t words = 0;
+    for (const Dot &dot : llvm::drop_begin(body.dots, !body.dots.empty()))
+      if (dot.origins[swap] == Origin::Computed)
+        words += dot.sides[swap].at(sizes) * dot.depth.at(sizes) * dot.elementBytes / 4 / threads;
+    if (words == 0 || body.parent == kNone)
+      return;
+    iteration.isChain = true;
+    iteration.unroll = double(workload.schedule.unroll.value_or(1));
+    iteration.isRotated = schedule.rotate != false && !body.hasLoops && iteration.exchanges == 0 &&
+                          iteration.storedBytes == 0 && demand.slots > 1 &&
+                          demand.registers + words + kRegistersBetweenDots <= limit;
   }
 
   void settleOverlaps() {

@@ -17,8 +17,9 @@ static int64_t getMostUnroll(const Demand &demand) {
   double most = 8;
   for (const Demand::Iteration &body : llvm::drop_begin(demand.bodies)) {
     // Each copy of an exchange would take a buffer of its own.
-    most = std::min({body.exchanges > 0 ? 1 : most, kMostUnrolledGroups / body.groups,
-                     kMostUnrolledPromotions / (body.promotions + 3 * body.columnScales)});
+    most =
+        std::min({body.exchanges > 0 || body.isChain ? 1 : most, kMostUnrolledGroups / body.groups,
+                  kMostUnrolledPromotions / (body.promotions + 3 * body.columnScales)});
   }
   return int64_t(llvm::bit_floor(uint64_t(most)));
 }

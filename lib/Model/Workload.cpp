@@ -5,6 +5,7 @@
 #include "Blocks.h"
 #include "Scalars.h"
 
+#include "gemmc/Analysis/Masks.h"
 #include "gemmc/Analysis/Scalars.h"
 
 using namespace gemmc;
@@ -23,6 +24,14 @@ static Value getSource(Value tile, Operation *dot) {
   while (tile.getDefiningOp() && isFree(tile.getDefiningOp()))
     tile = tile.getDefiningOp()->getOperand(0);
   return tile;
+}
+
+/// The load behind an operand that is only masked at a ragged end. tile-skip-masks will drop that
+/// mask, or keep it to one iteration. Null for any other operand.
+static Value getRaggedSource(Value matrix, Operation *dot) {
+  Operation *masked = getSource(matrix, dot).getDefiningOp();
+  std::optional<RaggedLoad> ragged = masked ? RaggedLoad::match(masked) : std::nullopt;
+  return ragged && tile::Schedule::of(dot).skipMasks != false ? ragged->load.getResult() : Value();
 }
 
 /// Issue slots for each element. The special-function unit has an eighth of the lanes.
@@ -96,6 +105,8 @@ private:
   void noteOperand(Operation *dot, bool side) {
     Value matrix = getMatrices(dot)[side];
     matrices.insert(getSource(matrix, dot));
+    if (Value load = getRaggedSource(matrix, dot))
+      matrices.insert(load);
     if (getOrigin(dot, side) != Origin::Converted)
       return;
     for (Operation *op : findConversion(matrix)) {
@@ -209,7 +220,13 @@ private:
                                             : matchPattern(op->getOperands().back(), m_Constant());
     dot.isAccumulated = isOnlyAccumulated(op);
     for (bool side : {false, true}) {
-      dot.origins[side] = getOrigin(op, side);
+      dot.origins[side] =
+          getRaggedSource(operands[side], op) ? Origin::Stored : getOrigin(op, side);
+      Operation *source = operands[side].getDefiningOp();
+      dot.isStoredForTwo[side] = source && source->getBlock() == op->getBlock() &&
+                                 !isa<tile::TransposeOp>(source) &&
+                                 isReadBothWays(operands[side]) &&
+                                 !getSource(operands[side], op).getDefiningOp<tile::LoadOp>();
       if (dot.origins[side] != Origin::Converted)
         continue;
       // How such a dot groups its partial sums depends on its tiles.

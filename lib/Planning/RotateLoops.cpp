@@ -17,11 +17,11 @@
 // iteration ahead. What the early stage hands to the late one goes round the loop.
 
 #include "Chains.h"
-#include "Masks.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Liveness.h"
+#include "gemmc/Analysis/Masks.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
@@ -74,6 +74,7 @@ public:
           return mma->isBeforeInBlock(firstLate) && late.contains(mma);
         }))
       return "its first dot needs the result of the previous iteration's last";
+    findPacking();
     // The second round brings along the indices of the copies that the first one delayed.
     delayPreparations();
     delayRings();
@@ -189,14 +190,26 @@ private:
     });
   }
 
+  /// The late MMA borrows the registers of its operand until it ends, so the early stage packs the
+  /// next one last. Were the late stage to pack it, ptxas would do so under the next early MMA, and
+  /// keep three sums in registers.
+  void findPacking() {
+    auto isPacking = [&](Operation *user) { return packing.contains(user); };
+    for (Operation &op : llvm::reverse(*body))
+      if (computed.contains(&op) && !late.contains(&op) && isMovable(&op) && !op.use_empty() &&
+          (isa<PackOp>(op) ? isUsedOnlyLate(&op)
+                           : isConversion(&op) && llvm::all_of(op.getUsers(), isPacking)))
+        packing.insert(&op);
+  }
+
   /// Delays what only prepares the late stage's inputs. The arithmetic on the early MMAs' results
-  /// stays early, to be hidden. Its last step, which packs it into the registers that the late MMA
-  /// borrows, has to wait until the previous such MMA has ended.
+  /// stays early, to be hidden.
   void delayPreparations() {
     for (Operation &op : llvm::reverse(*body)) {
       bool usesMemory = isa<ReadOp, ShareOp>(op);
       bool mayMove = usesMemory ? lastEarly->isBeforeInBlock(&op) : isMovable(&op);
-      if (mayMove && (!computed.contains(&op) || isConversion(&op)) && isUsedOnlyLate(&op))
+      if (mayMove && !packing.contains(&op) && (!computed.contains(&op) || isConversion(&op)) &&
+          isUsedOnlyLate(&op))
         late.insert(&op);
     }
   }
@@ -274,15 +287,23 @@ private:
             [&](Operation *op) { return !late.contains(op) && !lastEarly->isBeforeInBlock(op); });
     cloneIf(builder, behind,
             [&](Operation *op) { return isInLateStage(op) && !firstLate->isBeforeInBlock(op); });
-    cloneIf(builder, ahead, [&](Operation *op) { return !late.contains(op); });
+    cloneIf(builder, ahead,
+            [&](Operation *op) { return !late.contains(op) && !packing.contains(op); });
+
+    // The pins keep LLVM, and the anchor keeps ptxas, from moving the arithmetic below the wait.
+    SetVector<Value> results(handed);
+    for (Operation *op : packing)
+      results.insert_range(op->getOperands());
+    for (Value value : results)
+      if (isa<TensorType>(value.getType()) && getElementTypeOrSelf(value).isF32() &&
+          ahead.contains(value))
+        ahead.map(value, PinOp::create(builder, ahead.lookup(value)));
+    AnchorOp::create(builder);
+    cloneIf(builder, behind, [&](Operation *op) { return isInLateStage(op); });
+    cloneIf(builder, ahead, [&](Operation *op) { return packing.contains(op); });
 
     SmallVector<Value> state(carried);
     leave(ahead, state, /*isLate=*/false);
-    for (Value &value : MutableArrayRef(state).take_back(handed.size()))
-      if (isa<TensorType>(value.getType()) && getElementTypeOrSelf(value).isF32())
-        value = PinOp::create(builder, value);
-    AnchorOp::create(builder);
-    cloneIf(builder, behind, [&](Operation *op) { return isInLateStage(op); });
     leave(behind, state, /*isLate=*/true);
     return state;
   }
@@ -294,6 +315,8 @@ private:
   DenseSet<Operation *> computed;
   /// The late stage's own operations, and those of the early stage that it repeats.
   DenseSet<Operation *> late, repeated;
+  /// The early stage's last operations, which run after the late MMA has ended.
+  SetVector<Operation *> packing;
   /// The loop's variables that the late stage sets.
   DenseSet<Value> lateVariables;
   /// What the late stage takes from the early stage of the same iteration.

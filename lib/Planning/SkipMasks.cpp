@@ -17,8 +17,9 @@
 // last iteration has the mask.
 
 #include "Chains.h"
-#include "Masks.h"
 #include "Rewriting.h"
+
+#include "gemmc/Analysis/Masks.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -49,6 +50,31 @@ static bool maskBeforeNarrowing(arith::TruncFOp last) {
   last.getInMutable().assign(arith::SelectOp::create(builder, select.getCondition(), first.getIn(),
                                                      select.getFalseValue()));
   return true;
+}
+
+/// Whether the elements of `use` that `mask` drops make no difference to anything.
+static bool isMaskedLater(OpOperand &use, Value mask, int64_t depth = 0) {
+  constexpr int64_t maxDepth = 6;
+  Operation *user = use.getOwner();
+  if (auto select = dyn_cast<arith::SelectOp>(user); select && select.getCondition() == mask)
+    return &use == &select.getTrueValueMutable();
+  return depth < maxDepth && user->hasTrait<OpTrait::Elementwise>() &&
+         llvm::all_of(
+             user->getUses(),
+             [&](OpOperand &next) { return isMaskedLater(next, mask, depth + 1); });
+}
+
+/// Work whose result gets the same mask can start from the masked tile. The unmasked one then need
+/// not keep its registers beside it.
+static void reuseMaskedTile(arith::SelectOp select) {
+  if (!isa<TensorType>(select.getCondition().getType()) ||
+      matchPattern(select.getTrueValue(), m_Constant()))
+    return;
+  select.getTrueValue().replaceUsesWithIf(select, [&](OpOperand &use) {
+    Operation *user = use.getOwner();
+    return user->getBlock() == select->getBlock() && select->isBeforeInBlock(user) &&
+           !isa<arith::SelectOp>(user) && isMaskedLater(use, select.getCondition());
+  });
 }
 
 static SmallVector<RaggedLoad> findRaggedOperands(scf::ForOp loop) {
@@ -219,6 +245,9 @@ private:
 
 static bool branchOnMasks(scf::ForOp loop) {
   DenseSet<Operation *> fromDots = findDependents(loop.getBody(), holdsDot);
+  for (auto select : loop.getOps<arith::SelectOp>())
+    if (fromDots.contains(select))
+      reuseMaskedTile(select);
   SmallVector<SmallVector<Operation *>> runs(1);
   for (Operation &op : loop.getBody()->without_terminator())
     if (isMovable(&op) && !isDot(&op))

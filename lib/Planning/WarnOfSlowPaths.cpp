@@ -5,8 +5,9 @@
 // Needs: planning done.
 // Leaves: the same IR.
 
-#include "Masks.h"
 #include "Rewriting.h"
+
+#include "gemmc/Analysis/Masks.h"
 
 #include "llvm/ADT/SetVector.h"
 

@@ -23,6 +23,10 @@ enum class Origin : uint8_t {
 std::array<Value, 2> getMatrices(Operation *dot);
 Origin getOrigin(Operation *dot, bool isRight);
 
+/// Whether `matrix` is a 16-bit tile, or the transpose of one, that dots take both as it is and
+/// transposed. If threads compute it, they then store it once, and it counts as Stored.
+bool isReadBothWays(Value matrix);
+
 /// The operations that make `matrix`, back to its loads; none if it needs more than loads and work
 /// on each element.
 SmallVector<Operation *> findConversion(Value matrix);

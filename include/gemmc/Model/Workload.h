@@ -87,6 +87,8 @@ struct Dot {
   /// Whether the result takes registers of its own, beside those that the loops carry.
   bool isFresh = false;
   std::array<Origin, 2> origins{};
+  /// Whether threads store that side in each iteration, for this dot and one that transposes it.
+  std::array<bool, 2> isStoredForTwo{};
   /// For a converted operand, the instructions for each element.
   std::array<double, 2> conversion{};
   /// Whether an operand is unpacked from 4 bits.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ..jit import Kernel
+from ..jit._kernel import Kernel
 from ..jit.autotune._timing import Call, Rotation
 from ._work import BenchError, Contender, Shape, Workload
 

@@ -60,7 +60,7 @@ def test_the_overlap_survives_ptxas(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_keys_that_are_also_values_are_loaded_once():
     tensors = bf16[4, 64, 576], bf16[9, 64, 576], i32[4, 2], i32[4], bf16[4, 64, 512]
-    explanation = mla_decode.compile(*tensors, BH=64).explanation
+    explanation = mla_decode.compile(*tensors).explanation
     assert "transpose_in_place = true" in explanation
     assert explanation.count("`cache` loads by") == 1
 

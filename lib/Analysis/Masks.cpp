@@ -1,4 +1,4 @@
-#include "Masks.h"
+#include "gemmc/Analysis/Masks.h"
 
 #include "gemmc/Analysis/Scalars.h"
 
