@@ -50,6 +50,7 @@ nav:
       - docs/guide.md
       - A GEMM with an epilogue: examples/bias_gelu.py
       - 4-bit weights: examples/four_bit.py
+      - Attention: examples/attention.py
       - A whole MLP: examples/mlp_block.py
       - docs/through-the-passes.md
       - docs/from-triton.md

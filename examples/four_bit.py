@@ -145,4 +145,4 @@ if __name__ == "__main__":
 #
 # With thousands of rows the tensor cores are the limit, and 4 bits save memory but not time.
 # [Operands](../docs/operands.md) has the other formats, and products of 4-bit weights with FP8 or
-# INT8 activations.
+# INT8 activations. For a checkpoint's weights, [`ops.linear`](../docs/weights.md) is ready-made.

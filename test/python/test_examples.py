@@ -16,7 +16,7 @@ import gemmc
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
-TUTORIALS = ["bias_gelu", "four_bit", "mlp_block"]
+TUTORIALS = ["attention", "bias_gelu", "four_bit", "mlp_block"]
 # These use exp or erf, whose last bits the emulator does not model.
 APPROXIMATE = {"bias_gelu", "swiglu"}
 # These then round to 8 or 16 bits for a second dot, which makes a last bit a whole step.
@@ -63,7 +63,7 @@ def test_a_tutorial_checks_and_times_its_kernel(name, capsys):
     assert "agree with NumPy" in output and "us  this kernel" in output
 
 
-@pytest.mark.parametrize("name", ["bias_gelu", "four_bit"])
+@pytest.mark.parametrize("name", ["attention", "bias_gelu", "four_bit"])
 def test_an_explanation_has_the_words_that_its_tutorial_points_to(name):
     module = importlib.import_module(name)
     for words in re.findall(r"^# - `([^`]*)`:", Path(module.__file__).read_text(), re.MULTILINE):
