@@ -70,7 +70,10 @@ def _by_argument(name: str, value: Any) -> tuple[tuple[str, str], ...]:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Schedule:
-    """The compiler chooses what is left as None. A request that it cannot meet is an error."""
+    """The compiler chooses what is left as None. A request that it cannot meet is an error.
+
+    One that has no effect is a warning. Give a schedule to `kernel`, to `work` or in a call.
+    """
 
     warpgroups: int | None = None
     """Consumer warpgroups."""
@@ -87,7 +90,7 @@ class Schedule:
     in_flight: int | None = None
     """Partial sums in flight."""
     unroll: int | None = None
-    """Trips of each innermost MMA loop in one pass of its code."""
+    """Iterations of each innermost MMA loop in one pass of its code."""
     band: int | None = None
     """Clusters along the work loop's second-last axis that advance together along its last."""
     overlap_epilogue: bool | None = None
@@ -99,7 +102,7 @@ class Schedule:
     dependent_launch: bool | None = None
     """Start before the previous kernel ends, and wait for it inside."""
     prefetch: int | None = None
-    """Loop trips prefetched into L2 while the previous kernel ends."""
+    """Iterations prefetched into L2 while the previous kernel ends."""
     transfers: _ByArgument = None
     """How each named argument moves. Kept as sorted pairs, so that a schedule can be a key."""
     eviction: _ByArgument = None
