@@ -2,7 +2,7 @@
 
 import random
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +27,7 @@ class Value:
     name: str
     shape: tuple
     dtype: str
-    bound: int
+    bound: int = field(compare=False)
     """No element is larger in magnitude."""
 
     def __str__(self):

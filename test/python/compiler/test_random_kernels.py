@@ -8,6 +8,7 @@ import math
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 from kernel_writer import DTYPES, MAX_TRIPS, Writer, execute
@@ -22,11 +23,47 @@ FAIR_REFUSALS = re.compile(
     r"|one wgmma of this MMA needs|`\w+` cannot be (loaded|stored|met)|`(split_k|piece|stages)` )"
 )
 
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+FOUR_BITS = {
+    "e2m1": [*_E2M1, *(-value for value in _E2M1)],
+    "i4": [*range(8), *range(-8, 0)],
+    "u4": [*range(16)],
+}
+
 
 class Program(Writer):
+    def converted(self, shape, dtype, positions):
+        """An operand of up to 16 in magnitude, unpacked from 4 bits or widened from FP8."""
+        if self.chance(0.2) and not dtype.startswith("f8"):
+            x = self.load(shape, self.pick("f8E4M3FN", "f8E5M2"), tidy=True, positions=positions)
+            return self.convert(self.convert(x, "f32"), dtype)
+        # E5M2 lacks the odd numbers above 8.
+        packing, dim = (
+            self.pick("e2m1", "i4", "u4" if dtype != "f8E5M2" else "i4"),
+            self.pick(1, 1, 0),
+        )
+        table = np.array(FOUR_BITS[packing])
+        halved = [size // 2 if d == dim else size for d, size in enumerate(shape)]
+        held = self.load(halved, "i8", tidy=self.chance(0.85), positions=positions)
+
+        def unpack(held):
+            codes = held.astype(int)
+            return table[np.stack([codes & 15, codes >> 4 & 15], dim + 1).reshape(shape)]
+
+        text = f"tile.unpack {packing} {held} dim {dim} : {held.type} -> RESULT"
+        # Every narrow type holds these values, which `convert` can tell only from a small bound.
+        x = self.emit(text, shape, "f32" if packing == "e2m1" else "i32", 8, unpack, held)
+        if packing == "u4" and self.chance(0.5):
+            x = self.binary("sub", x, 8)
+        if packing == "e2m1":
+            x = self.binary("mul", x, 2)
+        return self.convert(replace(self.convert(x, "f32"), bound=8), dtype)
+
     def operand(self, shape, dtype, positions, depth):
+        if self.chance(0.2):
+            return self.converted(shape, dtype, positions)
         if depth and self.chance(0.15):
-            return self.convert(self.tile(shape, depth), dtype)
+            return self.convert(self.within(self.tile(shape, depth), 8), dtype)
         if self.chance(0.1):
             x = self.load((shape[0], 2 * shape[1]), dtype, tidy=True, positions=positions)
             return self.rearrange(
@@ -37,15 +74,17 @@ class Program(Writer):
 
     def dot(self, acc, step, depth):
         """Adds at most 2^16 to `acc`."""
-        dtypes = self.pick(("bf16",) * 2, ("f16",) * 2, ("f8E4M3FN",) * 2, ("f8E5M2", "f8E4M3FN"))
-        k = self.pick(32, 64, 64, 96, 128)
+        same = [(dtype, dtype) for dtype in ("bf16", "f16", "f8E4M3FN", "f8E4M3FN", "i8", "f32")]
+        dtypes = self.pick(*same, ("f8E5M2", "f8E4M3FN"))
+        k = self.pick(32, 64) if "f32" in dtypes else self.pick(32, 64, 64, 96, 128, 256)
         items = [self.pick(*self.items) for _ in range(2)]
         x, y = (
             self.operand((rows, k), dtype, (item, step), depth)
             for rows, dtype, item in zip(acc.shape, dtypes, items, strict=True)
         )
         result = acc.shape, "f32", acc.bound + (1 << 16)
-        if self.chance(0.5):
+        # Integers add to an f32 sum only through scales.
+        if self.chance(0.5) or "i8" in dtypes:
             sx, sy = (
                 self.load(
                     (rows, self.pick(1, k // 32)),
