@@ -119,8 +119,23 @@ static bool chooseSwap(Operation *dot, bool usual, int64_t warpgroups) {
   return (wantsOther || !hasWholeRows(dot, usual)) && covers(!usual) ? !usual : usual;
 }
 
-int64_t gemmc::countKGroups(int64_t rows, int64_t columns, int64_t depth, int64_t warpgroups) {
+int64_t gemmc::countParts(int64_t width, int64_t block) {
   constexpr int64_t mostColumns = 64;
+  return std::max<int64_t>(std::min(mostColumns / width, kConversionDepth / block), 1);
+}
+
+int64_t gemmc::countConversionRegisters(int64_t elementBytes, int64_t width, int64_t block,
+                                        int64_t inFlight) {
+  int64_t parts = block > 0 ? countParts(width, block) : 1;
+  int64_t depth = block > 0 ? std::min(parts * block, kConversionDepth) : kConversionDepth;
+  int64_t words = std::min<int64_t>(depth * elementBytes / 8, 32);
+  // The parts are summed in registers of their own.
+  return inFlight * (words + (parts - 1) * width / 2) + (parts > 1 ? width / 2 : 0);
+}
+
+int64_t gemmc::countKGroups(int64_t rows, int64_t columns, int64_t depth, int64_t warpgroups) {
+  // With more, the groups' sums crowd the ring out of shared memory as they are added up.
+  constexpr int64_t mostColumns = 32;
   if (rows % kMmaRows != 0 || warpgroups % (rows / kMmaRows) != 0 || columns > mostColumns)
     return 1;
   int64_t groups = warpgroups / (rows / kMmaRows);

@@ -53,8 +53,13 @@ public:
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
       for (const Access &access : body.accesses)
         access.isStore ? addStore(access, iteration) : addLoad(access, body, iteration);
-      for (const Dot &dot : body.dots)
+      for (const Dot &dot : body.dots) {
         addDot(dot, iteration);
+        if (int64_t elements = countGroupSums(dot)) {
+          demand.bodies[body.parent].exchanges += 1;
+          demand.bodies[body.parent].exchangedBytes += double(4 * elements);
+        }
+      }
       for (const Arithmetic &arithmetic : body.arithmetic)
         addArithmetic(arithmetic, iteration);
       double usual = iteration.exchanges > 0 ? 1 : std::clamp(8 / iteration.groups, 1.0, 4.0);
@@ -92,9 +97,27 @@ private:
     return dot.depth.at(sizes) / std::gcd(dot.depth.at(sizes), dot.scaleDepth);
   }
 
+  int64_t getScaleBlock(const Dot &dot) const {
+    return dot.depth.at(sizes) / countScaleBlocks(dot);
+  }
+
+  /// With groups of warpgroups along K, the elements of all their sums; otherwise 0.
+  int64_t countGroupSums(const Dot &dot) const {
+    int64_t groups = dot.countKGroups(sizes, swap, warpgroups);
+    return groups > 1 ? groups * dot.sides[0].at(sizes) * dot.sides[1].at(sizes) : 0;
+  }
+
   int64_t countPartialRegisters(int64_t width, int64_t inFlight) const {
+    int64_t converting = 0;
+    for (const Dot *dot : converted) {
+      // Its pieces take turns along K, so the scales of all their columns are held at once.
+      int64_t scales = hasColumnScales && dot->isScaled ? (tile(*dot)->width - width) / 4 : 0;
+      int64_t own = countConversionRegisters(dot->elementBytes, std::max<int64_t>(width, 8),
+                                             dot->isScaled ? getScaleBlock(*dot) : 0, inFlight);
+      converting = std::max(converting, own + scales);
+    }
     // Where it must, ptxas reads the scales a few at a time.
-    return inFlight * (width / 2 + operandWords) +
+    return inFlight * width / 2 + converting +
            (hasColumnScales ? width / (schedule.piece ? 16 : 4) : 0);
   }
 
@@ -106,6 +129,9 @@ private:
         live += countRegisters(shape);
     for (const Dot &dot : body.dots)
       live += dot.isFresh ? dot.sides[0].at(sizes) * dot.sides[1].at(sizes) / threads : 0;
+    for (const Dot &dot : body.dots)
+      if (int64_t elements = countGroupSums(dot))
+        live += (elements - dot.sides[0].at(sizes) * dot.sides[1].at(sizes)) / threads;
     // Among MMAs, other tiles are loaded a chunk at a time.
     if (!workload.hasDots())
       for (const Access &access : body.accesses)
@@ -122,7 +148,7 @@ private:
           return Misfit{Misfit::Kind::Shape};
         widest = std::max(widest, dot.isScaled ? tiling->width : 0);
         if (convertsRows(dot))
-          operandWords = std::max(operandWords, getConversionWords(dot.elementBytes));
+          converted.push_back(&dot);
         else
           mostBlocks = std::max(mostBlocks, countScaleBlocks(dot));
         hasColumnScales |= dot.isScaled && getScaleWidth(dot) < 8;
@@ -192,9 +218,13 @@ private:
     }
     double groups = double(countScaleBlocks(dot)) * pieces / double(warpgroups);
     iteration.promotions += groups * double(width) / 2;
-    // One MMA of a converted operand keeps the sums of several blocks apart, if they are narrow.
-    if (convertsRows(dot))
-      groups = std::max(units, groups / double(std::max<int64_t>(kMostPartColumns / width, 1)));
+    if (convertsRows(dot)) {
+      // One MMA keeps the sums of several blocks apart. The other side's scale then multiplies
+      // their total.
+      groups /= double(tiling.columnGroups > 1 ? 1 : countParts(width, getScaleBlock(dot)));
+      if (dot.scaleRows[0] == 1 && dot.scaleRows[1] == 1)
+        iteration.promotions += groups * double(width) / 2;
+    }
     int64_t scaleWidth = getScaleWidth(dot);
     iteration.groups += groups;
     if (scaleWidth < 8)
@@ -339,7 +369,7 @@ private:
 
   void settleOverlaps() {
     bool affordsTwo =
-        (demand.slots >= 4 || operandWords > 0) &&
+        (demand.slots >= 4 || !converted.empty()) &&
         demand.sumRegisters + countPartialRegisters(piece, 2) + kSpareRegisters <= limit;
     demand.inFlight = schedule.inFlight.value_or(affordsTwo ? 2 : 1);
     // Only stores and what feeds them can move under the next item's MMAs. MMAs that add to their
@@ -365,7 +395,9 @@ private:
   const Gpu &gpu;
   int64_t warpgroups, threads;
   bool swap, hasColumnScales = false;
-  int64_t limit = 0, piece = 0, operandWords = 0;
+  int64_t limit = 0, piece = 0;
+  /// The dots whose 64-row operand is converted in registers.
+  SmallVector<const Dot *, 2> converted;
   Demand demand;
 };
 } // namespace

@@ -66,24 +66,32 @@ static SmallVector<int64_t> getStoredShape(const tile::Access &access) {
   return shape;
 }
 
+/// A divisor of where a load starts along dimension `dim` of its view, in stored elements.
+static int64_t getStoredDivisor(const tile::Access &access, int64_t dim) {
+  int64_t divisor = getDivisor(access.indices[dim]);
+  return divisor % access.block[dim] == 0 ? divisor / access.block[dim] : 1;
+}
+
 int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
   tile::Access access = load.getAccess();
   tile::Argument view(access.view);
   std::optional<int64_t> dim = view.getContiguousDim();
   std::optional<tile::Transfer> requested = tile::Schedule::of(load).getTransfer(access.view);
-  if (feedsMma(load) || !dim || access.along[*dim] < 0 || access.block[*dim] != 1 ||
-      access.isGather() || view.getRowAlignment(*dim) % 16 != 0 ||
-      !usesTma(requested.value_or(tile::Transfer::Tma)))
+  // A converted operand has a few narrow scales in each of its many rows. Threads could copy those
+  // only an element at a time, which costs more than the bytes that TMA wastes.
+  bool scalesOperand = view.getElementBytes() <= 2 && !load->getBlock()->getOps<PackOp>().empty();
+  if (feedsMma(load) || !dim || access.along[*dim] < 0 ||
+      (access.block[*dim] != 1 && !scalesOperand) || access.isGather() ||
+      view.getRowAlignment(*dim) % 16 != 0 || !usesTma(requested.value_or(tile::Transfer::Tma)))
     return 1;
-  int64_t alignment = 16 / view.getElementBytes(), side = access.shape[access.along[*dim]];
+  SmallVector<int64_t> stored = getStoredShape(access);
+  int64_t alignment = 16 / view.getElementBytes(), side = stored[access.along[*dim]];
   if (side % alignment == 0)
-    return getDivisor(access.indices[*dim]) % alignment != 0 && side + alignment <= 256 ? alignment
-                                                                                        : 1;
-  // Rows shorter than 16 bytes waste the rest, so there must be few of them, or little waste.
+    return getStoredDivisor(access, *dim) % alignment != 0 && side + alignment <= 256 ? alignment
+                                                                                      : 1;
+  // Rows shorter than 16 bytes waste the rest, so there must be few of them.
   constexpr int64_t maxShortRows = 8;
-  bool isCheap = computeProduct(getStoredShape(access)) <= maxShortRows * side ||
-                 (view.getElementBytes() == 1 && side >= 4 && alignment % side == 0 &&
-                  getDivisor(access.indices[*dim]) % side == 0);
+  bool isCheap = scalesOperand || computeProduct(stored) <= maxShortRows * side;
   return side < alignment && isCheap ? alignment : 1;
 }
 
@@ -95,7 +103,7 @@ BufferType gemmc::getBufferType(tile::LoadOp load) {
     return getOperandBufferType(load, contiguous.value_or(1));
   SmallVector<int64_t> shape = getStoredShape(access);
   if (int64_t alignment = getFetchAlignment(load); alignment > 1) {
-    int64_t divisor = getDivisor(access.indices[*access.getViewDim(*contiguous)]);
+    int64_t divisor = getStoredDivisor(access, *access.getViewDim(*contiguous));
     int64_t latestStart = alignment - std::gcd(divisor, alignment);
     shape[*contiguous] = llvm::alignTo(latestStart + shape[*contiguous], alignment);
   }

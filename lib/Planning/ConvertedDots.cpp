@@ -35,8 +35,7 @@ public:
     }
     int64_t block = scaled ? std::min(getBlock(rowScales), getBlock(columnScales)) : depth;
     int64_t step = 32 / tile::getElementBytes(rowMatrix.getType());
-    int64_t mostParts =
-        plan.tiling.columnGroups > 1 ? 1 : std::max<int64_t>(kMostPartColumns / width, 1);
+    int64_t mostParts = plan.tiling.columnGroups > 1 ? 1 : countParts(width, block);
     auto suits = [&] {
       int64_t span = unitDepth * groups;
       auto fitsBlocks = [&](Value scales) {

@@ -120,7 +120,8 @@ private:
       Operation *previous = dot->getOperands().back().getDefiningOp();
       if (previous && isDot(previous))
         continue;
-      most = std::max(most, elements[dot->getBlock()] += computeProduct(getResultShape(dot)));
+      int64_t own = computeProduct(getResultShape(dot)) * planDot(dot, warpgroups)->kGroups;
+      most = std::max(most, elements[dot->getBlock()] += own);
     }
     return most / (warpgroups * kWarpgroupThreads);
   }
@@ -136,11 +137,24 @@ private:
   int64_t getRegisterNeed(int64_t warpgroups, int64_t piece, int64_t inFlight) {
     int64_t partial =
         hasScaledDot() ? inFlight * piece / 2 + (hasColumnScales() ? piece / 4 : 0) : 0;
-    int64_t words = 0;
+    int64_t converting = 0;
     for (Operation *dot : dots)
       if (isConverted(dot, warpgroups))
-        words = getConversionWords(tile::getElementBytes(dot->getOperand(0).getType()));
-    return getSumRegisters(warpgroups) + partial + inFlight * words + kSpareRegisters;
+        converting = std::max(converting, countConverting(dot, warpgroups, piece, inFlight));
+    return getSumRegisters(warpgroups) + partial + converting + kSpareRegisters;
+  }
+
+  int64_t countConverting(Operation *dot, int64_t warpgroups, int64_t piece, int64_t inFlight) {
+    Type matrix = dot->getOperand(0).getType();
+    int64_t block = 0, scales = 0;
+    if (auto scaled = dyn_cast<tile::ScaledDotOp>(dot)) {
+      block = tile::getShape(matrix)[1] / std::max(scaled.getLhsScale().getType().getDimSize(1),
+                                                   scaled.getRhsScale().getType().getDimSize(1));
+      // The pieces take turns along K, so the scales of all their columns are held at once.
+      scales = hasColumnScales() ? (tileDot(dot, warpgroups)->width - piece) / 4 : 0;
+    }
+    return scales + countConversionRegisters(tile::getElementBytes(matrix),
+                                             std::max<int64_t>(piece, 8), block, inFlight);
   }
 
   /// Whether a dot has a scale for each of wgmma's columns, rather than for blocks of them.

@@ -36,10 +36,14 @@ tile::LoadOp findTransposedLoad(Value matrix);
 
 /// The most elements of K that threads convert for one MMA.
 inline constexpr int64_t kConversionDepth = 128;
-/// The registers that those take in each thread.
-inline int64_t getConversionWords(int64_t elementBytes) { return elementBytes == 1 ? 16 : 32; }
-/// The most columns of partial sums in one such MMA that keeps several blocks of K apart.
-inline constexpr int64_t kMostPartColumns = 64;
+
+/// How many blocks of scales, each `block` deep, one such MMA of `width` columns keeps apart.
+int64_t countParts(int64_t width, int64_t block);
+
+/// The registers that a converted operand takes in each thread, beyond one partial sum for each MMA
+/// in flight. `block` is 0 if the dot has no scales.
+int64_t countConversionRegisters(int64_t elementBytes, int64_t width, int64_t block,
+                                 int64_t inFlight);
 
 /// Where a converted operand has fewer blocks of 64 rows than there are warpgroups, and the columns
 /// are few, the warpgroups share out K. Returns into how many parts.
