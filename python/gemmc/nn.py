@@ -159,6 +159,14 @@ class WeightLinear(Frozen):
         for role, tensor in tensors.items():
             self.register_buffer(names[role], tensor.detach())
 
+    def _save_to_state_dict(
+        self, state: dict[str, torch.Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        # Files have no place for the room between rows of scales.
+        state.update(
+            {prefix + name: x.contiguous() for name, x in self.named_buffers(recurse=False)}
+        )
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return without_gradient(self._run, "a WeightLinear", input)
 

@@ -135,6 +135,8 @@ def test_a_linear_layer_keeps_its_tensors_and_compiles(place, tmp_path, form):
     model = torch.nn.ModuleDict({"up": torch.nn.Linear(128, 64)})
     assert swap_linears(model, tmp_path, device=place) == ["up"]
     assert bytes_of(model.half().state_dict()) == bytes_of(tensors)
+    scales = model["up"].scale if form == "deepseek" else model["up"].weight_scale
+    assert scales.stride(0) * scales.element_size() == 16
     x = torch.randn(2, 3, 128).bfloat16().float().to(place)
     y = model["up"](x)
     torch.testing.assert_close(y.cpu(), x.cpu() @ values.T + tensors["up.bias"], rtol=0, atol=1e-4)

@@ -111,7 +111,8 @@ class QuantizedExperts(Frozen):
         return views
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        state.update(self._views(prefix))
+        # Files have no place for the room between rows of scales.
+        state.update({name: view.contiguous() for name, view in self._views(prefix).items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing, unexpected, errors = rest

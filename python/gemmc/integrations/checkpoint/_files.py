@@ -236,7 +236,10 @@ class Checkpoint:
     def _linear(self, layer: str, device: Any) -> QuantizedLinear | WeightLinear:
         bias = self.tensor(f"{layer}.bias", device) if f"{layer}.bias" in self._entries else None
         if scheme := self._schemes.get(f"{layer}.weight"):
-            tensors = {role: self.tensor(name, device) for role, name in scheme.names.items()}
+            tensors = {
+                role: scheme.laid_out(role, self.tensor(name, device))
+                for role, name in scheme.names.items()
+            }
             module = WeightLinear(weight_of(scheme.format, tensors), bias, **self._options(scheme))
             # Its state is then the checkpoint's own.
             module._hold(tensors, scheme.suffixes)

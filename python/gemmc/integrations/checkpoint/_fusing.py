@@ -229,9 +229,12 @@ class Experts:
         checkpoint = self._checkpoint
         schemes = [checkpoint._schemes[name] for name in self._weights]
         first = schemes[0]
+        stacks = {
+            role: self._stacks([s.names[role] for s in schemes], device) for role in first.names
+        }
         return WeightExperts(
             first.format,
-            {role: self._stacks([s.names[role] for s in schemes], device) for role in first.names},
+            {role: [first.laid_out(role, x) for x in pair] for role, pair in stacks.items()},
             first.suffixes,
             [role for role, name in first.names.items() if not checkpoint._mapped(name).dim()],
             self._projections,

@@ -31,6 +31,14 @@ class Scheme(NamedTuple):
     def suffixes(self) -> dict[str, str]:
         return {role: name[len(self.owner) + 1 :] for role, name in self.names.items()}
 
+    def laid_out(self, role: str, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, with room between rows of scales where TMA needs it, as for gpt-oss's 90."""
+        unit = 16 // tensor.element_size()
+        if role != "scales" or self.format == "fp8" or tensor.shape[-1] % unit == 0:
+            return tensor
+        *rows, count = tensor.shape
+        return tensor.new_empty(*rows, count + -count % unit)[..., :count].copy_(tensor)
+
     def measure(self, read: Callable[[str], torch.Tensor]) -> list[int]:
         """Checks the tensors against one another, and gives the weight's shape."""
         tensors = {role: read(name) for role, name in self.names.items()}
