@@ -18,7 +18,7 @@ from gemmc import compiler, runtime
 
 # A draw may not fit on an SM, or may ask for a schedule that its kernel cannot have.
 FAIR_REFUSALS = re.compile(
-    r"error: (this kernel needs|the kernel spills"
+    r"error: (this kernel needs|the kernel spills|for lack of registers"
     r"|each consumer thread needs|this tile takes|wgmma cannot cover"
     r"|one wgmma of this MMA needs|`\w+` cannot be (loaded|stored|met)|`(split_k|piece|stages)` )"
 )

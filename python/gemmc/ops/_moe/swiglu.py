@@ -127,7 +127,8 @@ def swiglu(
     x = as_operand(tokens)
     for tile, expert, m, f in walk(tiles, usual_tiles(usual_pairs, E, height), height, F, 128):
         rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
-        y = g.where(m.indices < m.stop, first.activate(activation, x, rows, m, expert, f), 0.0)
+        y = first.activate(activation, x, rows, m, expert, f)
+        y = g.where(m.indices < m.stop, y, 0.0)
         store_rows(hidden, (tile, slice(height)), f, y, activation.power_of_two)
 
 
