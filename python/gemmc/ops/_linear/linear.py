@@ -36,27 +36,29 @@ def linear(
     ACTIVATION: str | None = None,
     CONSTANT_WEIGHTS: bool = False,
 ) -> None:
-    """With WIDEN, an MXFP4 weight is first rewritten in FP8, which pays for many rows."""
+    """WIDEN needs QUANTIZE, and first rewrites an MXFP4 weight in FP8, which pays for many rows."""
     weight = Tensors(values, scales, zeros, late)
 
-    def multiply(a: Any, w: Any, rows: Any) -> None:
-        for m, n in g.work(g.blocks(rows), g.blocks(N)):
+    def multiply(a: Any, w: Any, rows: Any = M, tile: Any = (g.auto,) * 3) -> None:
+        for m, n in g.work(g.blocks(rows, tile[0]), g.blocks(N, tile[1])):
             acc = g.accumulator(m, n)
-            for k in g.steps(K, g.auto):
+            for k in g.steps(K, tile[2]):
                 acc += g.dot(a[m, k], w[n, k].T)
             y = rescaled(acc, weight, FORMAT, n)
             out[m, n] = ACTIVATIONS[ACTIVATION](y if bias is None else y + bias[n])
 
-    is_inexact = g.scratch(g.i32[1], "is_inexact") if WIDEN else None
-    a, rows = _quantize(x, POWER_OF_TWO, is_inexact) if QUANTIZE else x, M
-    if WIDEN:
-        multiply(a, _widen(values, scales, is_inexact), M)
-        # This second product has no rows, unless the first must be done again from 4 bits.
-        rows = g.expect(g.where(is_inexact[0] > 0, M, 0), M)
-    multiply(a, matrix(weight, FORMAT), rows)
+    if not WIDEN:
+        multiply(_quantize(x, POWER_OF_TWO) if QUANTIZE else x, matrix(weight, FORMAT))
+        return
+    is_inexact = g.scratch(g.i32[1], "is_inexact")
+    a = _quantize(x, POWER_OF_TWO, is_inexact)
+    multiply(a, _widen(values, scales, is_inexact))
+    # This product has no rows, unless the first must be done again from 4 bits. That is rare, so
+    # its tile is one that compiles quickly.
+    multiply(a, matrix(weight, FORMAT), g.where(is_inexact[0] > 0, M, 0), (64, 128, 128))
 
 
-def _quantize(x: g.View, power_of_two: bool, flag: Any) -> Any:
+def _quantize(x: g.View, power_of_two: bool, flag: Any = None) -> Any:
     """`x` in FP8. This stage also clears `flag`."""
     values = g.scratch(g.e4m3[M, K], "rows")
     scales = g.scratch(g.f32[M, g.cdiv(K, 128)], "row_scales")
