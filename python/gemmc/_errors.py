@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Refusal(NamedTuple):
-    """Why a correct kernel does not fit. docs/gemm-opt.md explains the fields."""
+    """Why a correct kernel does not fit."""
 
     kind: Literal["shared_memory", "registers", "threads", "cluster", "tiling", "schedule"]
     needed: int

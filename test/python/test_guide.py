@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -24,7 +25,7 @@ def test_the_guide(on_gpu, prefix, tmp_path, monkeypatch):
     monkeypatch.setattr(g, "has_gpu", lambda: on_gpu)
     run_page("guide.md", "python")
     assert (tmp_path / "tuning.json").exists() == on_gpu
-    (tmp_path / "main.c").write_text(listing("c"))
+    shutil.copy(ROOT / "examples/squared_relu.c", tmp_path)
     # From a wheel, the guide's own command finds the runtime.
     settings = {} if str(prefix) == g.__path__[0] else {"PREFIX": str(prefix)}
     output = subprocess.check_output(["sh", "-ec", listing("sh")], env=os.environ | settings)

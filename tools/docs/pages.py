@@ -88,3 +88,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
                 site[path] = Page(path, render(path), config)
                 unread.append(site[path])
     return Files(itertools.chain(from_theme, site.values()))
+
+
+def on_page_markdown(markdown: str, **_: object) -> str:
+    """GitHub needs a bar escaped even in a table's code, where MkDocs would show the backslash."""
+
+    def unescape(row: re.Match[str]) -> str:
+        return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])
+
+    return re.sub(r"(?m)^\|.*\|$", unescape, markdown)

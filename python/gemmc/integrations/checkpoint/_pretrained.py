@@ -107,7 +107,7 @@ def from_pretrained(
     """A Hugging Face language model from a local folder, with its quantised layers swapped.
 
     The weights never exist in a wider type. The other parameters have `dtype`, or with "auto" the
-    config's.
+    config's, except those that the model keeps in FP32.
     """
     checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
     folder, device = checkpoint._folder, checked_device(device)
