@@ -125,7 +125,8 @@ class _GpuArray(ctypes.Structure):
     )
 
     def __init__(self, address, array):
-        codes = {"int8": 0, "int32": 0, "float32": 2, "bfloat16": 4, "float8_e4m3fn": 10}
+        codes = {"int8": 0, "int32": 0, "uint8": 1, "float32": 2, "bfloat16": 4}
+        codes |= {"float8_e4m3fn": 10, "float8_e8m0fnu": 14}
         counts = ctypes.c_int64 * array.ndim
         strides = counts(*(stride // array.itemsize for stride in array.strides))
         dtype = (codes[array.dtype.name], 8 * array.itemsize, 1, 0)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from dsl_support import on_emulator, on_gpu, operand
-from support import compare
+from support import _GpuArray, compare
 
 import gemmc
 
@@ -46,6 +46,17 @@ def test_an_example_runs_as_a_program(where, monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "agree with NumPy" in output
     assert ("no Hopper GPU" in output) == (where == "emulator")
+
+
+def test_the_examples_describe_bytes_and_scales_to_dlpack():
+    def through_dlpack(kernel, *arrays):
+        described = [_GpuArray(array.ctypes.data, array) for array in arrays]
+        for array in described:
+            array.device[0] = 1  # The host
+        with gemmc.emulate():
+            kernel(*described)
+
+    assert importlib.import_module("four_bit").main(run=through_dlpack).any()
 
 
 @pytest.mark.parametrize("name", TUTORIALS)
@@ -103,4 +114,4 @@ def test_the_readme(device):
 
 @pytest.mark.gpu
 def test_the_manual_on_a_gpu():
-    run_page("ops.md", "python gpu")
+    run_page("ops.md", 'python title="On a GPU"')

@@ -6,12 +6,14 @@ becomes a page too. MkDocs then checks those links as it does any other.
 """
 
 import itertools
+import logging
 import posixpath
 import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
+from mkdocs.structure.pages import Page as RenderedPage
 
 ROOT = Path(__file__).resolve().parents[2]
 LINK = re.compile(r"\]\(([^)#:\s]+)[)#]")
@@ -97,3 +99,9 @@ def on_page_markdown(markdown: str, **_: object) -> str:
         return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])
 
     return re.sub(r"(?m)^\|.*\|$", unescape, markdown)
+
+
+def on_page_content(html: str, page: RenderedPage, **_: object) -> None:
+    """A fence that GitHub takes and MkDocs does not would turn the rest of a page inside out."""
+    if page.file.src_uri.endswith(".md") and re.search(r"```|\|---\|", html):
+        logging.getLogger("mkdocs.pages").warning("%s has a raw fence or table", page.file.src_uri)
