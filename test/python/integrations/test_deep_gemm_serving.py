@@ -10,6 +10,7 @@ from test_deep_gemm import experts, forbid_compiling, paired
 
 import gemmc as g
 from gemmc import deep_gemm as dg
+from gemmc.integrations.deep_gemm._settings import settings
 
 contiguous = paired(dg.m_grouped_fp8_gemm_nt_contiguous)
 
@@ -122,6 +123,8 @@ def test_nothing_compiles_after_a_sweep_with_row_major_scales(device, kind, monk
 
 
 def test_nothing_compiles_after_a_sweep_of_expected_m(device, monkeypatch):
+    # With one SM, the best height follows the rows even in so small a problem.
+    monkeypatch.setattr(settings, "num_sms", 1)
     problem = Problem.draw(200, 8, 256)
     operands = [operand[None] for operand in problem]
 
