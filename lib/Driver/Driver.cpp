@@ -105,7 +105,9 @@ private:
     lower(&tile::Schedule::inFlight, 1, "in_flight = 1");
     lower(&tile::Schedule::unroll, 1, "unroll = 1");
     lower(&tile::Schedule::rotate, false, "rotate = false");
-    lower(&tile::Schedule::ctasPerSm, 1, "ctas_per_sm = 1");
+    int64_t fewer = llvm::divideCeil(planned.ctasPerSm.value_or(1), 2);
+    std::string crowd = "ctas_per_sm = " + std::to_string(fewer);
+    lower(&tile::Schedule::ctasPerSm, fewer, crowd);
     if (change.empty() && planned.piece && !settings.has(Fallback::FreshSums)) {
       settings.fallback = settings.fallback | Fallback::FreshSums;
       change = "partial sums do not share registers";

@@ -14,6 +14,10 @@
 //
 // A scaled dot's MMA writes only a partial sum. Each piece of the old tile can therefore stay in
 // its registers until that piece's first promotion, and the overlap costs no registers.
+//
+// An epilogue may combine the sums with something that cannot move, such as a bias that comes
+// through a ring. That step then stays in its own item, and its result is carried in place of the
+// sums.
 
 #include "Rewriting.h"
 
@@ -79,13 +83,21 @@ public:
       if (work.isDefinedOutsideOfLoop(value))
         continue;
       Operation *op = value.getDefiningOp();
-      if (op && (isMovable(op) || canLoadAgain(op)))
-        needed.insert_range(op->getOperands());
-      else if (op && op != main)
-        return "the epilogue needs more than the loop's sums";
-      else
+      if (!op || op == main || (canMove(op) && mustStay(op)))
         carried.push_back(value);
+      else if (canMove(op))
+        needed.insert_range(op->getOperands());
+      else
+        return "the epilogue needs more than the loop's sums";
     }
+    auto countRegisters = [](ValueRange values) {
+      int64_t registers = 0;
+      for (Type type : llvm::make_filter_range(values.getTypes(), llvm::IsaPred<TensorType>))
+        registers += getRegisterCount(type);
+      return registers;
+    };
+    if (countRegisters(carried) > countRegisters(main.getResults()))
+      return "the epilogue needs more than the loop's sums";
     return "";
   }
 
@@ -149,6 +161,37 @@ public:
   }
 
 private:
+  bool canMove(Operation *op) { return isMovable(op) || canLoadAgain(op); }
+
+  /// What a value is computed from, within the item.
+  struct Origins {
+    bool sums = false, immovable = false;
+  };
+
+  Origins getOrigins(Value value) {
+    Operation *op = value.getDefiningOp();
+    if (!op || work.isDefinedOutsideOfLoop(value))
+      return {};
+    if (op == main || !canMove(op))
+      return {op == main, op != main};
+    if (auto found = origins.find(op); found != origins.end())
+      return found->second;
+    Origins all;
+    for (Value operand : op->getOperands()) {
+      Origins own = getOrigins(operand);
+      all = {all.sums || own.sums, all.immovable || own.immovable};
+    }
+    return origins[op] = all;
+  }
+
+  /// Whether `op` combines the sums with something that only its own item has.
+  bool mustStay(Operation *op) {
+    return getOrigins(op->getResult(0)).sums && llvm::any_of(op->getOperands(), [&](Value operand) {
+             Origins own = getOrigins(operand);
+             return own.immovable && !own.sums;
+           });
+  }
+
   /// Whether `op` loads a tile to be updated, and no store can come between it and the epilogue.
   bool canLoadAgain(Operation *op) {
     return isa<tile::LoadOp>(op) &&
@@ -160,7 +203,7 @@ private:
     SetVector<Value> needed(store->operand_begin(), store->operand_end());
     for (size_t next = 0; next < needed.size(); ++next) {
       Operation *op = needed[next].getDefiningOp();
-      if (!op || op == main || !work->isAncestor(op))
+      if (!op || llvm::is_contained(carried, needed[next]) || !work->isAncestor(op))
         continue;
       registers += isa<tile::LoadOp>(op) ? getRegisterCount(needed[next].getType()) : 0;
       needed.insert_range(op->getOperands());
@@ -212,8 +255,10 @@ private:
 
   WorkOp work;
   scf::ForOp main;
+  DenseMap<Operation *, Origins> origins;
   SmallVector<Operation *> stores;
-  /// What the epilogue needs from its own item: the item's number and the loop's sums.
+  /// What the epilogue needs from its own item: the item's number, and the loop's sums or what
+  /// they have become.
   SmallVector<Value> carried;
 };
 

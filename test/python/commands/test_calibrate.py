@@ -97,7 +97,17 @@ def test_the_scales_of_small_pages_stay_in_the_ring():
 
 
 def test_a_faster_transfer_gives_way_to_the_schedule():
-    explanation = explain(512, g.f32[512], overlap_epilogue=True)
+    @g.kernel(schedule=g.Schedule(overlap_epilogue=True))
+    def twice(a: g.bf16[512, 128], bias: g.f32[512], out: g.bf16[512, 512], copy: g.bf16[512, 512]):
+        for m, n in g.work(g.blocks(512, 64), g.blocks(512, 64)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(128, 64):
+                acc += g.dot(a[m, k], a[n, k].T)
+            # Through a ring, the bias would leave two tiles to carry into the next item.
+            out[m, n], copy[m, n] = acc + bias[n], acc
+
+    tensors = g.bf16[512, 128], g.f32[512], g.bf16[512, 512], g.bf16[512, 512]
+    explanation = twice.compile(*tensors).explanation
     assert chosen(explanation)["bias"] == "direct"
     assert "each load keeps its preferred transfer" in explanation
 

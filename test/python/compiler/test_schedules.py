@@ -8,6 +8,7 @@ import os
 import random
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 from dense_kernel import dense
@@ -195,8 +196,26 @@ def test_a_draw_is_exact_or_refused(device, seed):
             with assert_only_writes(out):
                 device(dense, *operands, bias, out, **options)
         except g.CompileError as error:
-            assert re.search(r"dense\.py:\d+:\d+: error: ", str(error)), error
+            assert re.search(r"dense_kernel\.py:\d+:\d+: error: ", str(error)), error
             assert "internal" not in str(error) and " op " not in str(error), error
             continue
         return assert_exact(out, problem.product() + (0 if bias is None else bias))
     pytest.fail("every draw was refused")
+
+
+@pytest.mark.parametrize("transfer", ["tma", "cp_async", "direct"])
+def test_an_epilogue_overlaps_whichever_way_its_bias_comes(device, transfer):
+    @g.kernel
+    def biased(a: g.bf16[320, 128], b: g.bf16[192, 128], bias: g.f32[192], out: g.f32[320, 192]):
+        for m, n in g.work(g.blocks(320, 64), g.blocks(192, 64)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(128, 64):
+                acc += g.dot(a[m, k], b[n, k].T)
+            out[m, n] = g.relu(acc + bias[n]) * 2
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, (rows, 128)).astype(ml_dtypes.bfloat16) for rows in (320, 192))
+    bias, out = np.arange(192, dtype=np.float32), unwritten((320, 192))
+    schedule = Schedule(overlap_epilogue=True, transfers={"bias": transfer})
+    device(biased, a, b, bias, out, schedule=schedule, num_sms=2)
+    assert_exact(out, 2 * np.maximum(a.astype(np.float64) @ b.astype(np.float64).T + bias, 0))
