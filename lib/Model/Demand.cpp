@@ -180,6 +180,8 @@ private:
     if (demand.registers > limit)
       return Misfit{Misfit::Kind::Registers, demand.registers, limit};
     demand.pressure = std::max(1 - double(limit - demand.registers) / kRoomyRegisters, 0.0);
+    demand.epiloguePressure =
+        std::max(1 - double(limit - demand.sumRegisters - kSpareRegisters) / kRoomyRegisters, 0.0);
     return std::nullopt;
   }
 
@@ -292,10 +294,26 @@ private:
     }
   }
 
+  /// In elements, of any tile that is loaded along its last dimension.
+  int64_t getLongestRow() const {
+    int64_t longest = 0;
+    for (const Body &body : workload.bodies)
+      for (const Access &access : body.accesses)
+        if (!access.isStore && size_t(access.contiguous) + 1 == access.shape.size())
+          longest = std::max(longest, access.shape.back().at(sizes));
+    return longest;
+  }
+
   void addStore(const Access &access, Demand::Iteration &iteration) const {
     auto bytes = double(access.shape.count(sizes) * access.elementBytes);
     int64_t rowBytes = getRowBytes(access);
     iteration.storedBytes += bytes;
+    // With no MMAs, a warp's lanes lie along the rows that were loaded, 256 elements at a time.
+    // Two rows in a warp halve the requests, and shorter rows cost more than they save.
+    if (!workload.hasDots() && access.shape.size() == 2 && access.contiguous == 0 &&
+        access.shape.count(sizes) < threads * 8)
+      iteration.scatteredStores +=
+          double(access.shape.count(sizes)) * std::clamp(double(getLongestRow()) / 256, 0.5, 1.0);
     iteration.raggedBytes += access.isRagged ? bytes : 0;
     iteration.narrowBytes +=
         rowBytes % 64 == 0 ? 0 : bytes * std::max(32.0 / double(rowBytes), 1.0);

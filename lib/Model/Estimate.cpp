@@ -102,8 +102,8 @@ private:
                          demand.unstaged * c.unstagedByte + demand.cramped * c.crampedByte) +
         d.narrowBytes * c.narrowStoreByte;
     double exchanges = d.exchanges * c.exchange + d.exchangedBytes * c.exchangeByte;
-    double path =
-        (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box + missingRows * c.missingRow;
+    double path = (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box +
+                  missingRows * c.missingRow + d.scatteredStores * c.scatteredStore;
     double threads = d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy;
 
     // A warpgroup waits for its own MMAs, and then works on their results.
@@ -123,7 +123,7 @@ private:
     double serial = !d.isRotated * arithmetic * (warpgroups + c.dependent) + stores + exchanges +
                     d.storedBytes / warpgroups * c.warpStoreByte;
     if (d.directBytes > 0 && hasMmas)
-      serial += c.directLatency + demand.pressure * c.pressedLoads;
+      serial += c.directLatency + demand.epiloguePressure * c.pressedLoads;
     else if (d.directBytes > 0)
       serial += c.memoryLatency;
 

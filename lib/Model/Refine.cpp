@@ -45,8 +45,10 @@ Choice Search::refine(Choice choice, const Extents &extents) const {
     if (!(asked.*field))
       tryWith([&](Schedule &schedule) { schedule.*field = value; });
   };
-  for (int64_t band : {4, 8, 16})
-    consider(&Schedule::band, band);
+  // A band keeps operands in L2 from one wave to the next.
+  if (Launch first = Launch::of(workload, choice.candidate, extents, gpu); first.items > first.sms)
+    for (int64_t band : {4, 8, 16})
+      consider(&Schedule::band, band);
   if (!workload.hasDots())
     return choice;
 

@@ -122,7 +122,7 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
                   llvm::any_of(workload.bodies, [](const Body &b) { return b.onlyAccumulates; });
   using Counts = SmallVector<int64_t, 8>;
   Counts splits = unlessRequested(asked.splitK, maySplit ? Counts{1, 2, 3, 4, 6, 8} : Counts{1});
-  Counts crowds = unlessRequested(asked.ctasPerSm, hasDots ? Counts{1, 2, 3} : Counts{2, 4, 8});
+  Counts crowds = unlessRequested(asked.ctasPerSm, hasDots ? Counts{1, 2, 3} : Counts{2, 3, 4, 8});
   Counts groups = unlessRequested(asked.warpgroups, hasDots ? Counts{1, 2, 3} : Counts{1, 2, 4});
   // Converting an operand keeps threads busy, so more of them pay.
   for (const Body &body : workload.bodies)
@@ -239,7 +239,10 @@ static bool suits(const Workload &workload, const Choice &choice, const Extents 
   for (auto [axis, length, along] :
        llvm::zip_equal(workload.axes, extents.axes, schedule.cluster)) {
     double size = axis.length.size == kNone ? 1 : double(sizes[axis.length.size]);
-    if (asked.cluster.empty() && along > 1 && length <= size)
+    // One taller tile is better than a cluster of very short ones.
+    bool isShort =
+        axis.length.size != kNone && workload.sizes[axis.length.size].isOpen && size < 32;
+    if (asked.cluster.empty() && along > 1 && (length <= size || isShort))
       return false;
     ctas *= std::ceil(length / size / double(along)) * double(along);
   }

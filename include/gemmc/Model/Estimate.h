@@ -65,6 +65,8 @@ struct Demand {
     double exchanges = 0, exchangedBytes = 0;
     double ringBytes = 0, boxes = 0, threadNs = 0, smallCopies = 0, directBytes = 0;
     SmallVector<Request, 4> requests;
+    /// Stores by one warp to a sector that it does not fill.
+    double scatteredStores = 0;
     double storedBytes = 0, narrowBytes = 0, raggedBytes = 0;
     double slots = 1, unroll = 1;
     /// How many more rows of an operand it takes to fill 128 bytes.
@@ -90,6 +92,8 @@ struct Demand {
   double cramped = 0;
   /// From 0 to 1, as the last few registers are taken. ptxas then has no room to load ahead.
   double pressure = 0;
+  /// The same in the epilogue, where the registers of partial sums are free.
+  double epiloguePressure = 0;
   bool overlapsEpilogue = false;
 
   static std::variant<Demand, Misfit> of(const Workload &workload, const Candidate &candidate,

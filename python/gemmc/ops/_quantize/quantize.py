@@ -62,9 +62,11 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
     B = (G,) if batched else ()
     # Only a dimension that is compiled in is read in vectors.
     M = g.Size("M", dynamic=not column_major)
-    width, runs = (128, g.auto(8, 16)) if column_major else (g.auto, 1)
+    # In a transposition, each thread of one warpgroup holds 8 rows of a run of columns.
+    height, width, run = (g.auto(128), 128, 16) if column_major else (g.auto, g.auto, 1)
+    threads = g.Schedule(warpgroups=1 if column_major else None)
 
-    @g.kernel
+    @g.kernel(schedule=threads)
     def quantize_blocks(
         x: real[(*B, M, K)],
         values: fp8[(*B, M, K)],
@@ -73,15 +75,14 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
         ROWS: int = 1,
         COLUMNS: int = 128,
         POWER_OF_TWO: bool = False,
-        RUN: Any = runs,
     ) -> None:
-        for *i, m, k in g.work(*B, g.blocks(M), g.blocks(K, width)):
-            tile = load(x, i, m, k, RUN)
+        for *i, m, k in g.work(*B, g.blocks(M, height), g.blocks(K, width)):
+            tile = load(x, i, m, k, run)
             small, factors = quantized(tile, values.dtype, ROWS, COLUMNS, POWER_OF_TWO)
             values[(*i, m, k)] = small
             scales[(*i, m // ROWS, k // COLUMNS)] = encoded(factors, scales.dtype)
 
-    @g.kernel
+    @g.kernel(schedule=threads)
     def quantize_rows(
         x: real[(*B, M, K)],
         values: fp8[(*B, M, K)],
@@ -89,9 +90,9 @@ def quantizers(batched: bool, column_major: bool) -> tuple[g.Kernel, g.Kernel]:
         *,
         POWER_OF_TWO: bool = False,
         BK: Any = width,
-        RUN: Any = runs,
+        RUN: int = 8 if column_major else 1,
     ) -> None:
-        for *i, m, _ in g.work(*B, g.blocks(M), 1):
+        for *i, m, _ in g.work(*B, g.blocks(M, g.auto(64) if column_major else g.auto), 1):
             top = g.var(g.full((m, 1), 0.0))
             for k in g.steps(K, BK):
                 top.set(g.maximum(top, abs(load(x, i, m, k, RUN)).max(axis=1, keepdims=True)))
