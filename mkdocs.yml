@@ -75,7 +75,6 @@ nav:
       - docs/deep-gemm.md
   - Speed:
       - docs/performance.md
-      - docs/performance-ops.md
   - Ship:
       - docs/export.md
       - docs/runtime.md

@@ -1,7 +1,6 @@
 """The examples, which check themselves against NumPy, and the code in the manual."""
 
 import importlib
-import math
 import re
 import runpy
 from pathlib import Path
@@ -107,9 +106,7 @@ def test_the_readme(device):
     b, b_scale, w = operand(rng, (256, 256), (128, 128))
     bias, out = np.ones(256, np.float32), np.zeros((133, 256), ml_dtypes.bfloat16)
     device(linear, a, a_scale, b, b_scale, bias, out)
-    y = x @ w.T + 1
-    expected = y / 2 * (1 + np.vectorize(math.erf)(y / math.sqrt(2)))
-    np.testing.assert_allclose(out.astype(np.float64), expected, rtol=2**-7, atol=1e-3)
+    np.testing.assert_allclose(out.astype(np.float64), x @ w.T + 1, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ struct ChoiceOptions {
 /// Checks and simplifies the one kernel in `module`, in place, and reads its workload.
 FailureOr<model::Workload> readWorkload(ModuleOp module, const TargetFlags &target);
 
-/// The short list for a kernel with these `variants`, as docs/gemm-opt.md describes it. `request`
+/// The short list for a kernel with these `variants`. `request`
 /// may ask for more, on behalf of the Python package.
 FailureOr<llvm::json::Value> listChoices(ArrayRef<ModuleOp> variants, ChoiceOptions options,
                                          const llvm::json::Object &request);
