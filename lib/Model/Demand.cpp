@@ -229,9 +229,12 @@ private:
     }
     int64_t scaleWidth = getScaleWidth(dot);
     iteration.groups += groups;
-    if (scaleWidth < 8)
+    if (scaleWidth < 8) {
       iteration.columnScales += groups * double(width) / 4;
-    else if (scaleWidth < width)
+      // A warpgroup's pieces that lie above one another share one read of their columns' scales.
+      double stacked = width == columns ? std::max(pieces / double(warpgroups), 1.0) : 1;
+      iteration.columnReads += groups * double(width) / 4 / stacked;
+    } else if (scaleWidth < width)
       iteration.blockScales += groups * double(width / scaleWidth - 1);
   }
 

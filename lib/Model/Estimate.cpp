@@ -65,7 +65,8 @@ public:
     // The GPU waits for the longest item, which may come last.
     last.nanoseconds *= launch.imbalance;
     rest.nanoseconds *= full;
-    return {(rest.nanoseconds + last.nanoseconds) * getDrag() + ends.nanoseconds,
+    double waves = rest.nanoseconds + last.nanoseconds;
+    return {waves * getDrag(std::max(1 - memory / waves, 0.0)) + ends.nanoseconds,
             longest({rest, last, ends}).bound};
   }
 
@@ -92,7 +93,7 @@ private:
   Times getIteration(const Demand::Iteration &d, double missingRows, double crowd,
                      double busy) const {
     double tensor = d.tensorNs * c.tensor;
-    double scales = d.columnScales * c.columnScale + d.blockScales * c.blockScale;
+    double scales = d.columnReads * c.columnScale + d.blockScales * c.blockScale;
     double operands = d.operandRows * c.operandRow * (1 + d.shallow * c.shallow);
     double shared = operands + d.ringBytes * c.fillByte + scales * warpgroups;
     double promoting = (d.promotions + 2 * d.columnScales) * c.promotion;
@@ -203,8 +204,9 @@ private:
     return bytes / gpu.target.bytesPerNs * c.memory;
   }
 
-  /// A factor for what slows a whole kernel a little, whatever bounds it.
-  double getDrag() const {
+  /// A factor for what slows a whole kernel a little, whatever bounds it. Memory is idle for the
+  /// part `slack` of its time.
+  double getDrag(double slack) const {
     double written = 0, all = 1;
     bool evictsLoads = false;
     bool meets = llvm::any_of(demand.bodies, [](auto &body) { return body.exchanges > 0; });
@@ -214,7 +216,7 @@ private:
       written += view.isWritten ? view.bytes : 0;
       evictsLoads |= view.isEvictedFirst && !view.isWritten;
     }
-    double drag = evictsLoads * written / all * c.evictedByStores;
+    double drag = evictsLoads * (written / all * c.evictedByStores + slack * c.evictedEarly);
     drag += isMulticast * c.lockstep + double(schedule.prefetch.value_or(0)) * c.prefetchDrag;
     if (hasMmas)
       drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag +

@@ -61,7 +61,7 @@ struct Demand {
   /// One iteration of one of the workload's bodies. Instructions are counted for one thread.
   struct Iteration {
     double tensorNs = 0, operandRows = 0, groups = 0;
-    double promotions = 0, columnScales = 0, blockScales = 0, instructions = 0;
+    double promotions = 0, columnScales = 0, columnReads = 0, blockScales = 0, instructions = 0;
     double exchanges = 0, exchangedBytes = 0;
     double ringBytes = 0, boxes = 0, threadNs = 0, smallCopies = 0, directBytes = 0;
     SmallVector<Request, 4> requests;
