@@ -83,7 +83,9 @@ def count_warpgroups(tokens: int | None, heads: int) -> int:
 
 def open_schedule(warpgroups: int) -> Schedule:
     """What the kernel's order of columns assumes. The compiler chooses the rest."""
-    return Schedule(warpgroups=warpgroups, swap=False, unroll=1, prefetch=0)
+    # Several warpgroups will have an SM to themselves, as `occupancy` says.
+    ctas = 1 if warpgroups > 1 else None
+    return Schedule(warpgroups=warpgroups, swap=False, unroll=1, prefetch=0, ctas_per_sm=ctas)
 
 
 def stated_schedule(tiling: Tiling, tensors: Mapping[str, Argument], gathers: bool) -> Schedule:
