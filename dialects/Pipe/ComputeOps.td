@@ -152,11 +152,16 @@ def Pipe_ClusterSumOp : Pipe_MemoryOwnerOp<"cluster_sum", [Pipe_Timed, Pipe_Orde
   let description = [{
     Each warp's part goes through distributed shared memory to the CTA whose rank is the warp's number
     modulo `owners`. The sum is defined only there, where `pipe.owns_sum` is true. `again` says whether the
-    operation will run once more.
+    operation will run once more. `by` takes a maximum or a minimum instead. Where `unless` is true, as it may
+    be for the work loop's first iterations, nothing is exchanged and each CTA keeps its part.
   }];
-  let arguments = (ins Tile_F32Matrix:$part, I1:$again, Pipe_Within<1, 8>:$owners, Pipe_Place:$place);
-  let results = (outs Tile_F32Matrix:$sum);
-  let assemblyFormat = "$part `again` $again `owners` $owners attr-dict `:` type($part)";
+  let arguments = (ins StaticShapeTensorOf<[F32, I32]>:$part, I1:$again, Optional<I1>:$unless,
+                       Pipe_Within<1, 8>:$owners, Pipe_Place:$place,
+                       DefaultValuedAttr<Tile_Combiner, "::gemmc::tile::Combiner::Sum">:$combiner);
+  let results = (outs StaticShapeTensorOf<[F32, I32]>:$sum);
+  let assemblyFormat = [{
+    $part (`by` $combiner^)? `again` $again (`unless` $unless^)? `owners` $owners attr-dict `:` type($part)
+  }];
 }
 
 def Pipe_OwnsSumOp : Pipe_Op<"owns_sum", [Pure, Pipe_InConsumer]> {

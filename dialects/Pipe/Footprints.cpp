@@ -127,7 +127,8 @@ std::string StagingOp::describeMemory() {
 Footprint ClusterSumOp::getFootprint() {
   int64_t warps = getConsumerWarps(*this);
   int64_t senders = tile::Schedule::of(*this).splitK.value_or(1) - 1;
-  int64_t warpBytes = getRegisterCount(getType()) * kWarpThreads * 4;
+  // Registers travel in fours.
+  int64_t warpBytes = int64_t(llvm::alignTo(getRegisterCount(getType()), 4)) * kWarpThreads * 4;
   return {senders * int64_t(llvm::divideCeil(warps, getOwners())) * warpBytes, 128, warps};
 }
 

@@ -36,7 +36,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
                                    Switch, DictionaryAttr transfers, DictionaryAttr eviction,
                                    Switch, Switch, Switch, Switch, Switch, Switch, Switch, Switch,
-                                   Switch) {
+                                   Switch, Switch) {
   struct Range {
     StringRef name;
     Count value;
@@ -101,6 +101,7 @@ template <typename Visit> static void forEachField(Visit visit) {
   visit("rotate", &Schedule::rotate);
   visit("ping_pong", &Schedule::pingPong);
   visit("transpose_in_place", &Schedule::transposeInPlace);
+  visit("split_tail", &Schedule::splitTail);
 }
 
 template <typename Field> static bool isSet(const Field &field) { return field != Field(); }
@@ -164,7 +165,8 @@ static Schedule read(Operation *owner, StringRef name) {
           attr.getSplitRings(),
           attr.getRotate(),
           attr.getPingPong(),
-          attr.getTransposeInPlace()};
+          attr.getTransposeInPlace(),
+          attr.getSplitTail()};
 }
 
 static void write(Operation *owner, StringRef name, const Schedule &s) {
@@ -174,13 +176,13 @@ static void write(Operation *owner, StringRef name, const Schedule &s) {
     return void(owner->removeAttr(name));
   MLIRContext *context = owner->getContext();
   auto cluster = s.cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, s.cluster);
-  owner->setAttr(name,
-                 ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
-                                   s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
-                                   s.staging, s.ctasPerSm, s.dependentLaunch, s.launchAfterWait,
-                                   s.prefetch, s.timeline, s.transfers, s.eviction, s.shiftEdges,
-                                   s.lateScales, s.reassociate, s.skipMasks, s.balance,
-                                   s.splitRings, s.rotate, s.pingPong, s.transposeInPlace));
+  owner->setAttr(name, ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
+                                         s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
+                                         s.staging, s.ctasPerSm, s.dependentLaunch,
+                                         s.launchAfterWait, s.prefetch, s.timeline, s.transfers,
+                                         s.eviction, s.shiftEdges, s.lateScales, s.reassociate,
+                                         s.skipMasks, s.balance, s.splitRings, s.rotate, s.pingPong,
+                                         s.transposeInPlace, s.splitTail));
 }
 
 /// Fills in `schedule` from the attribute `name` of each owner around `op`, the innermost first.

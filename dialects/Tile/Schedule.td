@@ -55,7 +55,8 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Switch<"Give the operands of each dot in a chain a ring of their own">:$split_rings,
     Tile_Switch<"Start each iteration's first dot before the previous iteration's second">:$rotate,
     Tile_Switch<"Have the warpgroups start their MMAs one after another">:$ping_pong,
-    Tile_Switch<"Keep a 16-bit tile and its transpose in one buffer">:$transpose_in_place
+    Tile_Switch<"Keep a 16-bit tile and its transpose in one buffer">:$transpose_in_place,
+    Tile_Switch<"Apply `split_k` only to the items of the last wave">:$split_tail
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

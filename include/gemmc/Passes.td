@@ -73,8 +73,8 @@ def DistributeWork : KernelPass<"tile-distribute-work", "Turn the work loop into
 
 def SplitK : KernelPass<"tile-split-k", "Share reduction loops among the CTAs of a cluster"> {
   let description = [{
-    Gives each CTA along `split_k` a part of the iterations, and sums the parts through distributed
-    shared memory.
+    Gives each CTA along `split_k` a part of the iterations of a loop that gathers sums, maxima or minima,
+    and combines the parts through distributed shared memory. With `split_tail`, full waves are not split.
   }];
 }
 

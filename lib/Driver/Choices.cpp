@@ -56,6 +56,7 @@ static json::Object spellChosen(const tile::Schedule &schedule, const tile::Sche
   };
   add("warpgroups", &tile::Schedule::warpgroups);
   add("split_k", &tile::Schedule::splitK);
+  add("split_tail", &tile::Schedule::splitTail);
   add("swap", &tile::Schedule::swap);
   add("piece", &tile::Schedule::piece);
   add("in_flight", &tile::Schedule::inFlight);
@@ -101,6 +102,8 @@ static std::string describe(const Choice &choice, const Search &search) {
     text += llvm::formatv(", cluster = [{0}]", llvm::iterator_range(schedule.cluster));
   if (*schedule.splitK > 1)
     text += llvm::formatv(", split_k = {0}", *schedule.splitK);
+  if (schedule.splitTail == true)
+    text += ", split_tail = true";
   if (*schedule.ctasPerSm > 1)
     text += llvm::formatv(", ctas_per_sm = {0}", *schedule.ctasPerSm);
   return text;

@@ -9,23 +9,26 @@
 using namespace gemmc;
 using namespace gemmc::pipe;
 
+static constexpr int64_t kVector = 4, kVectorBytes = 16;
+
 static Registers lowerOwnsSum(OwnsSumOp op, Site &site) {
   Int owner = site.warp() % int64_t(op.getOwners());
   return {owner.equals(site.getClusterRank(site.kernel.schedule.cluster.size()))};
 }
 
-static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
+/// `part` is a whole number of vectors.
+static Registers exchange(ClusterSumOp op, Site &site, const Registers &part) {
   const tile::Schedule &schedule = site.kernel.schedule;
   int64_t owners = op.getOwners();
-  constexpr int64_t vector = 4, vectorBytes = 16;
-  Registers part = site.get(op.getPart());
   int64_t ctas = *schedule.splitK, senders = ctas - 1, warpBytes = part.size() * 4 * kWarpThreads;
   Int rank = site.getClusterRank(schedule.cluster.size()), owner = site.warp() % owners;
   Int firstRank = site.getFirstInLine(schedule.cluster.size());
   Int barrier = site.getBarrier(op, site.warp()), parity = site.advance(op, 1).second;
   Int parts = site.getAddress(op) + site.warp() / owners * (senders * warpBytes) +
-              site.lane() * vectorBytes;
-  auto offsetOf = [](size_t index) { return int64_t(index) / vector * kWarpThreads * vectorBytes; };
+              site.lane() * kVectorBytes;
+  auto offsetOf = [](size_t index) {
+    return int64_t(index) / kVector * kWarpThreads * kVectorBytes;
+  };
 
   auto receive = [&] {
     site.when(site.lane().equals(0), [&] {
@@ -33,13 +36,13 @@ static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
     });
     thread::BarrierWaitOp::create(site, barrier, parity);
     Registers sum;
-    for (size_t index = 0; index < part.size(); index += vector) {
+    for (size_t index = 0; index < part.size(); index += kVector) {
       SmallVector<Registers> others;
       for (int64_t sender = 0; sender < senders; ++sender)
         others.push_back(Arithmetic(site).unpack(
-            loadAndNote(site, op, parts + (sender * warpBytes + offsetOf(index)), vectorBytes),
-            site.getF32Type()));
-      for (size_t lag = 0; lag < vector; ++lag) {
+            loadAndNote(site, op, parts + (sender * warpBytes + offsetOf(index)), kVectorBytes),
+            op.getType().getElementType()));
+      for (size_t lag = 0; lag < kVector; ++lag) {
         // In order of rank, so that an element's bits do not depend on which CTA owns its warp.
         auto partOf = [&](int64_t from) -> Value {
           if (ctas == 2)
@@ -51,7 +54,7 @@ static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
         };
         sum.push_back(partOf(0));
         for (int64_t from = 1; from < ctas; ++from)
-          sum.back() = Arithmetic(site).combine(tile::Combiner::Sum, sum.back(), partOf(from));
+          sum.back() = Arithmetic(site).combine(op.getCombiner(), sum.back(), partOf(from));
       }
     }
     Int speaker = getLaneAfterLoads(site, op);
@@ -69,12 +72,30 @@ static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
     Int address = site.integer(
         thread::MapAddressOp::create(site, parts + sender * warpBytes, firstRank + owner));
     Value ownersBarrier = thread::MapAddressOp::create(site, barrier, firstRank + owner);
-    for (size_t index = 0; index < part.size(); index += vector)
-      thread::StoreRemoteOp::create(site, address + offsetOf(index), ownersBarrier, part[index],
-                                    part[index + 1], part[index + 2], part[index + 3]);
+    auto word = [&](size_t index) {
+      return part[index].getType().isF32()
+                 ? part[index]
+                 : Value(arith::BitcastOp::create(site, site.getF32Type(), part[index]));
+    };
+    for (size_t index = 0; index < part.size(); index += kVector)
+      thread::StoreRemoteOp::create(site, address + offsetOf(index), ownersBarrier, word(index),
+                                    word(index + 1), word(index + 2), word(index + 3));
     return part;
   };
   return site.choose(owner.equals(rank), receive, send);
+}
+
+static Registers lowerClusterSum(ClusterSumOp op, Site &site) {
+  Registers part = site.get(op.getPart());
+  auto keep = [&] { return part; };
+  auto sum = [&] {
+    Registers padded = part;
+    padded.resize(llvm::alignTo(part.size(), kVector), part.back());
+    Registers total = exchange(op, site, padded);
+    total.truncate(part.size());
+    return total;
+  };
+  return op.getUnless() ? site.choose(site.getInt(op.getUnless()), keep, sum) : sum();
 }
 
 void gemmc::addClusterSumPatterns(Patterns &patterns) {

@@ -46,6 +46,9 @@ static Estimate longest(std::initializer_list<Estimate> parts) {
       parts, [](const Estimate &a, const Estimate &b) { return a.nanoseconds < b.nanoseconds; });
 }
 
+/// The sweeps have no kernel with `split_tail`, so it must win by a margin.
+static constexpr double kUnfitted = 1.2;
+
 namespace {
 class Estimator {
 public:
@@ -58,13 +61,20 @@ public:
   Estimate run() const {
     // Full waves have as many CTAs on each SM as fit. The last one has what is left.
     auto crowd = double(*schedule.ctasPerSm);
-    double perWave = launch.sms * crowd, full = std::ceil(launch.items / perWave) - 1;
-    double left = launch.items - full * perWave, memory = getMemoryTime();
+    double perWave = launch.sms * crowd, parts = double(*schedule.splitK);
+    // `launch` counts each part of a split as an item. Under `split_tail`, the first waves have
+    // whole items.
+    double whole = schedule.splitTail == true ? std::floor(launch.items / perWave / parts) : 0;
+    double items = std::max(launch.items - whole * perWave * parts, 1.0);
+    double full = std::ceil(items / perWave) - 1;
+    double left = items - full * perWave, memory = getMemoryTime();
     Estimate last = getWave(left, full, memory), ends{getEnds(), "the launch"};
     Estimate rest = full > 0 ? getWave(perWave, full, memory) : Estimate{0, ""};
     // The GPU waits for the longest item, which may come last.
     last.nanoseconds *= launch.imbalance;
     rest.nanoseconds *= full;
+    if (whole > 0)
+      rest.nanoseconds += whole * kUnfitted * getWave(perWave, whole, memory, parts).nanoseconds;
     double waves = rest.nanoseconds + last.nanoseconds;
     return {waves * getDrag(std::max(1 - memory / waves, 0.0)) + ends.nanoseconds,
             longest({rest, last, ends}).bound};
@@ -154,14 +164,14 @@ private:
                 .bound};
   }
 
-  /// `full` other waves come before or after this one.
-  Estimate getWave(double items, double full, double memory) const {
+  /// `full` other waves come before or after this one. Each CTA does `parts` parts of a split.
+  Estimate getWave(double items, double full, double memory, double parts = 1) const {
     double crowd = std::ceil(items / launch.sms), busy = items / crowd / double(gpu.target.sms);
-    double alone = c.item + getSplitSum(), load = 0, ramp = 0;
+    double alone = c.item + (parts == 1 ? getSplitSum() : 0), load = 0, ramp = 0;
     Estimate slowest{0, "the launch"};
     for (auto [index, body] : llvm::enumerate(demand.bodies)) {
       Times times = getIteration(body, launch.missingRows[index], crowd, busy);
-      double count = launch.iterations[index];
+      double count = launch.iterations[index] * (index > 0 ? parts : 1);
       if (index == 0 && demand.overlapsEpilogue)
         count *= (c.overlapped * full + 1) / (full + 1);
       alone += count * times.alone;
@@ -171,7 +181,7 @@ private:
       slowest = longest({slowest, {count * times.alone, times.bound}});
     }
     double compute = crowd > 1 ? overlap<2>(alone, load * crowd) : alone;
-    memory *= items / launch.items * (1 + c.idleSms * (1 - busy));
+    memory *= items * parts / launch.items * (1 + c.idleSms * (1 - busy));
     // Threads wait for their own stores. Only another CTA of the SM keeps memory busy meanwhile.
     double stall = demand.bodies[0].raggedBytes * c.raggedStoreByte / crowd;
     return {overlap<2>(compute, memory) + ramp / (full + 1) + stall,

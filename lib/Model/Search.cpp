@@ -158,6 +158,12 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
           bool isLarge = splitK != splits.front() && cluster != clusters.front() && splitK > 2;
           if (isLarge || schedule.getClusterSize() > 8 || !addCrowds())
             break;
+          if (!asked.splitTail && !asked.splitK && (splitK == 2 || splitK == 4)) {
+            Candidate tail = candidate;
+            tail.schedule.splitTail = true;
+            tail.schedule.ctasPerSm = crowds.front();
+            add(variant, tail);
+          }
         }
     }
 }
@@ -250,8 +256,10 @@ static bool suits(const Workload &workload, const Choice &choice, const Extents 
   // With room to spare, some SMs would take two CTAs while others took none.
   if (!asked.ctasPerSm && workload.hasDots() && crowd > 1 && ctas <= (crowd - 1) * sms)
     return false;
+  if (!asked.splitTail && schedule.splitTail)
+    return ctas / double(*schedule.splitK) > crowd * sms;
   // A split pays only where SMs would be idle.
-  return asked.splitK || *schedule.splitK == 1 || ctas <= crowd * sms;
+  return asked.splitK || asked.splitTail == true || *schedule.splitK == 1 || ctas <= crowd * sms;
 }
 
 std::vector<std::pair<double, const Choice *>>

@@ -1,13 +1,20 @@
-// Gives each CTA along `split_k` a part of the iterations of each loop that only accumulates dots.
+// Gives each CTA along `split_k` a part of the iterations of each loop that is a reduction.
 //
 //     %sum = scf.for %k = %c0 to %c8 ...         %part = scf.for %k = %first to %last ...
 //     tile.store %sum, ...                  =>   %sum = pipe.cluster_sum %part again %more owners 2
 //                                                tile.store %sum, ... when %owns
 //
+// With `split_tail`, only the last wave is split. Take 7 items on 2 clusters of 2 CTAs. The first
+// wave gives each CTA a whole item, and the other 3 items are each shared by a cluster:
+//
+//     iteration of pipe.work    0       1       2     3     4
+//     its CTAs' items           0, 1    2, 3    4     5     6
+//
 // Needs: work distributed.
 // Leaves: a pipe.cluster_sum after each such loop, and stores that only the sums' owners make.
 // Refuses: a split where there is no such loop.
 
+#include "Reductions.h"
 #include "Rewriting.h"
 
 namespace gemmc {
@@ -17,20 +24,6 @@ namespace gemmc {
 
 using namespace gemmc;
 
-/// Whether `carried` does nothing but pass through the accumulators of dots to the next iteration.
-static bool onlyAccumulates(scf::ForOp loop, BlockArgument carried) {
-  for (Value sum = carried; sum.hasOneUse();) {
-    OpOperand &use = *sum.use_begin();
-    Operation *user = use.getOwner();
-    if (&use == loop.getTiedLoopYieldedValue(carried))
-      return sum != carried && getElementTypeOrSelf(sum).isF32();
-    if (!isa<tile::DotOp, tile::ScaledDotOp>(user) || &use != &user->getOpOperands().back())
-      return false;
-    sum = user->getResult(0);
-  }
-  return false;
-}
-
 static bool writesMemory(scf::ForOp loop) {
   auto stopAtWrite = [](Operation *op) {
     bool writes = hasEffect<MemoryEffects::Write>(op) && !usesTensorCores(op);
@@ -39,7 +32,7 @@ static bool writesMemory(scf::ForOp loop) {
   return loop.walk(stopAtWrite).wasInterrupted();
 }
 
-static bool canSplit(scf::ForOp loop) {
+static bool canSplit(scf::ForOp loop, bool onlyDots) {
   // An earlier sum is known only to its owner, so the other CTAs could not do their part.
   // Nor could they load a tile that the owner may by then have overwritten.
   bool followsStore = false;
@@ -56,38 +49,65 @@ static bool canSplit(scf::ForOp loop) {
     return llvm::any_of(op->getOperands(), fromOutside) ? WalkResult::interrupt()
                                                         : WalkResult::advance();
   };
+  auto isReduction = [&](BlockArgument carried) {
+    std::optional<Reduction> reduction = findReduction(loop, carried);
+    return reduction && (reduction->isOnlyDots || !onlyDots);
+  };
   return loop.getNumResults() > 0 && !writesMemory(loop) &&
-         llvm::all_of(loop.getRegionIterArgs(),
-                      [&](BlockArgument carried) { return onlyAccumulates(loop, carried); }) &&
+         llvm::all_of(loop.getRegionIterArgs(), isReduction) &&
          !loop.getBody()->walk(needsEarlierSum).wasInterrupted();
 }
 
-static void split(scf::ForOp loop, pipe::WorkOp work, Value clusters,
+/// Renumbers the items for `split_tail`. Returns whether this CTA has its item to itself.
+static Value keepFullWavesWhole(pipe::WorkOp work, Value clusters, const tile::Schedule &schedule) {
+  int64_t ctas = *schedule.splitK;
+  ImplicitLocOpBuilder builder(work.getLoc(), work);
+  Int total(builder, work.getCount());
+  Int firstSplit = total / (Int(builder, clusters) * ctas) * clusters;
+  Int ahead = firstSplit * (ctas - 1);
+  work.getCountMutable().assign(total - ahead);
+
+  SmallVector<OpOperand *> uses(llvm::make_pointer_range(work.getItem().getUses()));
+  builder.setInsertionPointToStart(work.getBody());
+  Int step(builder, work.getItem()), isWhole = step < firstSplit;
+  Value rank = pipe::ClusterRankOp::create(builder, schedule.cluster.size());
+  Int item = isWhole.select(step * ctas + rank, step + ahead).max(0);
+  for (OpOperand *use : uses)
+    use->set(item);
+  explain(work, "split_tail = true: only the items of the last wave are split");
+  return isWhole;
+}
+
+/// `isWhole` may be null, for never.
+static void split(scf::ForOp loop, pipe::WorkOp work, Value clusters, Value isWhole,
                   const tile::Schedule &schedule) {
   int64_t ctas = *schedule.splitK;
   ImplicitLocOpBuilder builder(loop.getLoc(), loop);
-  Int low(builder, loop.getLowerBound());
-  Int iterations = (Int(builder, loop.getUpperBound()) - low).max(0).ceilDiv(loop.getStep());
+  Int low(builder, loop.getLowerBound()), high(builder, loop.getUpperBound());
+  Int iterations = (high - low).max(0).ceilDiv(loop.getStep());
   Int rank(builder, pipe::ClusterRankOp::create(builder, schedule.cluster.size()));
   auto boundary = [&](Int part) {
     return low + (iterations / ctas * part + iterations % ctas * part / ctas) * loop.getStep();
   };
-  Int first = boundary(rank);
   bool isEven = (iterations % ctas).getConstant() == 0;
-  loop.setLowerBound(first);
-  loop.setUpperBound(isEven ? first.plusExactly(iterations / ctas * loop.getStep())
-                            : boundary(rank + 1));
+  Int first = boundary(rank);
+  Int last = isEven ? first.plusExactly(iterations / ctas * loop.getStep()) : boundary(rank + 1);
+  loop.setLowerBound(isWhole ? Int(builder, isWhole).select(low, first) : first);
+  loop.setUpperBound(isWhole ? Int(builder, isWhole).select(high, last) : last);
   Int again = Int(builder, work.getItem()) + clusters < work.getCount();
 
-  for (auto [init, part] : llvm::zip_equal(loop.getInitArgsMutable(), loop.getResults())) {
+  for (auto [init, carried, part] :
+       llvm::zip_equal(loop.getInitArgsMutable(), loop.getRegionIterArgs(), loop.getResults())) {
+    tile::Combiner combiner = findReduction(loop, carried)->combiner;
     Value start = init.get();
+    TypedAttr identity = getIdentity(combiner, start.getType());
     builder.setInsertionPoint(loop);
-    init.set(arith::ConstantOp::create(builder, builder.getZeroAttr(start.getType())));
+    init.set(arith::ConstantOp::create(builder, identity));
     builder.setInsertionPointAfter(loop);
-    auto sum = pipe::ClusterSumOp::create(builder, part, again, ctas, nullptr);
+    auto sum = pipe::ClusterSumOp::create(builder, part, again, isWhole, ctas, nullptr, combiner);
     Value total = sum;
-    if (!matchPattern(start, m_AnyZeroFloat()))
-      total = arith::AddFOp::create(builder, total, start);
+    if (Attribute known; !matchPattern(start, m_Constant(&known)) || known != identity)
+      total = combine(builder, combiner, total, start);
     part.replaceAllUsesExcept(total, sum);
   }
   explain(loop, "split_k = {0}: the CTAs sum their parts through distributed shared memory", ctas);
@@ -99,8 +119,13 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
     func::FuncOp kernel = getOperation();
     tile::Schedule schedule = tile::Schedule::of(kernel);
     pipe::WorkOp work = getWorkLoop(kernel);
-    if (!work || schedule.splitK.value_or(1) == 1 || contains<pipe::ClusterSumOp>(kernel))
+    if (!work || contains<pipe::ClusterSumOp>(kernel))
       return;
+    if (schedule.splitK.value_or(1) == 1) {
+      if (tile::Schedule::requested(kernel).splitTail == true)
+        emitWarning(kernel.getLoc(), "`split_tail` has no effect: it needs a `split_k` above 1");
+      return;
+    }
     // Such a scalar could steer the CTAs that do not own the sum by what they do not know.
     if (contains<tile::ExtractOp>(work)) {
       refuse(work, Refusal::ofField("split_k"))
@@ -109,16 +134,25 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
     }
     ImplicitLocOpBuilder builder(work.getLoc(), work);
     Value clusters = pipe::ClusterCountOp::create(builder);
-    for (scf::ForOp loop : llvm::to_vector(work.getOps<scf::ForOp>()))
-      if (canSplit(loop))
-        split(loop, work, clusters, schedule);
+    Value isWhole =
+        schedule.splitTail == true ? keepFullWavesWhole(work, clusters, schedule) : nullptr;
+    // Splitting a loop rules out those that need its result, so the loops of dots go first.
+    SmallVector<scf::ForOp> loops(work.getOps<scf::ForOp>());
+    bool onlyDots = llvm::any_of(loops, [](scf::ForOp loop) { return canSplit(loop, true); });
+    for (scf::ForOp loop : loops)
+      if (canSplit(loop, onlyDots))
+        split(loop, work, clusters, isWhole, schedule);
     if (!contains<pipe::ClusterSumOp>(kernel)) {
       refuse(work, Refusal::ofField("split_k"))
-          << "`split_k` needs a loop directly inside the work loop that only adds dots to "
-             "its accumulators";
+          << "`split_k` needs a loop directly inside the work loop that stores nothing, and whose "
+             "variables are all tiles that only gather a sum, a maximum or a minimum";
       return signalPassFailure();
     }
     Value owns = pipe::OwnsSumOp::create(builder, *schedule.splitK);
+    if (isWhole) {
+      builder.setInsertionPointAfterValue(isWhole);
+      owns = Int(builder, owns) | isWhole;
+    }
     for (auto store : collect<tile::StoreOpInterface>(work))
       restrictStore(store, owns);
   }

@@ -25,8 +25,8 @@ namespace gemmc {
 using namespace gemmc;
 using namespace gemmc::pipe;
 
-/// Registers beside the tiles. Random kernels serialize with 40, and none has with this many.
-static constexpr int64_t kMargin = 48;
+/// Registers beside the tiles. Random kernels serialize with 40, and a few spill with up to 63.
+static constexpr int64_t kMargin = 64;
 
 namespace {
 struct VerifyHeadroom : gemmc::impl::VerifyHeadroomBase<VerifyHeadroom> {

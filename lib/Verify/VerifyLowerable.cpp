@@ -290,6 +290,15 @@ static LogicalResult verifyClusterSum(ClusterSumOp sum) {
       !isEqualConstantIntOrValue(test.getRhs(), loop.getCount()) ||
       !(adds(next.getLhs(), next.getRhs()) || adds(next.getRhs(), next.getLhs())))
     return sum.emitOpError("needs `again` to be the work loop's item + pipe.cluster_count < count");
+  // All the CTAs must agree on it, and once they have summed they must do so to the end.
+  if (Value unless = sum.getUnless()) {
+    auto bound = unless.getDefiningOp<arith::CmpIOp>();
+    if (!bound || bound.getPredicate() != arith::CmpIPredicate::slt ||
+        bound.getLhs() != loop.getItem() || dependsOn(bound.getRhs(), differs) ||
+        loop.getRegion().isAncestor(bound.getRhs().getParentRegion()))
+      return sum.emitOpError(
+          "needs `unless` to be the work loop's item < a number from outside it");
+  }
   return success();
 }
 

@@ -38,6 +38,7 @@ _SWITCHES = (
     "rotate",
     "ping_pong",
     "transpose_in_place",
+    "split_tail",
 )
 _PER_ARGUMENT = {
     "transfers": ("tma", "multicast", "dsm", "cp_async", "staged", "direct"),
@@ -127,6 +128,8 @@ class Schedule:
     """Have the warpgroups start their MMAs one after another."""
     transpose_in_place: bool | None = None
     """Keep a 16-bit tile and its transpose in one buffer."""
+    split_tail: bool | None = None
+    """Apply `split_k` only to the items of the last wave."""
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

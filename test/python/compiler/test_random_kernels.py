@@ -266,6 +266,7 @@ class Program(Writer):
             del chosen["cluster"]
         if self.dot_shape and math.prod(chosen.get("cluster", [])) <= 2 and self.chance(0.25):
             chosen["split_k"] = self.pick(2, 3, 4)
+            chosen["split_tail"] = self.pick("true", "false")
         if "dependent_launch" not in chosen:
             chosen["prefetch"] = self.pick(0, 0, 2)
         if self.transfers:

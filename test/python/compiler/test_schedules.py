@@ -38,6 +38,7 @@ SCHEDULES = [
     Schedule(cluster=(2, 1), transfers={"b": "dsm"}, split_k=2),
     Schedule(split_k=2),
     Schedule(split_k=3, swap=True),
+    Schedule(split_k=2, split_tail=True),
     Schedule(stages=1, in_flight=1, staging=0),
     Schedule(stages=2, unroll=2, staging=2048),
     Schedule(overlap_epilogue=True),

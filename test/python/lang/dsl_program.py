@@ -363,7 +363,7 @@ class Program(Writer):
         if self.chance(0.25):
             chosen["cluster"] = tuple(self.pick(1, 2) for _ in self.items)
         if self.chance(0.25 if self.has_dot else 0.1):
-            chosen["split_k"] = 2
+            chosen |= {"split_k": 2, "split_tail": self.chance(0.5)}
         if not self.has_dot and self.chance(0.3):
             chosen["warpgroups"] = self.pick(1, 2)
         return chosen

@@ -1,0 +1,119 @@
+"""`split_k` on loops other than a plain dot's, and `split_tail`."""
+
+import numpy as np
+import pytest
+from dense_kernel import dense
+from dsl_support import K, M, N, Problem, assert_exact, matrices, small_integers, unwritten
+
+import gemmc as g
+from gemmc import bf16, f32, i32
+
+
+@g.kernel
+def statistics(x: f32[M, K], sums: f32[M], tops: f32[M], lows: i32[M], counts: i32[M]):
+    for m in g.work(g.blocks(M, 4)):
+        total, top = g.var(g.full(m, 5.0)), g.var(g.full((m, 32), -1.5))
+        low, count = g.var(g.full(m, 9)), g.var(g.full(m, 0))
+        for k in g.steps(K, 32):
+            tile = x[m, k]
+            total -= tile.sum(axis=k)
+            top.set(g.maximum(tile, top))
+            low.set(g.minimum(low, tile.to(i32).min(axis=k)))
+            with g.when(k.index % 2 == 1):
+                for _ in g.steps(2):
+                    count += (tile > 0).sum(axis=k)
+        sums[m], tops[m], lows[m], counts[m] = total, top.max(axis=1), low, count
+
+
+@pytest.mark.parametrize(("split", "tail"), [(2, False), (3, True), (8, False)])
+def test_sums_maxima_and_minima(device, split, tail):
+    x = np.random.default_rng(0).integers(-99, 9, (31, 150)).astype(np.float32)
+    x[3] = -7
+    results = unwritten(31), unwritten(31), unwritten(31, np.int32), unwritten(31, np.int32)
+    schedule = g.Schedule(split_k=split, split_tail=tail)
+    device(statistics, x, *results, schedule=schedule, num_sms=8)
+    odd = np.arange(150) // 32 % 2 == 1
+    expected = 5 - x.sum(1), np.maximum(x.max(1), -1.5), x.min(1), 2 * (x[:, odd] > 0).sum(1)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_exact(result, wanted)
+
+
+def test_a_dot_beside_a_sum_of_squares(device):
+    @g.kernel(schedule=g.Schedule(split_k=4))
+    def kernel(a: bf16[M, K], b: bf16[32, K], out: f32[M, 32]):
+        for m in g.work(g.blocks(M, 64)):
+            acc, squares = g.accumulator(m, 32), g.accumulator(m)
+            for k in g.steps(K, 64):
+                acc += g.dot(a[m, k], b[:, k].T)
+                squares += (a[m, k] ** 2).sum(axis=k)
+            out[m, :] = acc + squares
+
+    (a, b), (x, y) = matrices((70, 320), (32, 320))
+    device(kernel, a, b, out := unwritten((70, 32)))
+    assert_exact(out, x @ y.T + (x * x).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)])
+@pytest.mark.parametrize("rows", [60, 256, 330, 700])
+def test_only_the_last_wave_is_split(device, cluster, rows):
+    problem, out = Problem.draw(rows, 128, 384), unwritten((rows, 128))
+    schedule = g.Schedule(cluster=cluster, split_k=2, split_tail=True)
+    device(dense, *problem, None, out, BM=64, BN=64, schedule=schedule, num_sms=8)
+    assert_exact(out, problem.product())
+
+
+def test_an_update_in_place_happens_once(device):
+    @g.kernel(schedule=g.Schedule(split_k=2, split_tail=True))
+    def kernel(x: f32[M, K], out: f32[M, 128]):
+        for row in g.work(M):
+            total = g.var(out[row, :])
+            for k in g.steps(K, 128):
+                total += x[row, k]
+            out[row, :] = total
+
+    rng = np.random.default_rng(0)
+    x, out = small_integers(rng, (11, 384), np.float32), small_integers(rng, (11, 128), np.float32)
+    expected = out + x.reshape(11, 3, 128).sum(1)
+    device(kernel, x, out, num_sms=4)
+    assert_exact(out, expected)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda v, w, x: (v.set(x - v), w.set(w + x)),
+        lambda v, w, x: (v.set(g.maximum(v + x, x)), w.set(w + x)),
+        lambda v, w, x: (v.set(g.where(x > 0, v + x, x)), w.set(w + x)),
+        lambda v, w, x: (w.set(w + v), v.set(v + x)),
+        lambda v, w, x: (v.set(v + (v + x)), w.set(w + x)),
+    ],
+    ids=["negated", "two kinds", "replaced", "read by another", "doubled"],
+)
+def test_what_is_no_reduction_is_refused(update):
+    @g.kernel(schedule=g.Schedule(split_k=2))
+    def kernel(x: f32[K], out: f32[128]):
+        for _ in g.work(1):
+            v, w = g.accumulator(128), g.accumulator(128)
+            for k in g.steps(K, 128):
+                update(v, w, x[k])
+            out[:] = v * w
+
+    with pytest.raises(g.CompileError, match="only gather a sum, a maximum or a minimum"):
+        kernel.compile(f32[512], f32[128])
+
+
+def test_the_cost_model_splits_a_short_last_wave():
+    """With these tiles, 136 items leave four for a second wave, and 128 items fill only one."""
+
+    @g.kernel
+    def kernel(a: bf16[1024, K], b: bf16[N, K], out: bf16[1024, N]):
+        for m, n in g.work(g.blocks(1024, 128), g.blocks(N, 128)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, g.auto):
+                acc += g.dot(a[m, k], b[n, k].T)
+            out[m, n] = acc
+
+    def is_split(n):
+        return "split_tail = true" in kernel.mlir(bf16[1024, 8192], bf16[n, 8192], bf16[1024, n])
+
+    assert is_split(17 * 128) and not is_split(16 * 128)
