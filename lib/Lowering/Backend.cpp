@@ -54,7 +54,7 @@ struct FlattenControlFlow : PassWrapper<FlattenControlFlow, OperationPass<Module
     applicator.applyDefaultCostModel();
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {
-      if (isa<scf::ForOp, scf::IfOp>(op))
+      if (isa<scf::SCFDialect>(op->getDialect()) && op->getNumRegions() > 0)
         ops.push_back(op);
     });
     PatternRewriter rewriter(&getContext());

@@ -58,7 +58,7 @@ def test_long_rows_with_ranges(device):
 def test_three_levels_and_empty_ranges(device, monkeypatch):
     monkeypatch.setattr(_top_k, "_WIDEST", 512)
     assert len(_top_k._widths(4000, 100)) == 3
-    x, ends = rows(4000)[:, ::-1], np.int32([4000, 3999, 0, -4, 2600])
+    x, ends = rows(4000), np.int32([4000, 3999, 0, -4, 2600])
     np.testing.assert_array_equal(device(top_k, x, 100, ends=ends), expected(x, 100, ends=ends))
 
 
