@@ -5,7 +5,7 @@ import pytest
 from dsl_support import BF16, E4M3, assert_exact, dequantised, on_emulator, operand, unwritten
 
 import gemmc as g
-from gemmc.ops import add_norm_quantize, gated_mlp, quantize
+from gemmc.ops import _layers, add_norm_quantize, gated_mlp, quantize
 from gemmc.ops._layers import layers
 
 RNG = np.random.default_rng(0)
@@ -47,8 +47,12 @@ def test_norm_in_place_and_with_no_residual():
     check_norm(on_emulator(add_norm_quantize, x, residual, weight, out=out), total, weight, 1e-6)
 
 
-@pytest.mark.parametrize(("tokens", "h", "f"), [(3, 256, 128), (70, 144, 208)])
-def test_gated_mlp(device, tokens, h, f):
+@pytest.mark.parametrize(
+    ("tokens", "h", "f", "fused"),
+    [(3, 256, 128, False), (70, 144, 208, False), (71, 144, 208, True)],
+)
+def test_gated_mlp(device, monkeypatch, tokens, h, f, fused):
+    monkeypatch.setattr(_layers, "_LEAST_FUSED", 0 if fused else 2**30)
     *x, a = operand(RNG, (tokens, h), (1, 128))
     *w13, first = operand(RNG, (2 * f, h), (128, 128))
     *w2, second = operand(RNG, (h, f), (128, 128))

@@ -16,6 +16,9 @@ from . import layers
 
 # A row must fit in one SM's registers.
 MAX_WIDTH = 16384
+# A fused SwiGLU ties each item to 128 columns of both halves, which leaves SMs idle with fewer
+# hidden values than this. With more, writing them out and reading them back costs more.
+_LEAST_FUSED = 1 << 19
 
 
 def add_norm_quantize(
@@ -121,6 +124,7 @@ def _plan_mlp(
         raise ArgumentError(f"`w2` is empty: it has shape {list(shape)}")
     if 0 in call.arguments[0].shape:
         return NOTHING
+    constants["FUSED"] = call.arguments[0].shape[0] * shape[1] >= _LEAST_FUSED
     return prepare(layers.gated_mlp, call, arguments, constants, num_sms)
 
 
