@@ -163,7 +163,7 @@ static void explainChoice(tile::LoadOp load, const Option &chosen, ArrayRef<Opti
 
 static void warnIfSlow(tile::LoadOp load) {
   Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
-  if (!feedsMma(load) || llvm::is_contained(load.getView().getType().getShape(), 0))
+  if (!loadsMatrix(load) || llvm::is_contained(load.getView().getType().getShape(), 0))
     return;
   if (std::string obstacle = findObstacle(load, fast); !obstacle.empty())
     emitWarning(load.getLoc(), "`") << getName(load) << "` is loaded the slow way, without "

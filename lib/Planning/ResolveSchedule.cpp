@@ -165,8 +165,13 @@ private:
         auto load = dyn_cast<tile::LoadOp>(source);
         return load && load.getAccess().isBlocked();
       };
-      return dot &&
-             !dependsOn(*schedule.swap ? dot.getLhsScale() : dot.getRhsScale(), isBlockedLoad);
+      if (!dot)
+        return false;
+      Value scales = *schedule.swap ? dot.getLhsScale() : dot.getRhsScale();
+      // Against a converted operand with scales, an operand that has none is given ones.
+      bool isUnscaled =
+          matchPattern(scales, m_Constant()) && getOrigin(op, *schedule.swap) == Origin::Converted;
+      return !isUnscaled && !dependsOn(scales, isBlockedLoad);
     });
   }
 
