@@ -88,9 +88,7 @@ class _Product(torch.autograd.Function):
             elif rows == 1:
                 raise ArgumentError("no gradient passes through a weight with blocks of one row")
             else:
-                # FP8 products read both operands along the sum.
-                turned = weight.T.contiguous(), scale.T, (columns, rows)
-                of_x = _product(gradient, *turned, None, x_dtype)
+                of_x = _product(gradient, weight.T, scale.T, (columns, rows), None, x_dtype)
         if context.needs_input_grad[1]:
             of_weight = weight_gradient(*_along_tokens(gradient), x_values, x_scale)
             of_weight = of_weight.to(weight.dtype)
