@@ -19,7 +19,7 @@ from .linear import linear as kernel
 
 _NAMES = ("x", "weight", "scales", "zero_points", "scales", "bias", "out")
 # From about this many rows, promoting each 32 of K costs more than a pass over the whole weight.
-_LEAST_ROWS_TO_WIDEN = 384
+_LEAST_ROWS_TO_WIDEN = 320
 
 
 @Signature
