@@ -114,6 +114,15 @@ static bool suitsDots(const Workload &workload, const Sizes &sizes, bool swap, i
   return true;
 }
 
+/// Like a split of K, this changes the order of a sum, and suits only short tiles.
+static bool sharesOutK(const Workload &workload, const Sizes &sizes, bool swap,
+                       int64_t warpgroups) {
+  return llvm::any_of(workload.bodies, [&](const Body &body) {
+    return llvm::any_of(
+        body.dots, [&](const Dot &dot) { return dot.countKGroups(sizes, swap, warpgroups) > 1; });
+  });
+}
+
 void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
   const Workload &workload = variants[variant];
   const tile::Schedule &asked = workload.schedule;
@@ -148,6 +157,9 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
   for (bool swap : unlessRequested<bool>(asked.swap, {false, true}))
     for (int64_t warpgroups : groups) {
       if (hasDots ? !suitsDots(workload, sizes, swap, warpgroups) : swap && !asked.swap)
+        continue;
+      if (options.batchInvariant && !asked.warpgroups &&
+          sharesOutK(workload, sizes, swap, warpgroups))
         continue;
       schedule.swap = swap;
       schedule.warpgroups = warpgroups;

@@ -223,6 +223,23 @@ def test_four_bit_weights(device, rows, scales, constants, schedule):
     assert all(from_registers(compiled))
 
 
+def test_warpgroups_share_out_k_unless_the_bits_must_not_depend_on_the_batch():
+    arguments = bf16[16, 7168], None, u8[4096, 3584], u8[4096, 224], f32[16, 4096]
+
+    def explain(**options):
+        return four_bit.compile(
+            *arguments, DTYPE=e2m1, TILE=(16, g.auto, g.auto), **options
+        ).explanation
+
+    assert "share out K" in explain()
+    assert "share out K" not in explain(batch_invariant=True)
+
+
+def test_a_converted_matrix_that_tma_cannot_take_gets_a_warning():
+    with pytest.warns(UserWarning, match="`b` is loaded the slow way"):
+        product.compile(bf16[64, 200], e4m3[64, 200], f32[64, 64])
+
+
 def test_scaled_tiles_that_are_computed(device):
     @g.kernel
     def quantising(a: bf16[M, K], b: e4m3[N, K], b_scale: f32[B0, B1], out: f32[M, N]):
