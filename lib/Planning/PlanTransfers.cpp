@@ -163,7 +163,8 @@ static void explainChoice(tile::LoadOp load, const Option &chosen, ArrayRef<Opti
 
 static void warnIfSlow(tile::LoadOp load) {
   Transfer fast = load.getAccess().isGather() ? Transfer::CpAsync : Transfer::Tma;
-  if (!loadsMatrix(load) || llvm::is_contained(load.getView().getType().getShape(), 0))
+  bool isMatrix = feedsMma(load) || (loadsMatrix(load) && !load.getAccess().isBlocked());
+  if (!isMatrix || llvm::is_contained(load.getView().getType().getShape(), 0))
     return;
   if (std::string obstacle = findObstacle(load, fast); !obstacle.empty())
     emitWarning(load.getLoc(), "`") << getName(load) << "` is loaded the slow way, without "
