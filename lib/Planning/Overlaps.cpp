@@ -43,7 +43,8 @@ public:
   }
 
   void addTerm(const Unknown &unknown, int64_t factor) {
-    if ((sum.terms[unknown] += factor) == 0)
+    sum.terms[unknown] += factor;
+    if (sum.terms[unknown] == 0)
       sum.terms.erase(unknown);
   }
 
