@@ -81,7 +81,8 @@ void Attempt::plan() {
       planned.transfers.push_back(copy.getTransfer());
     planned.packsOperands |= isa<pipe::PackOp>(op);
     if (auto role = dyn_cast<pipe::RoleOp>(op))
-      planned.reallocatesRegisters |= role.getRegisters().has_value();
+      planned.canReallocateRegisters |=
+          !role.isConsumer() && getRegisterLimit(role) < getTarget(role).getRegisterLimit(1);
   });
   if (hasFailed())
     return;

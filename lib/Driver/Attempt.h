@@ -24,8 +24,8 @@ struct Planned {
   tile::Schedule schedule;
   /// Of each load and copy, in program order.
   SmallVector<tile::Transfer> transfers;
-  /// Whether the roles reallocate registers with setmaxnreg.
-  bool reallocatesRegisters = false;
+  /// Whether there are producers, from which setmaxnreg could give the consumer registers.
+  bool canReallocateRegisters = false;
   /// Whether wgmma reads an operand from registers.
   bool packsOperands = false;
   /// What the consumer's tiles take at their peak, and what each of its threads has.

@@ -101,13 +101,15 @@ private:
       settings.chosen.*field = modest;
       change = spelling;
     };
+    lower(&tile::Schedule::rotate, false, "rotate = false");
+    lower(&tile::Schedule::skipMasks, false, "skip_masks = false");
     lower(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");
     lower(&tile::Schedule::inFlight, 1, "in_flight = 1");
     lower(&tile::Schedule::unroll, 1, "unroll = 1");
-    lower(&tile::Schedule::rotate, false, "rotate = false");
     int64_t fewer = llvm::divideCeil(planned.ctasPerSm.value_or(1), 2);
     std::string crowd = "ctas_per_sm = " + std::to_string(fewer);
     lower(&tile::Schedule::ctasPerSm, fewer, crowd);
+    lower(&tile::Schedule::balance, false, "balance = false");
     if (change.empty() && planned.piece && !settings.has(Fallback::FreshSums)) {
       settings.fallback = settings.fallback | Fallback::FreshSums;
       change = "partial sums do not share registers";
@@ -144,7 +146,7 @@ private:
     if (!failed.refusal || !kernel.getOps<pipe::GridOp>().empty())
       return std::nullopt;
     bool lacksRegisters = failed.refusal->kind == Refusal::Registers;
-    if (lacksRegisters && failed.planned.reallocatesRegisters && !triedOtherSplit) {
+    if (lacksRegisters && failed.planned.canReallocateRegisters && !triedOtherSplit) {
       settings.fallback = settings.fallback | Fallback::OtherRegisterSplit;
       return Step{Step::SplitOtherwise, settings};
     }

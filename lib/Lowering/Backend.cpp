@@ -16,6 +16,7 @@
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/Analysis/CFG.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
@@ -123,6 +124,14 @@ static llvm::TargetMachine &getTargetMachine() {
   return *machine;
 }
 
+static size_t countLoops(llvm::Module &module) {
+  SmallVector<std::pair<const llvm::BasicBlock *, const llvm::BasicBlock *>> backEdges;
+  for (llvm::Function &function : module)
+    if (!function.empty())
+      llvm::FindFunctionBackedges(function, backEdges);
+  return backEdges.size();
+}
+
 /// Only tidies: ptxas optimises again, and LLVM's loop and vector passes would cost registers.
 static void tidy(llvm::Module &module) {
   for (llvm::Function &function : module)
@@ -142,9 +151,12 @@ static void tidy(llvm::Module &module) {
   builder.registerLoopAnalyses(loops);
   builder.crossRegisterProxies(loops, functions, callGraph, modules);
   llvm::ModulePassManager passes;
-  llvm::cantFail(builder.parsePassPipeline(
-      passes, "function(sroa,early-cse,instcombine<no-verify-fixpoint>,loop(loop-rotate),"
-              "simplifycfg,adce)"));
+  // Rotating a loop makes LLVM forget what it knew of all the others, which is quadratic.
+  constexpr size_t maxRotatedLoops = 128;
+  std::string pipeline =
+      llvm::formatv("function(sroa,early-cse,instcombine<no-verify-fixpoint>,{0}simplifycfg,adce)",
+                    countLoops(module) <= maxRotatedLoops ? "loop(loop-rotate)," : "");
+  llvm::cantFail(builder.parsePassPipeline(passes, pipeline));
   passes.run(module, modules);
 }
 

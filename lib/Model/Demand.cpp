@@ -16,10 +16,6 @@ static constexpr int64_t kUsualStaging = 4096, kLeastStaging = 512;
 /// With this many to spare, registers constrain nothing.
 static constexpr double kRoomyRegisters = 48;
 
-/// What the arithmetic between two chained dots takes beyond their results and the usual spare
-/// ones.
-static constexpr int64_t kRegistersBetweenDots = 8;
-
 Gpu Gpu::of(func::FuncOp kernel) {
   Target target = getTarget(kernel);
   return {target, target.sms, tile::getTargetAttr(kernel).getMaxSharedMemory(),
@@ -66,6 +62,8 @@ public:
       if (iteration.groups > 0 && body.parent != kNone && !body.hasLoops)
         iteration.unroll = schedule.unroll ? double(*schedule.unroll) : std::floor(usual);
     }
+    for (const Body &body : llvm::drop_begin(workload.bodies))
+      addRaggedTail(body, demand.bodies[body.parent]);
     if (std::optional<Misfit> misfit = fitSharedMemory())
       return *misfit;
     settleOverlaps();
@@ -238,6 +236,26 @@ private:
       iteration.blockScales += groups * double(width / scaleWidth - 1);
   }
 
+  /// Threads mask the operands of a loop's ragged last block, unless its stop moves in whole
+  /// blocks.
+  void addRaggedTail(const Body &body, Demand::Iteration &outer) const {
+    for (const Dot &dot : body.dots) {
+      int64_t depth = dot.depth.at(sizes);
+      bool isWhole = llvm::any_of(llvm::enumerate(workload.axes), [&](auto axis) {
+        int size = axis.value().length.size;
+        return axis.index() < 32 && body.length.axes >> axis.index() & 1 && size != kNone &&
+               sizes[size] % depth == 0;
+      });
+      for (bool side : {false, true}) {
+        bool isCopied = dot.isRagged[side] && !isWhole && side != swap;
+        // The MMAs drain before that iteration, and its warpgroups meet before and after the copy.
+        outer.exchanges += 4 * isCopied;
+        outer.exchangedBytes +=
+            double(isCopied * dot.sides[side].at(sizes) * depth * dot.elementBytes);
+      }
+    }
+  }
+
   void addArithmetic(const Arithmetic &arithmetic, Demand::Iteration &iteration) const {
     const Shape &shape = arithmetic.shape;
     iteration.instructions += arithmetic.instructions * double(countRegisters(shape));
@@ -382,6 +400,13 @@ private:
     if (words == 0 || body.parent == kNone)
       return;
     iteration.isChain = true;
+    for (const Arithmetic &each :
+         schedule.skipMasks != false ? ArrayRef(body.arithmetic) : ArrayRef<Arithmetic>())
+      iteration.instructions -= each.masking * double(countRegisters(each.shape));
+    // With a ring for each dot, a slot is held for only half of an iteration.
+    auto isOperand = [](const Access &access) { return access.feedsMma; };
+    if (schedule.splitRings != false && llvm::count_if(body.accesses, isOperand) > 1)
+      iteration.slots = 2 * iteration.slots - 1;
     iteration.unroll = double(workload.schedule.unroll.value_or(1));
     iteration.isRotated = schedule.rotate != false && !body.hasLoops && iteration.exchanges == 0 &&
                           iteration.storedBytes == 0 && demand.slots > 1 &&

@@ -125,14 +125,16 @@ private:
     double handshake = d.ringBytes > 0 ? c.iteration + c.backEdge / d.unroll : 0;
     double pipeline = overlap<2>(mmas + c.alternate * waits * (warpgroups > 1),
                                  mmas / warpgroups + waits + handshake);
-    // In a rotated chain the warpgroups take turns, and each does its arithmetic under the others'
-    // MMAs and its own last one.
-    if (d.isRotated)
-      pipeline = overlap<2>(pipeline, arithmetic * warpgroups,
-                            mmas / warpgroups / 2 + arithmetic * (1 + c.dependent));
+    // In a chain with no barrier, each warpgroup does its arithmetic under the others' MMAs and, if
+    // the loop is rotated, under its own last one.
+    bool overlapsArithmetic = d.isChain && d.exchanges == 0;
+    if (overlapsArithmetic)
+      pipeline = overlap<2>(mmas, c.chainIssue * (arithmetic + promoting) * warpgroups,
+                            (mmas / warpgroups + c.chainWait) / (d.isRotated ? 2 : 1) +
+                                c.chainLatency * (arithmetic + promoting));
     // The warpgroups do the rest in step with one another, while the tensor cores are idle.
-    double serial = !d.isRotated * arithmetic * (warpgroups + c.dependent) + stores + exchanges +
-                    d.storedBytes / warpgroups * c.warpStoreByte;
+    double serial = !overlapsArithmetic * arithmetic * (warpgroups + c.dependent) + stores +
+                    exchanges + d.storedBytes / warpgroups * c.warpStoreByte;
     if (d.directBytes > 0 && hasMmas)
       serial += c.directLatency + demand.epiloguePressure * c.pressedLoads;
     else if (d.directBytes > 0)

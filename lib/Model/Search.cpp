@@ -107,8 +107,12 @@ static bool suitsDots(const Workload &workload, const Sizes &sizes, bool swap, i
       if (swap && !workload.schedule.swap && !isPreferred(swap) &&
           columns > (isCostly ? 64 : 128) && columns % 64 == 0)
         return false;
+      // A narrow dot may be shared out too, if the one that it feeds needs the registers.
+      bool feedsWideDot = llvm::any_of(body.dots, [&](const Dot &other) {
+        return other.origins[swap] == Origin::Computed && other.sides[!swap].at(sizes) > 256;
+      });
       if (!workload.schedule.warpgroups && rows / 64 % warpgroups != 0 &&
-          (warpgroups != 2 || columns < 128))
+          (warpgroups != 2 || (columns < 128 && !feedsWideDot)))
         return false;
     }
   return true;

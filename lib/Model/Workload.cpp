@@ -5,7 +5,6 @@
 #include "Blocks.h"
 #include "Scalars.h"
 
-#include "gemmc/Analysis/Masks.h"
 #include "gemmc/Analysis/Scalars.h"
 
 using namespace gemmc;
@@ -26,12 +25,20 @@ static Value getSource(Value tile, Operation *dot) {
   return tile;
 }
 
-/// The load behind an operand that is only masked at a ragged end. tile-skip-masks will drop that
-/// mask, or keep it to one iteration. Null for any other operand.
-static Value getRaggedSource(Value matrix, Operation *dot) {
-  Operation *masked = getSource(matrix, dot).getDefiningOp();
-  std::optional<RaggedLoad> ragged = masked ? RaggedLoad::match(masked) : std::nullopt;
-  return ragged && tile::Schedule::of(dot).skipMasks != false ? ragged->load.getResult() : Value();
+/// Whether `matrix` is a loaded tile with only the mask of a ragged end. tile-skip-masks will drop
+/// that mask, or keep it to the last iteration.
+static bool isOnlyMasked(Value matrix, Operation *dot) {
+  auto narrowing = matrix.getDefiningOp<arith::TruncFOp>();
+  auto select = narrowing ? narrowing.getIn().getDefiningOp<arith::SelectOp>() : nullptr;
+  auto widening = select ? select.getTrueValue().getDefiningOp<arith::ExtFOp>() : nullptr;
+  return widening && widening.getIn().getType() == matrix.getType() &&
+         getSource(widening.getIn(), dot).getDefiningOp<tile::LoadOp>() &&
+         !dependsOn(select.getCondition(),
+                    [](Operation *op) {
+                      return isa<tile::LoadOp>(op) && isa<TensorType>(op->getResult(0).getType());
+                    }) &&
+         matchPattern(select.getFalseValue(), m_PosZeroFloat()) &&
+         tile::Schedule::of(dot).skipMasks != false;
 }
 
 /// Issue slots for each element. The special-function unit has an eighth of the lanes.
@@ -105,8 +112,6 @@ private:
   void noteOperand(Operation *dot, bool side) {
     Value matrix = getMatrices(dot)[side];
     matrices.insert(getSource(matrix, dot));
-    if (Value load = getRaggedSource(matrix, dot))
-      matrices.insert(load);
     if (getOrigin(dot, side) != Origin::Converted)
       return;
     for (Operation *op : findConversion(matrix)) {
@@ -220,8 +225,8 @@ private:
                                             : matchPattern(op->getOperands().back(), m_Constant());
     dot.isAccumulated = isOnlyAccumulated(op);
     for (bool side : {false, true}) {
-      dot.origins[side] =
-          getRaggedSource(operands[side], op) ? Origin::Stored : getOrigin(op, side);
+      dot.isRagged[side] = isOnlyMasked(operands[side], op);
+      dot.origins[side] = dot.isRagged[side] ? Origin::Stored : getOrigin(op, side);
       Operation *source = operands[side].getDefiningOp();
       dot.isStoredForTwo[side] = source && source->getBlock() == op->getBlock() &&
                                  !isa<tile::TransposeOp>(source) &&
@@ -262,6 +267,7 @@ private:
     Arithmetic &total = same != body.arithmetic.end() ? *same : body.arithmetic.emplace_back();
     total.shape = shape;
     total.instructions += instructions;
+    total.masking += isa<arith::SelectOp, arith::CmpIOp>(op) ? instructions : 0;
     if (reduce) {
       total.reduced.push_back(int(reduce.getDim()));
       workload.sumsAcrossTiles |= reduce.getCombiner() == tile::Combiner::Sum &&

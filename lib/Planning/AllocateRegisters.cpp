@@ -53,6 +53,9 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
       live += liveness.getPeak().registers;
       int64_t wanted = std::max(liveness.getSumPeak().registers + kComfortableSpare,
                                 liveness.getPeak().registers + kSpareRegisters);
+      // After a spill, the consumer gets all that the producers can spare.
+      if (tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit))
+        wanted = getTarget(kernel).getRegisterLimit(1);
       auto plan = RegisterPlan::get(getTarget(kernel), schedule, warps - consumerWarps, wanted,
                                     getProducerRegisters(kernel));
       for (RoleOp role : plan.traded ? roles : SmallVector<RoleOp>())

@@ -27,18 +27,18 @@ using namespace gemmc;
 /// Leaves room for the loop's counter to step past its bound.
 static constexpr int64_t kMaxItems = 1 << 30;
 
-/// Each band of uneven items spans this many rows. More would balance them better, but the items in
-/// flight would share less in L2.
-static constexpr int64_t kBalancedBand = 16;
+/// A band of uneven items lasts this many rounds of the grid. With fewer, a CTA may meet the same
+/// part of every band. With more, the items in flight share less in L2.
+static constexpr int64_t kRoundsPerBand = 4;
 
 /// A short last band would read all that the columns need once more, so it joins the one before.
-static Int getLastBand(Int rows, int64_t band) { return ((rows + band / 2) / band).max(1) - 1; }
+static Int getLastBand(Int rows, Int band) { return ((rows + band / 2) / band).max(1) - 1; }
 
 /// Blocks go down a band of rows before they move across, so that those in flight share their
 /// operands in L2.
-static SmallVector<Int> locateInPlane(Int number, Int rows, Int columns, int64_t band) {
+static SmallVector<Int> locateInPlane(Int number, Int rows, Int columns, Int band) {
   // A division by a height that only the launch knows would delay the first load.
-  if (band == 1)
+  if (band.getConstant() == 1)
     return {number / columns, number % columns};
   Int lastRow = getLastBand(rows, band) * band;
   Int firstRow = (number / columns / band * band).unsignedMin(lastRow);
@@ -48,7 +48,7 @@ static SmallVector<Int> locateInPlane(Int number, Int rows, Int columns, int64_t
 }
 
 /// Block `number`'s position along each axis.
-static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
+static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, Int band) {
   if (counts.size() == 1)
     return {number};
   Int rows = counts[counts.size() - 2], columns = counts.back();
@@ -69,13 +69,13 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, int64_t band) {
 /// on the shortest items. The clusters take each round of items in the opposite order to the last,
 /// so one that had a longer item than the others next has a shorter one.
 static SmallVector<Int> locateBalanced(Int item, Int total, Int clusters, ArrayRef<Int> counts,
-                                       UnevenAxis uneven, int64_t band) {
+                                       UnevenAxis uneven, Int band) {
   // Counted from the end, since only the last round may be short.
   Int round = item / clusters, isMirrored = (((total - 1) / clusters - round) & 1).equals(1);
   Int number = isMirrored.select((round * 2 + 1) * clusters - 1 - item, item).max(0);
   Int columns = counts[uneven.axis], rows = (total / columns).max(0);
   SmallVector<Int> place = locateInPlane(number, rows, columns, band);
-  Int row = place[0], column = place[1], lastBand = getLastBand(rows, band);
+  Int row = place[0].max(0), column = place[1], lastBand = getLastBand(rows, band);
   Int isBackwards = ((lastBand - (row / band).min(lastBand)) & 1).equals(uneven.grows ? 0 : 1);
   SmallVector<Int> position(counts.size(), isBackwards.select(columns - 1 - column, column).max(0));
   for (size_t axis : llvm::reverse(llvm::seq(counts.size())))
@@ -120,10 +120,13 @@ static LogicalResult distribute(tile::WorkOp work) {
   if (int64_t band = tile::Schedule::requested(work).band.value_or(1);
       band > 1 && blocks.size() == 1)
     emitWarning(work.getLoc(), "`band` has no effect: the work loop has only one axis");
+  bool isBandRequested = tile::Schedule::requested(work).band.has_value();
   std::optional<UnevenAxis> uneven = chooseBalance(work);
   Value clusters = uneven ? Value(pipe::ClusterCountOp::create(builder)) : nullptr;
   if (uneven) {
-    schedule.band = tile::Schedule::requested(work).band.value_or(kBalancedBand);
+    tile::Schedule chosen = tile::Schedule::chosenFor(tile::getKernel(work));
+    chosen.balance = true;
+    chosen.attachTo(tile::getKernel(work));
     explain(work, "balance = true: items {0} along axis {1}, so each CTA takes long and short ones",
             uneven->grows ? "grow" : "shrink", uneven->axis);
   }
@@ -133,9 +136,12 @@ static LogicalResult distribute(tile::WorkOp work) {
   builder.setInsertionPointToStart(loop.getBody());
   builder.setInsertionPoint(pipe::YieldOp::create(builder));
   Int number(builder, loop.getItem());
-  SmallVector<Int> position = uneven ? locateBalanced(number, total, Int(builder, clusters), blocks,
-                                                      *uneven, *schedule.band)
-                                     : locate(number, blocks, schedule.band.value_or(1));
+  Int band(builder, schedule.band.value_or(1));
+  if (uneven && !isBandRequested)
+    band = ((Int(builder, clusters) * kRoundsPerBand - 1) / blocks[uneven->axis].max(1) + 1).max(1);
+  SmallVector<Int> position =
+      uneven ? locateBalanced(number, total, Int(builder, clusters), blocks, *uneven, band)
+             : locate(number, blocks, band);
   Int live(builder, 1, /*bits=*/1);
   for (auto [axis, ctas] : llvm::enumerate(schedule.cluster)) {
     Int item = position[axis], count(builder, work.getCounts()[axis]);
@@ -153,11 +159,10 @@ static LogicalResult distribute(tile::WorkOp work) {
   if (!live.getConstant())
     for (auto store : collect<tile::StoreOpInterface>(loop))
       restrictStore(store, live);
-  explain(
-      work,
-      "cluster = [{0}], band = {1}: persistent CTAs take the items in turn, on the {2} SMs of {3}",
-      llvm::iterator_range(schedule.cluster), schedule.band.value_or(1), getTarget(work).sms,
-      getTarget(work).name);
+  explain(work, "cluster = [{0}]{1}: persistent CTAs take the items in turn, on the {2} SMs of {3}",
+          llvm::iterator_range(schedule.cluster),
+          band.getConstant() ? ", band = " + std::to_string(*band.getConstant()) : "",
+          getTarget(work).sms, getTarget(work).name);
   work.erase();
   return success();
 }

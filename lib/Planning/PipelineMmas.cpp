@@ -10,10 +10,10 @@
 // Leaves: at most two MMAs in flight, and none across a back edge: ptxas would serialize those.
 
 #include "Chains.h"
+#include "Masks.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
-#include "gemmc/Analysis/Masks.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_PIPELINEMMAS

@@ -233,16 +233,25 @@ private:
   /// Staging gets what the rings can spare, and gives way until they have the slots that they need.
   int64_t chooseBudget() {
     constexpr int64_t usual = 4096, least = 512, neededSlots = 3, shortRing = 5, usefulSlots = 6;
-    int64_t slotBytes = 0, whole = 0;
-    for (RingOp ring : kernel.getOps<RingOp>())
-      slotBytes += ring.getDepth() ? 0 : ring.getSlotBytes();
+    int64_t slotBytes = 0, innermostBytes = 0, deepest = 0, whole = 0;
+    kernel.walk([&](WaitOp wait) { deepest = std::max(deepest, countLoopsAround(wait)); });
+    for (RingOp ring : kernel.getOps<RingOp>()) {
+      auto isInnermost = [&](Operation *user) { return countLoopsAround(user) == deepest; };
+      int64_t bytes = ring.getDepth() ? 0 : ring.getSlotBytes();
+      slotBytes += bytes;
+      innermostBytes += llvm::any_of(ring->getUsers(), isInnermost) ? bytes : 0;
+    }
     for (tile::StoreOp store : staged)
       whole += store.getValue().getType().getNumElements() *
                tile::getElementBytes(store.getValue().getType());
     int64_t warps = getConsumerWarps(kernel);
     whole = llvm::alignTo(whole / warps, 1024);
+    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut();
+    // Where not every ring can have a second slot, the innermost ones still may.
+    if (free < slotBytes + least * warps)
+      slotBytes = innermostBytes;
     // The map counts one slot already.
-    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut() + slotBytes;
+    free += slotBytes;
     auto spare = [&](int64_t slots) { return (free - slots * slotBytes) / warps; };
 
     int64_t budget = std::min(usual, whole);
@@ -252,6 +261,9 @@ private:
         staged, [&](tile::StoreOp store) { return planStaging(store, budget / 2).has_value(); });
     if (!schedule.stages && fewSlots < shortRing && halfServes && budget / 2 <= spare(fewSlots + 1))
       budget /= 2;
+    // A ring of one slot hides no load, which costs more than storing directly.
+    if (!schedule.stages && slotBytes > 0 && free >= 2 * slotBytes && spare(2) < least)
+      return 0;
     // Staging does not give way for a slot that cannot be had anyway.
     int64_t needed = neededSlots;
     while (needed > 1 && spare(needed) < least)

@@ -17,11 +17,11 @@
 // iteration ahead. What the early stage hands to the late one goes round the loop.
 
 #include "Chains.h"
+#include "Masks.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
-#include "gemmc/Analysis/Liveness.h"
-#include "gemmc/Analysis/Masks.h"
+#include "gemmc/Analysis/Operands.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
@@ -92,10 +92,14 @@ public:
   StringRef findDrawback() {
     func::FuncOp kernel = tile::getKernel(loop);
     // The early MMA's sum is now live beside all that the late MMA holds.
-    int64_t need = Liveness(kernel).getSumPeak().registers + kSpareRegisters;
-    need += std::min(getRegisterCount(lastEarly.getType()), getRegisterCount(firstLate.getType()));
+    int64_t need = getRegisterCount(lastEarly.getType()) + kSpareRegisters + kRegistersBetweenDots;
+    need += firstLate.getAcc() ? 0 : getRegisterCount(firstLate.getType());
+    for (Type carried : loop.getResultTypes())
+      need += getRegisterCount(carried);
+    for (PackOp words : body->getOps<PackOp>())
+      need += getRegisterCount(words.getType());
     if (need > RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer)
-      return "the results of both dots do not fit in registers at once";
+      return "the results of both dots would leave too few registers";
     int64_t bytes = SharedMemoryMap(kernel).layOut();
     for (Value slot : handed) {
       auto wait = slot.getDefiningOp<WaitOp>();

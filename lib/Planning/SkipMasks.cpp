@@ -17,9 +17,8 @@
 // last iteration has the mask.
 
 #include "Chains.h"
+#include "Masks.h"
 #include "Rewriting.h"
-
-#include "gemmc/Analysis/Masks.h"
 
 #include "llvm/ADT/SetVector.h"
 
@@ -282,11 +281,15 @@ struct SkipMasks : gemmc::impl::SkipMasksBase<SkipMasks> {
       simplifyTiles(kernel);
     for (scf::ForOp loop : llvm::filter_to_vector(collect<scf::ForOp>(kernel), holdsDot))
       changed |= !isRaggedTail(loop) && branchOnMasks(loop);
-    if (changed)
+    if (changed) {
       simplifyTiles(kernel);
-    else
-      eraseDeadCode(kernel);
-    if (!changed && tile::Schedule::requested(kernel).skipMasks == true)
+      tile::Schedule chosen = tile::Schedule::chosenFor(kernel);
+      chosen.skipMasks = true;
+      chosen.attachTo(kernel);
+      return;
+    }
+    eraseDeadCode(kernel);
+    if (tile::Schedule::requested(kernel).skipMasks == true)
       warnOfNoEffect(kernel, "`skip_masks`", "no loop masks a dot by its coordinates");
   }
 };

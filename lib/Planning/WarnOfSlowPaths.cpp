@@ -5,9 +5,8 @@
 // Needs: planning done.
 // Leaves: the same IR.
 
+#include "Masks.h"
 #include "Rewriting.h"
-
-#include "gemmc/Analysis/Masks.h"
 
 #include "llvm/ADT/SetVector.h"
 

@@ -34,6 +34,9 @@ SmallVector<Operation *> findConversion(Value matrix);
 /// The one load behind `matrix`, if it is contiguous across K rather than along it.
 tile::LoadOp findTransposedLoad(Value matrix);
 
+/// The registers that a rotated chain of dots needs beyond its tiles and the usual spare ones. With
+/// fewer, ptxas computes addresses in the threads' own registers, and rotation no longer pays.
+inline constexpr int64_t kRegistersBetweenDots = 32;
 /// The most elements of K that threads convert for one MMA.
 inline constexpr int64_t kConversionDepth = 128;
 

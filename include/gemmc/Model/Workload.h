@@ -89,6 +89,8 @@ struct Dot {
   std::array<Origin, 2> origins{};
   /// Whether threads store that side in each iteration, for this dot and one that transposes it.
   std::array<bool, 2> isStoredForTwo{};
+  /// Whether that side is loaded, but masked where its loop stops short of the view's end.
+  std::array<bool, 2> isRagged{};
   /// For a converted operand, the instructions for each element.
   std::array<double, 2> conversion{};
   /// Whether an operand is unpacked from 4 bits.
@@ -110,6 +112,8 @@ struct Arithmetic {
   Shape shape;
   /// For each element.
   double instructions = 0;
+  /// Those of them that compare coordinates or select, which most iterations of a chain skip.
+  double masking = 0;
   /// The dimension of each reduction, across whose threads the partial results must meet.
   SmallVector<int, 0> reduced;
 };

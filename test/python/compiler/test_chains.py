@@ -42,6 +42,19 @@ def test_only_reassociation_changes_a_bit(device):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*which is slow")
+def test_a_spill_gets_the_producers_registers():
+    schedule = Schedule(**dict.fromkeys(STEPS[1:], False))
+    compiled = attention.compile(*[bf16[1, 2, 300, 64]] * 4, **TILES, schedule=schedule)
+    assert "through shared memory: otherwise" not in compiled.explanation
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_open_sizes_leave_room_for_the_overlap(causal):
+    explanation = attention.compile(*[bf16[4, 16, 4096, 128]] * 4, CAUSAL=causal).explanation
+    assert "ping_pong = true" in explanation and "ragged last block" not in explanation
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_overlap_survives_ptxas(tmp_path):
     compiled = attention.compile(*[bf16[2, 16, 4096, 128]] * 4, **TILES)

@@ -1,4 +1,4 @@
-#include "gemmc/Analysis/Masks.h"
+#include "Masks.h"
 
 #include "gemmc/Analysis/Scalars.h"
 
