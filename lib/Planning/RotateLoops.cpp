@@ -47,6 +47,15 @@ static bool isConversion(Operation *op) {
          (!op->hasTrait<OpTrait::Elementwise>() && !isa<WarpReduceOp>(op));
 }
 
+/// Whether `pack` writes registers, as it does when it narrows. Otherwise its words may be those
+/// that an earlier read gave, and carrying them would overwrite what an MMA is still reading.
+static bool makesNewWords(PackOp pack) {
+  Operation *source = pack.getSource().getDefiningOp();
+  while (isa_and_nonnull<tile::SliceOp>(source))
+    source = source->getOperand(0).getDefiningOp();
+  return isa_and_nonnull<arith::TruncFOp>(source);
+}
+
 /// The ring that `op` steps, addresses or fills; null if none.
 static RingOp getRing(Operation *op) {
   if (auto copy = dyn_cast<CopyOp>(op))
@@ -201,7 +210,7 @@ private:
     auto isPacking = [&](Operation *user) { return packing.contains(user); };
     for (Operation &op : llvm::reverse(*body))
       if (computed.contains(&op) && !late.contains(&op) && isMovable(&op) && !op.use_empty() &&
-          (isa<PackOp>(op) ? isUsedOnlyLate(&op)
+          (isa<PackOp>(op) ? isUsedOnlyLate(&op) && makesNewWords(cast<PackOp>(op))
                            : isConversion(&op) && llvm::all_of(op.getUsers(), isPacking)))
         packing.insert(&op);
   }
