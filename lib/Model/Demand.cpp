@@ -195,7 +195,7 @@ private:
     // Threads still read what they convert from shared memory, though it is often narrower.
     int64_t sharedRows = !inRegisters ? pipe::kMmaRows : convertsRows(dot) ? pipe::kMmaRows / 2 : 0;
     iteration.operandRows +=
-        pieces * double(depth * dot.elementBytes / kMmaDepthBytes * (sharedRows + width));
+        pieces * double(depth * dot.elementBytes * (sharedRows + width)) / kMmaDepthBytes;
     iteration.shallow =
         std::max(iteration.shallow, double(kPanelBytes) / double(depth * dot.elementBytes) - 1);
     iteration.isWide |= dot.elementBytes > 1;
@@ -233,7 +233,7 @@ private:
       double stacked = width == columns ? std::max(pieces / double(warpgroups), 1.0) : 1;
       iteration.columnReads += groups * double(width) / 4 / stacked;
     } else if (scaleWidth < width)
-      iteration.blockScales += groups * double(width / scaleWidth - 1);
+      iteration.blockScales += groups * (std::floor(double(width) / double(scaleWidth)) - 1);
   }
 
   /// Threads mask the operands of a loop's ragged last block, unless its stop moves in whole
@@ -304,7 +304,8 @@ private:
     iteration.ringBytes += double(llvm::alignTo(bytes, 128));
     if (byTma) {
       int64_t panel = access.feedsMma ? std::gcd(rowBytes, kPanelBytes) : rowBytes;
-      iteration.boxes += double(rowBytes / panel * llvm::divideCeil(bytes / rowBytes, 256));
+      iteration.boxes +=
+          double(rowBytes) / double(panel) * double(llvm::divideCeil(bytes / rowBytes, 256));
     } else if (!access.feedsMma) {
       iteration.smallCopies += double(llvm::divideCeil(bytes, 128));
     } else {
@@ -382,7 +383,7 @@ private:
     // Staging gets what is left beside the slots that matter.
     int64_t staging = most - fixed - slot * std::min<int64_t>(demand.slots, 6);
     if (stored > staging)
-      demand.cramped = std::max(double(warps * kUsualStaging / 2) / double(staging + 1) - 1, 0.0);
+      demand.cramped = std::max(double(warps * kUsualStaging) / 2 / double(staging + 1) - 1, 0.0);
     demand.cramped = std::min(demand.cramped, 3.0);
     demand.unstaged = stored > staging ? 1 - double(staging) / double(stored) : 0;
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))

@@ -47,7 +47,8 @@ def clock(monkeypatch):
 
     def race(self, kernels, best=None):
         timed.extend(kernels)
-        return {c: 100 / c.constants.get("BM", 1) - (c.schedule.band == 4) for c in kernels}
+        rows = {c: c.constants.get("BM", (*c.choice.sizes, 1)[0]) for c in kernels}
+        return {c: 100 / rows[c] - (c.schedule.band == 4) for c in kernels}
 
     monkeypatch.setattr(_rig.Rig, "race", race)
     return timed

@@ -150,6 +150,12 @@ def test_the_compiler_picks_the_tilings_that_measured_fastest(queries, fastest, 
     assert (tiling, schedule.ctas_per_sm) == (fastest, ctas)
 
 
+def test_32_heads_get_one_warpgroup_with_the_widest_tile(monkeypatch):
+    problem = Contiguous.draw(9, 70, 32, 128)
+    ((tiling, schedule),) = schedules_of(indexer_logits, problem, monkeypatch)
+    assert (tiling, schedule.ctas_per_sm, schedule.stages) == ((1, 8, 32, 2), 2, 4)
+
+
 @pytest.mark.parametrize("cap", [CAP, 2**20])
 def test_new_sizes_and_alignments_compile_nothing(cap, monkeypatch):
     with g.Target(max_shared_memory=cap):

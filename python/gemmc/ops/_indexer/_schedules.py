@@ -67,7 +67,8 @@ def tilings(warpgroups: int, tokens: int | None, heads: int) -> Auto:
     """For `tokens` that share their keys, or for any number if that is None."""
     found = _all_tilings(warpgroups, tokens, heads)
     # Each group reads its sequence's pages from memory again, which the cost model cannot see.
-    return auto(*found[-1:] if tokens else found)
+    # Nor does it see how much a lone warpgroup gains from the widest tile.
+    return auto(*found[-1:] if tokens or warpgroups == 1 else found)
 
 
 def small_tilings(tokens: int | None, heads: int) -> Auto:
@@ -78,6 +79,9 @@ def small_tilings(tokens: int | None, heads: int) -> Auto:
 
 def count_warpgroups(tokens: int | None, heads: int) -> int:
     """A second one pays only for tokens that do not fit in the first one's MMA."""
+    # Two would have sixteen tokens, and so only half the columns each: 20% slower at 32 heads.
+    if tokens is None and _MOST_COLUMNS // 2 < 8 * heads <= _MOST_COLUMNS:
+        return 1
     return 1 if tokens and (1 << (tokens - 1).bit_length()) * heads <= _MOST_COLUMNS else 2
 
 
