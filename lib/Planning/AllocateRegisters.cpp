@@ -24,13 +24,27 @@ using namespace gemmc::pipe;
 /// Room for scales, addresses and an epilogue, beside the accumulators.
 static constexpr int64_t kComfortableSpare = 64;
 
+/// Whether an item hands the next one a large tile that it has computed from its sums, as an
+/// overlapped epilogue with a bias does. ptxas then needs a few more registers than are live.
+static bool carriesLargeResults(func::FuncOp kernel) {
+  int64_t registers = 0;
+  kernel.walk([&](WorkOp work) {
+    for (Value carried : work.getYieldedValues())
+      if (isa<TensorType>(carried.getType()) && !carried.getDefiningOp<scf::ForOp>())
+        registers += getRegisterCount(carried.getType());
+  });
+  return registers >= 128;
+}
+
 /// A lone thread that feeds TMA may do with fewer than usual, and threads that copy may need more.
 static int64_t getProducerRegisters(func::FuncOp kernel) {
-  if (!tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit))
-    return RegisterPlan::kUsualProducer;
   bool onlyFeedsTma = llvm::all_of(kernel.getOps<RoleOp>(), [](RoleOp role) {
     return role.isConsumer() || role.getThreads() == 1;
   });
+  // The fallback takes whichever split the first attempt did not.
+  bool startsLean = onlyFeedsTma && carriesLargeResults(kernel);
+  if (tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit) == startsLean)
+    return RegisterPlan::kUsualProducer;
   return onlyFeedsTma ? 24 : 56;
 }
 

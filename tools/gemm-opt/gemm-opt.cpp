@@ -141,8 +141,12 @@ void writeReproducer(ModuleOp module, const TargetFlags &flags) {
 }
 
 FailureOr<Compiled> compileOrLeaveReproducer(ModuleOp module, const TargetFlags &flags) {
-  CompileOptions options{getStage(), flags, std::getenv("GEMMC_VERIFY_EACH") != nullptr,
-                         skipVerifiers, /*isForDriver=*/!noCubin, driverReports};
+  CompileOptions options{getStage(),
+                         flags,
+                         std::getenv("GEMMC_VERIFY_EACH") != nullptr,
+                         skipVerifiers,
+                         /*isForDriver=*/!noCubin,
+                         driverReports};
   llvm::CrashRecoveryContext::Enable();
   llvm::CrashRecoveryContext recovery;
   recovery.DumpStackAndCleanupOnFailure = true;

@@ -42,9 +42,10 @@ std::vector<std::string> gpus() {
 std::string gpuField(int device, int field) { return split(gpus().at(device), ':').at(field); }
 bool shouldFail(const char *what) { return setting("STUB_FAIL") == what; }
 
-// A primary context is its device's ordinal plus one. A green context adds 1000 for each of its SMs,
-// so a test can make one up. A module or function is the context that it was loaded in, and a pool
-// is its device's primary context. A stream above 1000 is its context; others are of the first GPU.
+// A primary context is its device's ordinal plus one. A green context adds 1000 for each of its
+// SMs, so a test can make one up. A module or function is the context that it was loaded in, and a
+// pool is its device's primary context. A stream above 1000 is its context; others are of the first
+// GPU.
 thread_local std::vector<Handle> contexts;
 Handle current() { return contexts.empty() ? nullptr : contexts.back(); }
 long number(const void *handle) { return reinterpret_cast<intptr_t>(handle); }

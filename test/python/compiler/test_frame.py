@@ -10,6 +10,7 @@ from dsl_support import BF16, K, M, N, assert_exact, matrices, on_emulator
 
 import gemmc as g
 from gemmc import bf16
+from gemmc.bench import _readme
 from gemmc.compiler import _tools
 
 DENSE = Path(__file__).resolve().parents[3] / "examples/dense.mlir"
@@ -56,3 +57,17 @@ def test_loops_in_turn_have_the_stages_of_one(loops):
     assert stages(loops) == stages(1)
     on_emulator(in_turn, a, b, out, loops=loops)
     assert_exact(out, x @ w.T)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 4096, 7168), (4096, 24576, 1536)])
+def test_the_readmes_kernel_runs_ptxas_once(m, n, k, tmp_path):
+    if not (ptxas := _tools.find_ptxas()):
+        pytest.skip("needs ptxas")
+    counter, log = tmp_path / "ptxas", tmp_path / "runs"
+    counter.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec "{ptxas.path}" "$@"\n')
+    counter.chmod(0o755)
+    operands = g.e4m3[m, k], g.f32[k // 128, m].T, g.e4m3[n, k], g.f32[n // 128, k // 128]
+    source = _readme.linear.mlir(*operands, g.f32[n], g.bf16[m, n])
+    command = [_tools.find_tool("gemm-opt"), "-", "--emit=ptx", f"--ptxas={counter}"]
+    subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+    assert log.read_text().count("sm_90a") == 1
