@@ -55,7 +55,7 @@ public:
       reweigh();
       Vector errors = getErrors(steps);
       std::vector<Vector> system = linearize(errors);
-      for (; damping < 1e6; damping *= 4) {
+      while (damping < 1e6) {
         std::vector<Vector> damped = system;
         for (auto [index, row] : llvm::enumerate(damped))
           row[index] += damping;
@@ -66,6 +66,7 @@ public:
           steps = moved;
           break;
         }
+        damping *= 4;
       }
       damping = std::max(damping / 4, 1e-4);
     }

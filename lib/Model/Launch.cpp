@@ -83,7 +83,7 @@ private:
       if (const auto &shift = workload.axes[axis].shift;
           shift && schedule.shiftEdges.value_or(false) && length > step)
         step = double(std::min(shift->getStep(size), size));
-      double rowBytes = double(access.shape.count(sizes) / size * access.elementBytes);
+      double rowBytes = double(access.shape.count(sizes) * access.elementBytes) / double(size);
       missing += (std::ceil(length / step) * step - length) * rowBytes / 128 /
                  std::min(waves, launch.clustersAlong[axis]);
     }
