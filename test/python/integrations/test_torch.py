@@ -470,7 +470,10 @@ def test_a_quantized_layer_gives_the_same_results_and_keeps_its_dtypes(place):
     frozen = layer.quantized()
     x, gradient = torch.randn(48, 160, device=place), torch.randn(48, 144, device=place)
     expected = results(layer, x, gradient, [])
-    torch.testing.assert_close(results(frozen, x, gradient, []), expected, rtol=0, atol=0)
+    y, x_gradient = results(frozen, x, gradient, [])
+    assert torch.equal(y, expected[0])
+    # Its backward pass reads the weight as it is stored, so another kernel adds the same products.
+    torch.testing.assert_close(x_gradient, expected[1], rtol=0, atol=1e-6)
     exact_y = torch.nn.functional.linear(x, layer.weight, layer.bias)
     assert (expected[0] - exact_y).norm() < 0.05 * exact_y.norm()
     with torch.no_grad():

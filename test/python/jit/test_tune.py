@@ -13,7 +13,7 @@ from test_examples import run_page
 
 import gemmc as g
 from gemmc import f32
-from gemmc.jit._selection import Selection, ShortList
+from gemmc.jit._selection import Selection
 from gemmc.jit._source import Choice
 from gemmc.jit.autotune import _file, _rig, _search
 from gemmc.tune import _cli, autotune
@@ -259,7 +259,7 @@ def test_the_command_line_gives_the_gap_of_scaled_mm(clock, monkeypatch, capsys)
     pytest.importorskip("torch")
     few = g.Schedule(swap=True, warpgroups=1)
     choices = [Choice((), (bm, 64, 128), few) for bm in (16, 32, 12)]
-    monkeypatch.setattr(Selection, "short_list", ShortList(choices, {}, [0]))
+    monkeypatch.setattr(Selection, "choose", lambda *_: choices[0])
     monkeypatch.setattr(Selection, "rank", lambda *_: choices)
     assert _cli.main(["--dense", "5,64,256", "--emulate"]) == 0
     output = capsys.readouterr()
