@@ -111,9 +111,7 @@ private:
       return Registers();
     };
     auto produce = [&] {
-      Frame frame = enterSide(others.front());
-      for (RoleOp role : others)
-        placeProducer(role, frame);
+      placeProducers(others, enterSide(others.front()));
       if (inCluster && !multicasts) {
         thread::SyncWarpOp::create(*this);
         thread::ClusterWaitOp::create(*this);
@@ -141,19 +139,30 @@ private:
     return frame;
   }
 
-  void placeProducer(RoleOp role, Frame frame) {
+  /// The branches exclude one another. If a warp went on from one producer's to the next one's
+  /// test, ptxas would keep TMA's operands out of its uniform registers.
+  void placeProducers(ArrayRef<RoleOp> roles, Frame frame) {
+    if (roles.empty())
+      return;
+    RoleOp role = roles.front();
     setLoc(role.getLoc());
     Int ownWarp = integer(warp) - int64_t(*role.getFirstWarp());
-    frame.warp = ownWarp;
-    when(ownWarp.within(role.getWarps()), [&] {
+    auto placeFirst = [&] {
+      Frame own = frame;
+      own.warp = ownWarp;
       Value takesPart;
       if (role.getThreads() == 1) {
-        frame.warp = frame.lane = integer(0);
+        own.warp = own.lane = integer(0);
         takesPart = elect();
       } else if (role.getThreads() % kWarpThreads != 0) {
-        takesPart = ownWarp * kWarpThreads + frame.lane < int64_t(role.getThreads());
+        takesPart = ownWarp * kWarpThreads + own.lane < int64_t(role.getThreads());
       }
-      when(takesPart, [&] { moveRole(role, frame); });
+      when(takesPart, [&] { moveRole(role, own); });
+      return Registers();
+    };
+    choose(ownWarp.within(role.getWarps()), placeFirst, [&] {
+      placeProducers(roles.drop_front(), frame);
+      return Registers();
     });
   }
 
