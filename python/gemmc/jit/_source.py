@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
 from ..lang._function import Traced, trace_function
-from ..lang._open import PROBE, Auto, OpenSize, OpenSizes
+from ..lang._open import PROBES, Auto, OpenSize, OpenSizes
 from ..lang._schedule import Schedule
 from ..lang._signature import Form, Signature
 from . import _timeline
@@ -92,7 +92,7 @@ class Source:
         """One for each combination of listed constants that the kernel accepts."""
         probes, failures = [], []
         for listed in self._combinations():
-            for probe in (PROBE, PROBE // 2, PROBE // 4):
+            for probe in PROBES:
                 sizes = OpenSizes(probe=probe)
                 try:
                     traced = self._run(trace_function, listed, sizes, Schedule())

@@ -20,6 +20,10 @@ from ._tile import Tile, emit
 
 # Two blocks of 128 scales, so that the trace shows which dimensions grow with the size.
 PROBE = 256
+# Each is tried if tracing fails with the one before.
+PROBES = tuple(PROBE >> halvings for halvings in range(6))
+# The most that the `tile` dialect lets a tile hold.
+_MAX_ELEMENTS = 1 << 20
 
 SizeKey = tuple[int, int]
 """Names an open size: how many `work` loops have ended, and how many sizes were taken since."""
@@ -123,6 +127,14 @@ class OpenSizes:
         with trace.at_root():
             marker.scalar = emit(f"tile.open_size {_trace.quote(marker.name)} = {probe} ", i32, ())
             self._lines.append((trace.scope.lines[-1], marker))
+
+    def check_probe(self, shape: Sequence[int]) -> None:
+        """Refuses a probe that makes a tile too large, so that a smaller one is tried."""
+        if self._lines and math.prod(shape) > _MAX_ELEMENTS:
+            raise _trace.error(
+                f"this tile is {list(shape)}, but may hold at most {_MAX_ELEMENTS} elements; "
+                "loop over its long dimension with `steps`"
+            )
 
     def marked_in(self, lines: Sequence[_trace.Line]) -> tuple[SizeKey, ...]:
         return tuple(marker.key for line, marker in self._lines if line in lines)

@@ -303,3 +303,29 @@ def test_a_long_kernel_with_few_items_is_told_so():
     for rows, is_idle in (4, True), (4096, False):
         explanation = row_sums.compile(g.f32[rows, 1 << 22], g.f32[rows]).explanation
         assert ("most of the GPU is idle" in explanation) == is_idle
+
+
+def test_rows_too_long_for_the_first_probe():
+    @g.kernel
+    def centre(x: g.f32[M, N], out: g.f32[M, N]):
+        for m in g.work(g.blocks(M)):
+            out[m, :] = x[m, :] - x[m, :].max(axis=1, keepdims=True)
+
+    x = np.arange(3 * 16384, dtype=np.float32).reshape(3, -1)
+    out = np.empty_like(x)
+    on_emulator(centre, x, out)
+    assert_exact(out, x - x.max(axis=1, keepdims=True))
+    with pytest.raises(g.CompileError, match="loop over its long dimension with `steps`"):
+        centre.compile(g.f32[3, 200_000], g.f32[3, 200_000])
+
+
+def test_three_open_sizes_in_one_tile():
+    @g.kernel
+    def double(x: g.f32[M, N, K], out: g.f32[M, N, K]):
+        for m, n, k in g.work(g.blocks(M), g.blocks(N), g.blocks(K)):
+            out[m, n, k] = 2 * x[m, n, k]
+
+    x = np.arange(3 * 10 * 24, dtype=np.float32).reshape(3, 10, 24)
+    out = np.empty_like(x)
+    on_emulator(double, x, out)
+    assert_exact(out, 2 * x)
