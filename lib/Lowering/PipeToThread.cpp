@@ -118,9 +118,10 @@ static LogicalResult convertOperations(KernelState &kernel, const TypeConverter 
   MLIRContext *context = kernel.source.getContext();
   RewritePatternSet set(context);
   Patterns patterns(set, types, kernel);
-  for (auto add : {addAtomicPatterns, addClusterSumPatterns, addCopyPatterns, addGatherPatterns,
-                   addGlobalMemoryPatterns, addLaunchPatterns, addMmaPatterns, addRingPatterns,
-                   addScanPatterns, addSharedMemoryPatterns, addTilePatterns, addTimelinePatterns})
+  for (auto add : {addAtomicPatterns, addClusterSumPatterns, addCopyPatterns, addDivisionPatterns,
+                   addGatherPatterns, addGlobalMemoryPatterns, addLaunchPatterns, addMmaPatterns,
+                   addRingPatterns, addScanPatterns, addSharedMemoryPatterns, addTilePatterns,
+                   addTimelinePatterns})
     add(patterns);
   // Scalar arithmetic is converted too, as some of it needs other instructions. So an operation's
   // name does not say whether it is done.

@@ -172,6 +172,7 @@ private:
 void addAtomicPatterns(Patterns &patterns);
 void addClusterSumPatterns(Patterns &patterns);
 void addCopyPatterns(Patterns &patterns);
+void addDivisionPatterns(Patterns &patterns);
 void addGatherPatterns(Patterns &patterns);
 void addGlobalMemoryPatterns(Patterns &patterns);
 void addLaunchPatterns(Patterns &patterns);
