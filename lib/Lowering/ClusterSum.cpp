@@ -37,25 +37,27 @@ static Registers exchange(ClusterSumOp op, Site &site, const Registers &part) {
     thread::BarrierWaitOp::create(site, barrier, parity);
     Registers sum;
     for (size_t index = 0; index < part.size(); index += kVector) {
-      SmallVector<Registers> others;
-      for (int64_t sender = 0; sender < senders; ++sender)
-        others.push_back(Arithmetic(site).unpack(
-            loadAndNote(site, op, parts + (sender * warpBytes + offsetOf(index)), kVectorBytes),
-            op.getType().getElementType()));
-      for (size_t lag = 0; lag < kVector; ++lag) {
-        // In order of rank, so that an element's bits do not depend on which CTA owns its warp.
-        auto partOf = [&](int64_t from) -> Value {
-          if (ctas == 2)
-            return from == 0 ? part[index + lag] : others[0][lag];
-          Value other = (owner < from)
-                            .select(others[std::max<int64_t>(from - 1, 0)][lag],
-                                    others[std::min(from, senders - 1)][lag]);
-          return owner.equals(from).select(part[index + lag], other);
-        };
-        sum.push_back(partOf(0));
-        for (int64_t from = 1; from < ctas; ++from)
-          sum.back() = Arithmetic(site).combine(op.getCombiner(), sum.back(), partOf(from));
+      // In order of rank, so that an element's bits do not depend on which CTA owns its warp. Two
+      // parts give the same sum in either order.
+      Registers total;
+      for (int64_t from = 0; from < ctas; ++from) {
+        Registers next(ArrayRef(part).slice(index, kVector));
+        if (ctas > 2 || from > 0) {
+          // For its own rank, the owner loads a part that it does not use.
+          Int sender = from == 0 || from == senders
+                           ? site.integer(std::max<int64_t>(from - 1, 0))
+                           : (owner < from).select(site.integer(from - 1), site.integer(from));
+          Registers loaded = Arithmetic(site).unpack(
+              loadAndNote(site, op, parts + sender * warpBytes + offsetOf(index), kVectorBytes),
+              op.getType().getElementType());
+          for (auto [own, other] : llvm::zip_equal(next, loaded))
+            own = ctas > 2 ? Value(owner.equals(from).select(own, other)) : other;
+        }
+        for (auto [earlier, value] : llvm::zip(total, next))
+          value = Arithmetic(site).combine(op.getCombiner(), earlier, value);
+        total = next;
       }
+      llvm::append_range(sum, total);
     }
     Int speaker = getLaneAfterLoads(site, op);
     // After the last sum the senders may have exited.
