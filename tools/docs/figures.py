@@ -61,6 +61,7 @@ OTHERS = (
     Row("Causal attention in FP8", "cuDNN in BF16", "attention_fp8"),
     Row("Weight gradients", "DeepGEMM", "wgrad"),
     Row("The indexer", "DeepGEMM", "mqa"),
+    Row("… with its top 2048", "DeepGEMM, then gemmc's `top_k`", "mqa_top_k"),
     Row("The paged indexer", "DeepGEMM", "paged"),
     Row("`top_k`", "`torch.topk`", "top_k"),
     Row("`quantize`", "A copy of as many bytes", "quantize"),

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ..jit.autotune._timing import plan_rotation
+from ..jit.autotune._timing import Rotation, plan_rotation
 from ._work import BenchError, Shape, Workload
 
 if TYPE_CHECKING:
@@ -25,11 +25,18 @@ def rows(shape: Shape) -> int:
     return shape[0]
 
 
-def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
-    import torch
+class Prompt(NamedTuple):
+    q: Tensor
+    k: Tensor
+    k_scale: Tensor
+    weights: Tensor
+    starts: Tensor
+    ends: Tensor
 
-    from ..ops import indexer_logits
-    from ._indexer import contenders, reference
+
+def prompts(shape: Shape, pool: Pool) -> tuple[list[Prompt], Rotation]:
+    """The operand sets to rotate through, and how to time them."""
+    import torch
 
     tokens, keys = shape
     if tokens > keys:
@@ -48,19 +55,33 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     weights = torch.randn(sets, tokens, HEADS, generator=random, device=device).unbind()
     ends = torch.arange(keys - tokens, keys, dtype=torch.int32, device=device) + 1
     starts = torch.zeros_like(ends)
-    out = torch.empty(sets, tokens, keys, device=device).unbind()
+    operands = zip(q, k, k_scale, weights, strict=True)
+    return [Prompt(*tensors, starts, ends) for tensors in operands], rotation
+
+
+def deepgemm_logits(x: Prompt) -> Tensor:
+    from deep_gemm import fp8_fp4_mqa_logits
+
+    operands = (x.q, None), (x.k, x.k_scale), x.weights, x.starts, x.ends
+    return cast("Tensor", fp8_fp4_mqa_logits(*operands, max_seqlen_k=len(x.k)))
+
+
+def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
+    from ..ops import indexer_logits
+    from ._indexer import contenders, reference
+
+    sets, rotation = prompts(shape, pool)
+    out = sets[0].weights.new_empty(len(sets), *shape).unbind()
 
     def ours(i: int) -> Tensor:
-        indexer_logits(q[i], k[i], k_scale[i], weights[i], starts, ends, fill=False, out=out[i])
+        indexer_logits(*sets[i], fill=False, out=out[i])
         return out[i]
 
     def deepgemm(i: int) -> Tensor:
-        from deep_gemm import fp8_fp4_mqa_logits
-
-        operands = (q[i], None), (k[i], k_scale[i]), weights[i], starts, ends
-        return cast("Tensor", fp8_fp4_mqa_logits(*operands, max_seqlen_k=keys))
+        return deepgemm_logits(sets[i])
 
     def expected() -> Tensor:
-        return reference(q[0], k[0], k_scale[0], weights[0])
+        return reference(*sets[0][:4])
 
-    return Workload(contenders(names, sets, ours, deepgemm, ends, expected), out[0], rotation)
+    found = contenders(names, len(sets), ours, deepgemm, sets[0].ends, expected)
+    return Workload(found, out[0], rotation)

@@ -31,6 +31,7 @@ PARTS = (
     Part("masked", _BASELINE, _BESIDE_DEEPGEMM),
     Part("wgrad", _BASELINE, _BESIDE_DEEPGEMM),
     Part("mqa", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("mqa_top_k", _BASELINE, _BESIDE_DEEPGEMM),
     Part("paged", _BASELINE, _BESIDE_DEEPGEMM),
     Part("quantize", _BASELINE, ("gemmc", "torch")),
     Part("argmin", _BASELINE, ("gemmc", "torch")),

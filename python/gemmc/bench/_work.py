@@ -31,6 +31,7 @@ KINDS = {
     "masked": "._masked",
     "moe": "._moe",
     "mqa": "._mqa",
+    "mqa_top_k": "._mqa_top_k",
     "paged": "._paged",
     "quantize": "._quantize",
     "argmin": "._argmin",

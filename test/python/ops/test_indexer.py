@@ -370,3 +370,17 @@ def test_the_benchmark_checks_what_it_times(monkeypatch, kind, shape):
     assert _data.relative_error(ours.result(), ours.expected()) < 1e-5
     work.output[0, 0] = np.nan
     assert np.isnan(_data.relative_error(ours.result(), ours.expected()))
+
+
+def test_the_benchmark_checks_the_top_keys(monkeypatch):
+    pytest.importorskip("torch")
+    from gemmc.bench import _data, _mqa_top_k
+    from gemmc.jit.autotune import _timing
+
+    monkeypatch.setattr(_timing, "ROTATED_BYTES", 1)
+    monkeypatch.setattr(_mqa_top_k, "TOP", 64)
+    ours = _mqa_top_k.workload((9, 70), ["gemmc"], _data.Pool("cpu")).contenders["gemmc"]
+    on_emulator(ours.variants["default"], 0)
+    assert _data.relative_error(ours.result(), ours.expected()) < 1e-5
+    # Reading the result forgets it, so that a call which wrote nothing would fail.
+    assert _data.relative_error(ours.result(), ours.expected()) == 1
