@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import sys
@@ -74,6 +75,7 @@ class WorkLoop(NamedTuple):
         return replace(kernels, **self.schedule._given()) if self.schedule else kernels
 
 
+@functools.lru_cache(maxsize=1024)
 def quote(text: str) -> str:
     """`text` as an MLIR string."""
     data = text.encode(errors="surrogateescape")
