@@ -10,6 +10,10 @@
 //
 // A barrier stands outside every loop whose own iterations need none. Stores that are proved apart,
 // or that store one constant, need none at all.
+//
+// A TMA store that can overtake only earlier iterations of one loop skips its barrier in the first.
+// Such a loop often runs just once, and the barrier would make all warpgroups store their tiles at
+// the same time, with no MMA running.
 
 #include "Overlaps.h"
 #include "Rewriting.h"
@@ -52,22 +56,34 @@ public:
   Search(Operation *store, bool usesTma, Overlaps &overlaps)
       : store(store), usesTma(usesTma), overlaps(overlaps) {}
 
-  /// The operation before which the store needs a barrier; null if it needs none.
-  Operation *run() {
+  struct Need {
+    /// The operation before which the store needs a barrier; null if it needs none.
+    Operation *place = nullptr;
+    /// A loop whose first iteration does not need it.
+    scf::ForOp exceptFirstOf = nullptr;
+  };
+
+  Need run() {
     Operation *place = store;
+    Need carried;
+    // One barrier that always runs serves for a conflict further out, too.
+    auto always = [&] { return Need{carried.place ? carried.place : place}; };
     for (Operation *op = store;; op = op->getParentOp()) {
       for (Operation *earlier = op->getPrevNode(); earlier; earlier = earlier->getPrevNode()) {
         if (isBarrier(earlier))
-          return nullptr;
+          return carried;
         if (holdsConflict(earlier, nullptr))
-          return place;
+          return always();
       }
       Operation *parent = op->getParentOp();
       if (isWorkLoop(parent))
-        return nullptr;
+        return carried;
       if (auto loop = dyn_cast<scf::ForOp>(parent)) {
-        if (holdsConflict(loop, loop))
-          return place;
+        if (holdsConflict(loop, loop)) {
+          if (carried.place || !usesTma || loop->hasAttr(tile::kWhileAttr))
+            return always();
+          carried = {place, loop};
+        }
         place = loop;
       }
     }
@@ -125,11 +141,15 @@ struct OrderStores : gemmc::impl::OrderStoresBase<OrderStores> {
       if (isa<tile::AtomicOp>(store))
         continue;
       bool usesTma = storedByTma.contains(getView(store));
-      Operation *place = Search(store, usesTma, overlaps).run();
+      auto [place, loop] = Search(store, usesTma, overlaps).run();
       if (!place)
         continue;
-      OpBuilder builder(place);
-      BarrierOp::create(builder, store->getLoc(), usesTma);
+      ImplicitLocOpBuilder builder(store->getLoc(), place);
+      if (loop) {
+        Value isLater = Int(builder, loop.getLowerBound()) < loop.getInductionVar();
+        builder.setInsertionPointToStart(scf::IfOp::create(builder, isLater).thenBlock());
+      }
+      BarrierOp::create(builder, usesTma);
       ++barriers;
       explain(store,
               "a barrier keeps this store to `{0}` after earlier accesses that it may overlap",

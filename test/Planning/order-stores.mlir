@@ -81,3 +81,25 @@ func.func @barrier_waits_for_tma(%out: !out {tile.name = "out", tile.align = 16}
   }
   return
 }
+
+// -----
+
+!out = memref<?x64x128xf32>
+// CHECK-LABEL: @first_iteration_overtakes_nothing
+// CHECK: scf.for %[[PASS:[^ ]*]] =
+// CHECK: %[[LATER:[^ ]*]] = arith.cmpi sgt, %[[PASS]], %c0
+// CHECK-NEXT: scf.if %[[LATER]] {
+// CHECK-NEXT: pipe.barrier {{.*}}after_tma_stores
+func.func @first_iteration_overtakes_nothing(%out: !out {tile.name = "out", tile.align = 16}, %a: memref<?x64x64xbf16>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %zeros = arith.constant dense<0.0> : tensor<64x64xf32>
+  tile.work (%i) in (%n) {
+    scf.for %pass = %c0 to %n step %c1 : i32 {
+      %x = tile.load %a[%pass, %c0, %c0] : memref<?x64x64xbf16> -> tensor<64x64xbf16>
+      %tile = tile.dot %x, %x, %zeros : tensor<64x64xbf16>, tensor<64x64xbf16> -> tensor<64x64xf32>
+      tile.store %tile, %out[%i, %c0, %c0] : tensor<64x64xf32>, !out
+    }
+  }
+  return
+}
