@@ -49,6 +49,9 @@ def allocate(device: int, size: int, stream: int, stream_owner: object, /) -> Sc
     """GPU memory in the order of `stream`, on which it is freed when the result is dropped."""
 
 def bind(*arguments: object) -> Call: ...
+def bind_matrices(*arguments: object) -> Call:
+    """As `bind` of each tensor's `view(-1, width)`, at no cost. One with no such view is kept."""
+
 def create_kernel(plan: str, ptx: str, cubin: bytes | None, /) -> Kernel: ...
 def device_count() -> int: ...
 def query_device(index: int, /) -> tuple[str, int, int, int, int, int]:

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 
 from ._errors import ArgumentError
+from .integrations.torch import _eager
 from .integrations.torch._frozen import SCALE_DTYPES, Frozen, as_scale
 from .integrations.torch._linear import BLOCK, is_distributed, linear
 from .integrations.torch._weights import weight_of, without_gradient
@@ -168,6 +169,12 @@ class WeightLinear(Frozen):
         )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        own = self._buffers
+        if "bias" in own and _eager.is_unobserved(input, own.get(self._names["values"]), None):
+            tensors = {role: own[name] for role, name in self._names.items()}
+            options = self.format, self.block, self.activations, self.power_of_two
+            if (result := _eager.weight_product(input, tensors, own["bias"], options)) is not None:
+                return result
         return without_gradient(self._run, "a WeightLinear", input)
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:

@@ -159,7 +159,8 @@ Reference toTuple(const int64_t *values, int32_t count) {
 
 } // namespace
 
-Call::Call(std::span<PyObject *const> objects) : streamGetter(hooks.currentStream) {
+Call::Call(std::span<PyObject *const> objects, bool asMatrices)
+    : streamGetter(hooks.currentStream), asMatrices(asMatrices) {
   constexpr size_t usualExtents = 6;
   values.reserve(objects.size());
   arguments.reserve(objects.size());
@@ -203,6 +204,8 @@ void Call::readAll(std::span<PyObject *const> objects) {
     gemmc_argument &argument = arguments.emplace_back();
     try {
       read(object, value, argument);
+      if (asMatrices && argument.rank > 2)
+        mergeLeadingDimensions(argument);
     } catch (const PythonError &) {
       value.kind = Kind::Other;
       value.owner = explainFailure(object);
@@ -333,6 +336,25 @@ void Call::readExtents(PyObject *sizes, PyObject *strides, gemmc_argument &argum
   for (PyObject *tuple : {sizes, strides})
     for (Py_ssize_t d = 0; d < rank; ++d)
       extents.push_back(toInteger(PyTuple_GetItem(tuple, d)));
+}
+
+/// `argument` was read last, so its sizes and strides are the end of `extents`.
+void Call::mergeLeadingDimensions(gemmc_argument &argument) {
+  size_t rank = argument.rank, first = extents.size() - 2 * rank;
+  const int64_t *sizes = &extents[first], *strides = sizes + rank;
+  int64_t columns = sizes[rank - 1], step = strides[rank - 1], rows = 1, pitch = columns * step;
+  for (size_t d = rank - 1; d-- > 0;) {
+    if (sizes[d] == 1)
+      continue;
+    if (rows == 1)
+      pitch = strides[d];
+    else if (strides[d] != rows * pitch)
+      return;
+    rows *= sizes[d];
+  }
+  extents.resize(first);
+  extents.insert(extents.end(), {rows, columns, pitch, step});
+  argument.rank = 2;
 }
 
 void Call::makeKey() {

@@ -18,7 +18,8 @@ struct Tensor;
 /// Immutable once built, so a launch can read it without the interpreter's lock.
 class Call {
 public:
-  explicit Call(std::span<PyObject *const> objects);
+  /// With `asMatrices`, a tensor's leading dimensions become one, where its strides allow that.
+  explicit Call(std::span<PyObject *const> objects, bool asMatrices = false);
 
   /// The values that are not None. Raises ArgumentError if one could not be read.
   std::span<const gemmc_argument> launchArguments() const;
@@ -51,6 +52,7 @@ private:
   void readTorchAttributes(PyObject *tensor, gemmc_argument &argument);
   void readDescription(PyObject *description, gemmc_argument &argument);
   void readExtents(PyObject *sizes, PyObject *strides, gemmc_argument &argument);
+  void mergeLeadingDimensions(gemmc_argument &argument);
   void makeKey();
 
   std::vector<Value> values;
@@ -63,6 +65,7 @@ private:
   /// The GPU that managed memory counts as being on, once the call has met any.
   int32_t managedDevice = GEMMC_HOST;
   bool dlpackIsUsed = false;
+  bool asMatrices;
 };
 
 } // namespace gemmc::python

@@ -169,8 +169,9 @@ PyObject *address(PyObject *self, void *) {
   return PyLong_FromUnsignedLongLong(ScratchBox::open(self)->address());
 }
 
-PyObject *bind(PyObject *, PyObject *const *objects, Py_ssize_t count) {
-  return entryPoint([&] { return Box<Call>::make(Call({objects, static_cast<size_t>(count)})); });
+template <bool asMatrices> PyObject *bind(PyObject *, PyObject *const *objects, Py_ssize_t count) {
+  return entryPoint(
+      [&] { return Box<Call>::make(Call({objects, static_cast<size_t>(count)}, asMatrices)); });
 }
 
 PyObject *createKernel(PyObject *, PyObject *objects) {
@@ -219,7 +220,8 @@ template <typename Function> PyMethodDef fastMethod(const char *name, Function f
 }
 
 Reference createModule() {
-  static PyMethodDef functions[] = {fastMethod("bind", bind),
+  static PyMethodDef functions[] = {fastMethod("bind", bind<false>),
+                                    fastMethod("bind_matrices", bind<true>),
                                     {"allocate", allocate, METH_VARARGS},
                                     {"create_kernel", createKernel, METH_VARARGS},
                                     {"device_count", deviceCount, METH_NOARGS},

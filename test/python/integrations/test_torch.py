@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from gemmc.nn import Linear, QuantizedLinear  # noqa: E402
+from gemmc.nn import Linear, QuantizedLinear, WeightLinear  # noqa: E402
 
 E4M3 = torch.float8_e4m3fn
 
@@ -554,3 +554,29 @@ def test_eager_calls_keep_no_result_and_share_no_room_between_threads(place):
         for results, one in zip(pool.map(decode, inputs), expected, strict=True):
             assert len({result.data_ptr() for result in results}) == len(results)
             assert all(torch.equal(result, one) for result in results)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_an_eager_call_takes_an_input_of_any_layout(place, format):
+    if format == "fp8":
+        layer = Linear(256, 64, device=place).quantized()
+    else:
+        words = torch.randint(2**31, (64, 32), dtype=torch.int32, device=place)
+        layer = WeightLinear(g.Weight(words, torch.rand(64, 2, device=place), format="int4"))
+    whole = torch.randn(2, 3, 256, device=place).bfloat16()
+    # A gradient's path goes through the ops.
+    expected = layer(whole.clone().requires_grad_()).detach()
+    views = {
+        "contiguous": lambda x: x,
+        "last tokens": lambda x: x[:, -1:],
+        "rows that no one stride reaches": lambda x: x[:, :2],
+        "a vector": lambda x: x[1, 2],
+        "no rows": lambda x: x[:, :0],
+    }
+    for name, view in views.items():
+        assert torch.equal(layer(view(whole)), view(expected)), name
+    with pytest.raises(g.ArgumentError, match="256"):
+        layer(whole[..., :128])
+    # A plan keeps no weight.
+    layer.weight = layer.weight.view(torch.uint8).flip(0).view(layer.weight.dtype)
+    assert not torch.equal(layer(whole), expected)

@@ -10,6 +10,7 @@ from runtime_support import Exported, GpuArray, aligned, kernel, scale_plan
 
 from gemmc import runtime
 from gemmc._errors import ArgumentError
+from gemmc._native import bind_matrices
 from gemmc.runtime import HOST, _arrays, bind
 from gemmc.runtime._emulate import emulate
 
@@ -29,6 +30,18 @@ def torch_tensor(request, monkeypatch):
 def test_numpy_views(name):
     view = np.zeros((6, 10), runtime.numpy_dtype(name))[1:, 2::2].T
     assert bind(view).arguments == (("tensor", name, (4, 5), (2, 10), view.ctypes.data, HOST),)
+
+
+def test_leading_dimensions_merge_only_where_one_stride_reaches_every_row():
+    whole = np.zeros((2, 3, 4, 10), "f")
+    views = whole[..., ::2], whole[:, :, -1], whole[:1, :1, :1], whole[:, :2], whole[0, 0, 0]
+    assert [(each.shape, each.strides) for each in bind_matrices(*views).arguments] == [
+        ((24, 5), (10, 2)),
+        ((6, 10), (40, 1)),
+        ((1, 10), (10, 1)),
+        ((2, 2, 4, 10), (120, 40, 10, 1)),
+        ((10,), (1,)),
+    ]
 
 
 @pytest.mark.parametrize("name", _arrays.LIBRARY_NAMES)

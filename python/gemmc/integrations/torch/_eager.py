@@ -1,86 +1,204 @@
 """A frozen layer's product where no tracer is watching, in as little Python as it can take.
 
-In decoding, a layer's two kernels take less time than the calls that lead to them. So this goes
-straight to the plans of `quantize` and `scaled_mm`, and keeps the quantised input's memory from one
-call to the next. It launches the same kernels as those ops would.
+In decoding, a layer's kernels take less time than the calls that lead to them. So a call here looks
+up one plan, allocates its result and launches. It checks nothing that an earlier call of its kind
+has passed, makes no views, and keeps the quantised input's memory from one call to the next. It
+launches the same kernels as the ops would.
+
+Each product returns None for an input that it cannot read as a row-major matrix of the right width.
+The layer's general path then copies that input, or refuses it.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from ...ops import _dense, _quantize
+from ..._native import bind_matrices
+from ...ops import _dense, _linear, _quantize
 from ...ops._op import Launchable, Op
 from ...runtime import Call, bind
+from ...runtime._eager import needs_dispatcher
+from ._weights import weight_of
 
 # Above this many rows the kernels take longer than two allocations, and the memory would matter.
 _MOST_ROWS_KEPT = 32
 
+_Tensors = Mapping[str, torch.Tensor]
+_Reader = Callable[[_Tensors], torch.Tensor | None]
+_WeightOptions = tuple[str, tuple[int | None, int | None], str, bool]
+"""A layer's format, block, `activations` and `power_of_two`."""
 
-class _Plan(NamedTuple):
-    quantize: Launchable
-    multiply: Launchable
-    kept: tuple[torch.Tensor, torch.Tensor] | None
-    """Room for the quantised input. One thread uses it on one stream, so its calls are in order."""
+
+def is_unobserved(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> bool:
+    """Whether neither a tracer, autograd nor a subclass of tensors must see a layer's call."""
+    if type(x) is not torch.Tensor or type(weight) is not torch.Tensor:
+        return False
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return False
+    return not needs_dispatcher(torch, x)
+
+
+def result_dtype(x: torch.Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def _options(op: Op[Any], **given: object) -> tuple[object, ...]:
     """What `op.plan` takes for a call with these keywords."""
-    defaults = inspect.signature(op.function).parameters
+    parameters = inspect.signature(op.function).parameters
     _, _, *names = inspect.signature(op._make_plan).parameters
-    return tuple(given.get(name, defaults[name].default) for name in names)
+    return tuple(given[name] if name in given else parameters[name].default for name in names)
 
 
-def _room(x: torch.Tensor, block: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    return _quantize.empty_quantized(x, x.shape, 1, block[1], "e4m3", "f32")
+def _as_rows(call: Call, x: torch.Tensor, width: int) -> torch.Tensor | None:
+    """The view of `x` that is the first argument of `call`, if it is a row-major matrix."""
+    read = call.arguments[0]
+    if len(read.shape) != 2 or read.shape[1] != width or read.strides[1] != 1:
+        return None
+    return x.as_strided(read.shape, read.strides)
 
 
-def _plan(
+class _Fp8Plan(NamedTuple):
+    quantize: Launchable
+    multiply: Launchable
+    like: torch.Tensor
+    """An empty tensor with the result's dtype and device."""
+    shape: tuple[int, ...]
+    room: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    """Memory for the quantised input."""
+
+
+def _plan_fp8(
     call: Call,
     arguments: tuple[torch.Tensor, ...],
+    shape: torch.Size,
+    dtype: torch.dtype | None,
     block: tuple[int, int],
     constant: bool,
     power_of_two: bool,
     owner: tuple[int, int] | None,
-) -> _Plan:
-    x, *others = arguments
-    room = _room(x, block)
+) -> _Fp8Plan | None:
+    x, weight, scale, bias = arguments
+    if (rows := _as_rows(call, x, weight.shape[-1])) is None:
+        return None
+    like, sizes = x.new_empty(0, dtype=dtype), rows.shape
+
+    def allocate() -> tuple[torch.Tensor, torch.Tensor]:
+        return _quantize.empty_quantized(like, sizes, 1, block[1], "e4m3", "f32")
+
+    room = allocate()
     options = _options(_quantize.OP, block=(1, block[1]), power_of_two=power_of_two)
-    quantize, _ = _quantize.OP.plan(bind(x, *room), (x, *room), options)
-    operands, options = (
-        (*room, *others, None),
-        _options(_dense.OP, block=block, constant_weights=constant),
-    )
-    return _Plan(
-        quantize, _dense.OP.plan(bind(*operands), operands, options), room if owner else None
+    quantize, _ = _quantize.OP.plan(bind(rows, *room), (rows, *room), options)
+    operands = *room, weight, scale, bias, like.new_empty(len(rows), len(weight)), None
+    options = _options(_dense.OP, block=block, constant_weights=constant)
+    multiply = _dense.OP.plan(bind(*operands), operands, options)
+    # One thread uses an owner's plan on one stream, so its calls are in order.
+    keeps = owner is not None and len(rows) <= _MOST_ROWS_KEPT
+    shape_of_result = *shape[:-1], len(weight)
+    return _Fp8Plan(
+        quantize, multiply, like, shape_of_result, (lambda: room) if keeps else allocate
     )
 
 
-def product(
+def fp8_product(
     x: torch.Tensor,
     weight: torch.Tensor,
     scale: torch.Tensor,
-    block: tuple[int, int],
     bias: torch.Tensor | None,
-    dtype: torch.dtype,
+    block: tuple[int, int],
     constant: bool,
     power_of_two: bool,
-) -> torch.Tensor:
-    rows, device, owner = x.shape[0], x.get_device(), None
+) -> torch.Tensor | None:
+    native, device, owner = torch._C, x.get_device(), None
     # A graph may be replayed on any stream, so it gets memory of its own.
-    if rows <= _MOST_ROWS_KEPT and (device < 0 or not torch._C._cuda_isCurrentStreamCapturing()):
-        owner = threading.get_ident(), device >= 0 and torch._C._cuda_getCurrentRawStream(device)
-    out = x.new_empty(rows, weight.shape[0], dtype=dtype)
-    arguments = x, weight, scale, bias, out
-    plan = _PRODUCT.plan(bind(*arguments), arguments, (block, constant, power_of_two, owner))
-    values, scales = plan.kept or _room(x, block)
-    plan.quantize.launch(bind(x, values, scales), None)
-    plan.multiply.launch(bind(values, scales, weight, scale, bias, out), None)
+    if device < 0 or not native._cuda_isCurrentStreamCapturing():
+        owner = threading.get_ident(), device >= 0 and native._cuda_getCurrentRawStream(device)
+    dtype = result_dtype(x) if native._is_any_autocast_enabled() else None
+    arguments, options = (
+        (x, weight, scale, bias),
+        (x.shape, dtype, block, constant, power_of_two, owner),
+    )
+    plan = _FP8.plan(bind_matrices(*arguments), arguments, options)
+    if plan is None:
+        return None
+    quantize, multiply, like, shape, room = plan
+    (values, scales), out = room(), like.new_empty(shape)
+    quantize.launch(bind_matrices(x, values, scales), None)
+    multiply.launch(bind_matrices(values, scales, weight, scale, bias, out), None)
     return out
 
 
-_PRODUCT = Op(product, _plan)
+class _WeightPlan(NamedTuple):
+    multiply: Launchable
+    shape: tuple[int, ...]
+    readers: list[_Reader]
+    """Each gives one of the kernel's arguments. A plan holds no weight, which may be offloaded."""
+
+
+def _reader(argument: torch.Tensor | None, tensors: _Tensors) -> _Reader | None:
+    """How to get `argument` again from tensors like these, if it is a view of one."""
+    if argument is None:
+        return lambda _: None
+    role = next((role for role, x in tensors.items() if x.data_ptr() == argument.data_ptr()), None)
+    if role is None:
+        return None
+    dtype, shape = argument.dtype, argument.shape
+    if shape == tensors[role].shape and dtype == tensors[role].dtype:
+        return lambda own: own[role]
+    if dtype == tensors[role].dtype:
+        return lambda own: own[role].view(shape)
+    if shape == tensors[role].view(dtype).shape:
+        return lambda own: own[role].view(dtype)
+    return None
+
+
+def _plan_weight(
+    call: Call,
+    arguments: tuple[torch.Tensor, _Tensors, torch.Tensor | None],
+    shape: torch.Size,
+    roles: tuple[str, ...],
+    options: _WeightOptions,
+) -> _WeightPlan | None:
+    (x, tensors, bias), (format, block, activations, power_of_two) = arguments, options
+    if x.dtype == torch.float32:
+        return None
+    weight = weight_of(format, tensors, block)
+    n, k = weight.shape
+    readers = [_reader(argument, tensors) for argument in weight._tensors]
+    if (rows := _as_rows(call, x, k)) is None or None in readers:
+        return None
+    operands = rows, *weight._tensors, bias, x.new_empty(len(rows), n)
+    given = _options(
+        _linear.OP, form=weight._format, activations=activations, power_of_two=power_of_two
+    )
+    multiply = _linear.OP.plan(bind(*operands), (weight, *operands), given)
+    return _WeightPlan(multiply, (*shape[:-1], n), list(filter(None, readers)))
+
+
+def weight_product(
+    x: torch.Tensor,
+    tensors: dict[str, torch.Tensor],
+    bias: torch.Tensor | None,
+    options: _WeightOptions,
+) -> torch.Tensor | None:
+    """`tensors` are by role, as `weight_of` takes them."""
+    if "divisor" in tensors:
+        tensors["global_scale"] = tensors.pop("divisor").reciprocal()
+    call = bind_matrices(x, *tensors.values(), bias)
+    plan = _WEIGHT.plan(call, (x, tensors, bias), (x.shape, tuple(tensors), options))
+    if plan is None:
+        return None
+    multiply, shape, readers = plan
+    out = x.new_empty(shape)
+    multiply.launch(bind_matrices(x, *[read(tensors) for read in readers], bias, out), None)
+    return out
+
+
+_FP8, _WEIGHT = Op(fp8_product, _plan_fp8), Op(weight_product, _plan_weight)

@@ -13,7 +13,6 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ..._errors import ArgumentError
 from ...ops import quantize, scaled_mm, weight_gradient
-from ...runtime._eager import needs_dispatcher
 from . import _eager
 
 BLOCK = (128, 128)
@@ -111,6 +110,10 @@ def linear(
     constant: bool = False,
     power_of_two: bool = False,
 ) -> torch.Tensor:
+    if scale is not None and _eager.is_unobserved(x, weight, bias):
+        result = _eager.fp8_product(x, weight, scale, bias, block, constant, power_of_two)
+        if result is not None:
+            return result
     n, k = weight.shape
     # Slicing a torch.Size is slow.
     *batch, width = x.shape or [None]
@@ -123,8 +126,7 @@ def linear(
 
         local = functools.partial(linear, block=block, constant=constant, power_of_two=power_of_two)
         return on_shards(local, x, weight, scale, bias)
-    kind = "cuda" if x.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    dtype = _eager.result_dtype(x)
     rows = x if len(batch) == 1 else x.flatten(0, -2) if batch else x.unsqueeze(0)
     if rows.stride(1) != 1:
         # The quantiser of a column-major matrix is compiled for its number of rows.
@@ -133,8 +135,6 @@ def linear(
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
         result = _Product.apply(rows, weight, scale, bias, block, dtype, power_of_two)
-    elif is_plain and scale is not None and not needs_dispatcher(torch, x):
-        result = _eager.product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
     else:
         result = _product(rows, weight, scale, block, bias, dtype, constant, power_of_two)
     return result if len(batch) == 1 else result.view(*batch, n)
