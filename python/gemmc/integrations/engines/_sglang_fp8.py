@@ -14,26 +14,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
-from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
-from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import (
-    get_lora,
-    get_parallel,
-    get_schedule,
-    max_prefill_buffer_tokens,
-)
 
 from ... import ops
 from ...lang._sizes import cdiv
-from ...ops._weight import Weight
 from . import _serving
+from ._sglang_layers import (
+    QUANTIZATION,
+    experts_of,
+    most_tokens,
+    routing_obstacle,
+    run_experts,
+    serves,
+)
 
-_QUANTIZATION = "sglang.srt.layers.quantization"
 _COMPRESSED = "compressed_tensors.schemes.compressed_tensors_w8a8_fp8.CompressedTensorsW8A8Fp8"
 
 
@@ -43,16 +40,10 @@ def register() -> None:
         (_COMPRESSED, _adopt_linear),
         ("fp8.Fp8MoEMethod", _adopt_experts),
     ):
-        name = f"{_QUANTIZATION}.{target}.process_weights_after_loading"
+        name = f"{QUANTIZATION}.{target}.process_weights_after_loading"
         HookRegistry.register(name, hook, HookType.AFTER)
-    name = f"{_QUANTIZATION}.fp8_utils.apply_fp8_linear"
+    name = f"{QUANTIZATION}.fp8_utils.apply_fp8_linear"
     HookRegistry.register(name, _multiply_by_channels, HookType.AROUND)
-
-
-def most_tokens() -> int:
-    """With data-parallel attention, a layer may get every rank's tokens."""
-    tokens = max_prefill_buffer_tokens() or get_schedule().max_prefill_tokens
-    return int(tokens * get_parallel().attn_dp_size)
 
 
 def _rounds_scales(method: Any) -> bool:
@@ -121,7 +112,7 @@ def _linear_obstacle(
         return f"TMA cannot carry rows of {weight.shape[1]} bytes"
     if getattr(layer, "input_scale", None) is not None:
         return "their activations have a static scale"
-    return _serving.device_obstacle()
+    return None
 
 
 def _adopt_linear(_: None, method: Any, layer: Any) -> None:
@@ -133,9 +124,7 @@ def _adopt_linear(_: None, method: Any, layer: Any) -> None:
         weight, scale = layer.weight.T, scale.reshape(-1, 1)
         block = None if len(scale) == 1 else 1, None
         layers = "FP8 linear layers scaled by channel or tensor"
-    obstacle = _linear_obstacle(method, layer, weight, scale, block)
-    _serving.report("SGLang", layers, obstacle)
-    if obstacle:
+    if not serves(layer, layers, _linear_obstacle(method, layer, weight, scale, block)):
         return
     linear = _Linear(block, _rounds_scales(method), batch_invariant_or_deterministic())
     most = most_tokens()
@@ -165,19 +154,6 @@ def _multiply_by_channels(
     return linear(keywords["input"], weight, None, scale, bias=keywords.get("bias"))
 
 
-def routing_obstacle(config: Any) -> str | None:
-    """Why `moe` cannot stand between this layer's routing and its results, if it cannot."""
-    if not get_moe_runner_backend().is_auto():
-        return "--moe-runner-backend names another"
-    if not get_moe_a2a_backend().is_none():
-        return "the all-to-all delivers tokens already in FP8, or grouped by expert"
-    if get_lora().enable_lora or get_lora().lora_paths:
-        return "LoRA needs the results between their two products"
-    if config.no_combine or config.apply_router_weight_on_input:
-        return "moe weighs and sums the experts' results"
-    return None
-
-
 def _experts_obstacle(method: Any, layer: Any) -> str | None:
     config, runner = method.moe_runner_config, getattr(method, "runner", None)
     if obstacle := routing_obstacle(config):
@@ -191,16 +167,11 @@ def _experts_obstacle(method: Any, layer: Any) -> str | None:
     is_shifted = config.gemm1_alpha is not None
     # Without a shift, this limit caps the gate after SiLU, where moe caps it before.
     differs = config.gate_up_interleaved if is_shifted else config.gemm1_clamp_limit is not None
-    if config.activation != "silu" or not config.is_gated or differs:
-        return "moe does not have their activation"
-    return _serving.device_obstacle()
+    return "moe does not have their activation" if differs else None
 
 
 def _adopt_experts(_: None, method: Any, layer: Any) -> None:
-    obstacle = _experts_obstacle(method, layer)
-    sizes = f"{layer.hidden_size} x {layer.intermediate_size_per_partition}"
-    _serving.report("SGLang", f"FP8 experts of {sizes}", obstacle)
-    if obstacle:
+    if not serves(layer, experts_of("FP8", layer), _experts_obstacle(method, layer)):
         return
     runner, config = method.runner, method.runner.config
     is_shifted = config.gemm1_alpha is not None
@@ -236,24 +207,3 @@ class _FusedExperts:
             return self.own(dispatched, info, config)
         weights, biases = _weights_of(info)
         return run_experts(self.experts, dispatched, config, *weights, **biases)
-
-
-def run_experts(
-    experts: _serving.Experts,
-    dispatched: Any,
-    config: Any,
-    *weights: torch.Tensor | Weight | None,
-    **biases: torch.Tensor | None,
-) -> StandardCombineInput:
-    """Under expert parallelism, SGLang has given -1 to each expert of another rank."""
-    x, (factors, ids, _) = dispatched.hidden_states, dispatched.topk_output
-    if config.routed_scaling_factor not in (None, 1.0):
-        factors = factors.float() * config.routed_scaling_factor
-    out = x
-    # SGLang's Marlin experts, which 4-bit ones replace, leave their input as it was.
-    if not config.inplace or isinstance(weights[0], Weight):
-        # The all-reduce that follows may need its input in this pool.
-        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-            out = torch.empty_like(x)
-    experts(x, ids, factors, *weights, **biases, out=out)
-    return StandardCombineInput(hidden_states=out)

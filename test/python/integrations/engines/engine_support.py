@@ -127,7 +127,7 @@ def draw_int4(*shape, seed=0):
 
 
 def fp8(*shape, seed=0):
-    """This and the next three give a checkpoint's tensors by name, and what they stand for."""
+    """This and the next five give a checkpoint's tensors by name, and what they stand for."""
     values, scales, weight = draw_weight(*shape, seed=seed)
     return {"weight": values, "weight_scale_inv": scales}, weight
 
@@ -148,6 +148,19 @@ def symmetric_int4(*shape, seed=0):
     return {"weight_packed": pack(codes), "weight_scale": scales}, weight
 
 
+def gptq(*shape, seed=0):
+    tensors, weight = symmetric_int4(*shape, seed=seed)
+    return {"qweight": tensors["weight_packed"].T, "scales": tensors["weight_scale"].T}, weight
+
+
+def awq(rows, columns, seed=0):
+    """It stores the transposes, and packs along N in an order of its own."""
+    codes, scales, zeros, weight = draw_int4(rows, columns, seed=seed)
+    order = torch.arange(rows).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+    words, zeros = (pack(each.T[:, order]) for each in (codes, zeros))
+    return {"qweight": words, "scales": scales.T, "qzeros": zeros}, weight
+
+
 def fp4(*shape, seed=0, group=32):
     """MXFP4, or with groups of 16 NVFP4."""
     codes = draw_codes(*shape, seed=seed)
@@ -163,6 +176,22 @@ def compressed_tensors(format, **weights):
     weights = {"num_bits": 4, "strategy": "group", "group_size": 32, **weights}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
     return {"format": format, "config_groups": {"all": group}, "ignore": []}
+
+
+def compressed_fp4(name):
+    """A config for "MXFP4" or "NVFP4", and a function like `fp8` for its tensors."""
+    group, strategy = (32, "group") if name == "MXFP4" else (16, "tensor_group")
+
+    def stored(*shape, seed=0):
+        tensors, weight = fp4(*shape, seed=seed, group=group)
+        tensors["weight_packed"] = tensors.pop("weight")
+        if name == "MXFP4":
+            return tensors, weight
+        divisor = torch.full((*shape[:-2], 1), 4.0, dtype=torch.float32)
+        return tensors | {"weight_global_scale": divisor}, weight / 4
+
+    format = f"{name.lower()}-pack-quantized"
+    return compressed_tensors(format, type="float", group_size=group, strategy=strategy), stored
 
 
 INT4 = compressed_tensors("pack-quantized", type="int", symmetric=False)
@@ -193,6 +222,16 @@ class Experts:
         gate = gate.clamp(max=limit)
         hidden = gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
         return torch.einsum("tk,tkf,tkhf->th", factors, hidden, w2)
+
+
+class GptOssExperts(Experts):
+    def load_into(self, layer):
+        """The model does this itself. The rows of the gate and the up projection alternate."""
+        gate, up, down = (tensors for tensors, _ in self.projections.values())
+        for part in ("weight", "weight_scale"):
+            rows = torch.stack([gate[part], up[part]], 2).flatten(1, 2)
+            for name, stored in ((f"w13_{part}", rows), (f"w2_{part}", down[part])):
+                getattr(layer, name)[tuple(map(slice, stored.shape))] = stored
 
 
 def route(logits):

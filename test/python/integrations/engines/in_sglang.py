@@ -4,6 +4,8 @@
 # ruff: noqa: E402
 
 import sys
+import types
+from contextlib import contextmanager
 from unittest import mock
 
 import engine_support as support
@@ -26,20 +28,31 @@ from sglang.srt.layers import linear
 from sglang.srt.layers.deep_gemm_wrapper import entrypoint
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.layers.quantization import marlin_utils, mxfp4
+from sglang.srt.layers.quantization.awq import AWQMarlinConfig
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.gptq import GPTQMarlinConfig
+from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
+from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.server_args import ServerArgs
+
+from gemmc.integrations.engines import _sglang_layers
 
 BLOCKS = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
 
 
-def configure(rank, **options):
+def configure(rank, store, **options):
     """Two ranks, as a scheduler has them before it loads the model."""
     parallel_state.destroy_model_parallel()
     arguments = ServerArgs(model_path="dummy", tp_size=2, chunked_prefill_size=TOKENS, **options)
     runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(rank))
+    initialize_moe_config()
+    parallel_state.init_distributed_environment(2, rank, store, rank, "gloo")
+    parallel_state.initialize_model_parallel("gloo")
 
 
 def load_linear(kind, quantization, tensors, **options):
@@ -119,37 +132,85 @@ def check_experts(width):
         assert_near(layer(x, logits), one, 0.01)
 
 
-def check_four_bit_layers():
-    config = CompressedTensorsConfig.from_config(dict(support.INT4))
-    (tensors, weight), stored = support.int4(256, 256), support.Experts(support.symmetric_int4)
-    symmetric = support.compressed_tensors("pack-quantized", type="int", symmetric=True)
-    options = {
-        "quant_config": CompressedTensorsConfig.from_config(symmetric),
-        "prefix": "experts",
-        "routed_scaling_factor": 2.0,
-    }
+@contextmanager
+def loading_four_bits():
     with (
-        mock.patch("gemmc.integrations.engines._sglang_fp8.max_prefill_buffer_tokens", lambda: FEW),
+        mock.patch.object(_sglang_layers, "max_prefill_buffer_tokens", lambda: FEW),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        # Its list of types is empty without its compiled library.
+        mock.patch.object(marlin_utils, "_check_marlin_supported", return_value=(True, None)),
     ):
-        rows = load_linear(
-            linear.RowParallelLinear,
-            config,
-            tensors,
-            bias=False,
-            input_is_parallel=False,
-            prefix="projection",
-        )
-        layer = FusedMoE(EXPERTS, HIDDEN, WIDTH, 0, TOP, reduce_results=True, **options)
-        stored.load_into(layer)
-        layer.quant_method.process_weights_after_loading(layer)
-    assert "gemmc: integer linear layers run on gemmc" in log.lines
+        yield
+
+
+def check_four_bit_linears():
+    compressed = CompressedTensorsConfig.from_config
+    integers = {"bits": 4, "group_size": 32, "zero_point": True, "desc_act": False, "sym": True}
+    formats = {
+        "integer": (compressed(dict(support.INT4)), support.int4),
+        "GPTQ": (GPTQMarlinConfig.from_config(integers), support.gptq),
+        "AWQ": (AWQMarlinConfig.from_config(integers), support.awq),
+    }
+    for name in ("MXFP4", "NVFP4"):
+        config, stored = support.compressed_fp4(name)
+        formats[name] = compressed(config), stored
+    x, options = draw(FEW, 256).bfloat16(), {"bias": False, "input_is_parallel": False}
+    for name, (config, stored) in formats.items():
+        tensors, weight = stored(256, 256)
+        rows = load_linear(linear.RowParallelLinear, config, tensors, prefix="down", **options)
+        assert f"gemmc: {name} linear layers run on gemmc" in log.lines
+        with serving():
+            assert_near(rows(x), x.float() @ weight.T, 0.01)
+
+
+def check_four_bit_experts(name, config, stored, factor, gating={}, **options):  # noqa: B006
+    """`factor` is what the layer itself must apply of a `routed_scaling_factor` of 2."""
+    options |= {"reduce_results": True, "prefix": "experts", "routed_scaling_factor": 2.0}
+    layer = FusedMoE(EXPERTS, HIDDEN, WIDTH, 0, TOP, quant_config=config, **options)
+    stored.load_into(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert f"gemmc: {name} experts of 256 x 256 run on gemmc" in log.lines
+    assert layer.should_fuse_routed_scaling_factor_in_topk == (factor == 1)
     x, logits = draw(FEW, HIDDEN).bfloat16(), draw(FEW, EXPERTS, seed=1)
     ids, factors = support.route(logits)
     with serving():
-        assert_near(rows(x), x.float() @ weight.T, 0.01)
         result = layer(x, StandardTopKOutput(factors, ids, logits))
-    assert_near(result, 2 * stored(x, ids, factors), 0.02)
+    assert_near(result, factor * stored(x, ids, factors, **gating), 0.02)
+
+
+def check_compressed_experts():
+    compressed = CompressedTensorsConfig.from_config
+    symmetric = support.compressed_tensors("pack-quantized", type="int", symmetric=True)
+    stored = support.Experts(support.symmetric_int4)
+    check_four_bit_experts("integer", compressed(symmetric), stored, 2)
+    for name, factor in (("MXFP4", 1), ("NVFP4", 2)):
+        config, format = support.compressed_fp4(name)
+        stored, options = support.Experts(format), {"serves_fused_mxfp4": False}
+        check_four_bit_experts(name, compressed(config), stored, factor, **options)
+
+
+def check_gpt_oss_experts(rank):
+    """Under the runner that SGLang picks for that model on Hopper."""
+
+    class OwnShare(support.GptOssExperts):
+        def load_into(self, layer):
+            whole = {
+                name: x.new_zeros(EXPERTS, *x.shape[1:]) for name, x in layer.named_parameters()
+            }
+            super().load_into(types.SimpleNamespace(**whole))
+            for name, x in layer.named_parameters():
+                x.copy_(whole[name].chunk(2)[rank])
+
+    gating = {"limit": 7.0, "alpha": 1.702, "beta": 1}
+    options = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
+    config = mxfp4.Mxfp4Config(is_checkpoint_mxfp4_serialized=True)
+    hopper = mock.Mock(is_sm90=True, is_sm100=False)
+    with (
+        mock.patch.object(mxfp4, "get_platform", lambda: hopper),
+        # It pads the model's hidden size of 2880 to a multiple of 256, and so here that of 256.
+        mock.patch.object(mxfp4, "round_up", lambda size, unit: size * (1 + (unit == 256))),
+    ):
+        check_four_bit_experts("MXFP4", config, OwnShare(support.fp4), 1, gating, **options)
 
 
 def check_batch_invariance():
@@ -170,6 +231,12 @@ def check_other_layers_keep_sglangs_kernels():
     layer.quant_method.process_weights_after_loading(layer)
     assert layer.quant_method.runner.fused_func is own
     assert log.lines[-1].endswith("keep SGLang's kernel: moe does not have their activation")
+    unhooked = linear.ReplicatedLinear(64, 64, quant_config=W8A8Int8Config({}))
+    model = torch.nn.Sequential(layer, unhooked, linear.ReplicatedLinear(64, 64))
+    count = len(log.lines)
+    DefaultModelLoader.postprocess_weights(model, torch.device("cpu"))
+    (line,) = log.lines[count:]
+    assert "W8A8Int8LinearMethod keep SGLang's kernel" in line
 
 
 def check_the_drop_in():
@@ -191,9 +258,7 @@ def check_the_drop_in():
 
 def main(rank, store):
     torch.set_default_dtype(torch.bfloat16)
-    configure(rank)
-    parallel_state.init_distributed_environment(2, rank, store, rank, "gloo")
-    parallel_state.initialize_model_parallel("gloo")
+    configure(rank, store)
     with g.emulate(sms=2):
         check_block_linears()
         check_linears_with_one_scale()
@@ -201,14 +266,16 @@ def main(rank, store):
         check_batch_invariance()
         check_other_layers_keep_sglangs_kernels()
         check_the_drop_in()
-        configure(rank, ep_size=2)
-        parallel_state.init_distributed_environment(2, rank, store, rank, "gloo")
-        parallel_state.initialize_model_parallel("gloo")
+        configure(rank, store, ep_size=2)
         with mock.patch(
             "sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: "cpu"
         ):
             check_experts(WIDTH)
-            check_four_bit_layers()
+            with loading_four_bits():
+                check_four_bit_linears()
+                check_compressed_experts()
+                configure(rank, store, ep_size=2, moe_runner_backend="marlin")
+                check_gpt_oss_experts(rank)
     torch.distributed.barrier()
 
 

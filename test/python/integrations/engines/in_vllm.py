@@ -164,33 +164,23 @@ def check_experts():
 
 
 def check_four_bit_linears():
-    codes, scales, zeros, weight = support.draw_int4(256, 256)
-    # AWQ stores the transposes, and packs along N in an order of its own.
-    order = torch.arange(256).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
-    words, zeros = (support.pack(each.T[:, order]) for each in (codes, zeros))
     awq = AutoAWQConfig.from_config({"bits": 4, "group_size": 32, "zero_point": True})
     cases = [
-        ("integer", awq, {"qweight": words, "scales": scales.T, "qzeros": zeros}, weight),
+        ("integer", awq, *support.awq(256, 256)),
         (
             "integer",
             CompressedTensorsConfig.from_config(dict(support.INT4)),
             *support.int4(256, 256),
         ),
     ]
-    for name, group, strategy in (("MXFP4", 32, "group"), ("NVFP4", 16, "tensor_group")):
-        tensors, weight = support.fp4(256, 256, group=group)
-        tensors["weight_packed"] = tensors.pop("weight")
-        format = f"{name.lower()}-pack-quantized"
-        config = support.compressed_tensors(
-            format, type="float", group_size=group, strategy=strategy
-        )
+    for name in ("MXFP4", "NVFP4"):
+        config, stored = support.compressed_fp4(name)
+        tensors, weight = stored(256, 256)
         if name == "NVFP4":
             # vLLM lets a plugin take these only if the checkpoint would quantise activations too.
             settings = config["config_groups"]["all"]
             settings["input_activations"] = settings["weights"] | {"dynamic": "local"}
-            factor = torch.tensor([4.0], dtype=torch.float32)
-            tensors |= {"weight_global_scale": factor, "input_global_scale": factor}
-            weight = weight / 4
+            tensors["input_global_scale"] = tensors["weight_global_scale"]
         cases.append((name, CompressedTensorsConfig.from_config(config), tensors, weight))
     x = draw(FEW, 256).bfloat16()
     for name, config, tensors, weight in cases:
@@ -205,17 +195,6 @@ def check_four_bit_linears():
             )
 
 
-class GptOssExperts(support.Experts):
-    def load_into(self, layer):
-        """The model does this itself. The rows of the gate and the up projection alternate."""
-        gate, up, down = (tensors for tensors, _ in self.projections.values())
-        for part in ("weight", "weight_scale"):
-            getattr(layer, f"w13_{part}").copy_(
-                torch.stack([gate[part], up[part]], 2).flatten(1, 2)
-            )
-            getattr(layer, f"w2_{part}").copy_(down[part])
-
-
 def check_four_bit_experts(rank):
     x, logits = draw(FEW, HIDDEN).bfloat16(), draw(FEW, EXPERTS, seed=1)
     stored = support.Experts(support.int4)
@@ -228,7 +207,10 @@ def check_four_bit_experts(rank):
         stored, gating = support.Experts(support.fp4), {}
         layer = load_experts(False, stored, Mxfp4Config(), FEW, tp_size=1)
     else:
-        stored, gating = GptOssExperts(support.fp4), {"limit": 7.0, "alpha": 1.702, "beta": 1}
+        stored, gating = (
+            support.GptOssExperts(support.fp4),
+            {"limit": 7.0, "alpha": 1.702, "beta": 1},
+        )
         options = {"tp_size": 1, "activation": "swigluoai", "has_bias": True}
         layer = load_experts(False, stored, GptOssMxfp4Config(), FEW, **options)
     assert_near(layer(x, logits), stored(x, *support.route(logits), **gating), 0.02)

@@ -1,4 +1,4 @@
-"""SGLang's INT4 layers from compressed-tensors checkpoints, by `linear` and `moe`.
+"""SGLang's INT4 layers from compressed-tensors, GPTQ and AWQ checkpoints, by `linear` and `moe`.
 
 SGLang would repack these weights for Marlin as they load. For a layer that gemmc serves, the hooks
 skip that, and mark the layer so that its calls come here.
@@ -11,23 +11,35 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.quantization.awq.schemes import AWQMarlinLinearScheme
 from sglang.srt.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsWNA16,
     CompressedTensorsWNA16MoE,
 )
-from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
+from sglang.srt.layers.quantization.gptq.schemes import GPTQMarlinLinearScheme
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from ...ops._weight import Weight
 from . import _serving
-from ._sglang_fp8 import most_tokens, routing_obstacle, run_experts
+from ._sglang_layers import (
+    experts_of,
+    four_bit_obstacle,
+    most_tokens,
+    routing_obstacle,
+    run_experts,
+    serves,
+)
 
 _STACKS = "w13", "w2"
+# Where AWQ puts each of eight neighbouring codes in their word.
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def register() -> None:
     for scheme, load, apply in (
         (CompressedTensorsWNA16, _load_linear, _apply_linear),
+        (GPTQMarlinLinearScheme, _load_gptq, _apply_linear),
+        (AWQMarlinLinearScheme, _load_awq, _apply_linear),
         (CompressedTensorsWNA16MoE, _load_experts, _apply_experts),
     ):
         name = f"{scheme.__module__}.{scheme.__name__}"
@@ -38,9 +50,7 @@ def register() -> None:
 def _obstacle(bits: int, group: int, is_reordered: bool) -> str | None:
     if bits != 4 or group not in (32, 64, 128) or is_reordered:
         return "gemmc takes 4 bits, in groups of 32, 64 or 128 neighbours"
-    if batch_invariant_or_deterministic():
-        return _serving.NOT_INVARIANT
-    return _serving.device_obstacle()
+    return four_bit_obstacle()
 
 
 def _weight_of(layer: Any) -> Weight:
@@ -48,14 +58,52 @@ def _weight_of(layer: Any) -> Weight:
     return Weight(layer.weight_packed, layer.weight_scale, format="int4", zero_points=zeros)
 
 
-def _load_linear(own: Callable[..., None], scheme: Any, layer: Any) -> None:
-    obstacle = _obstacle(32 // scheme.pack_factor, scheme.group_size, scheme.has_g_idx)
-    _serving.report("SGLang", "integer linear layers", obstacle)
-    if obstacle:
-        own(scheme, layer)
-        return
+def _adopt(layer: Any) -> None:
     _serving.precompile_linear(_weight_of(layer), layer.bias, most_tokens(), layer.params_dtype)
     layer.runs_on_gemmc = True
+
+
+def _load_linear(own: Callable[..., None], scheme: Any, layer: Any) -> None:
+    obstacle = _obstacle(32 // scheme.pack_factor, scheme.group_size, scheme.has_g_idx)
+    if serves(layer, "integer linear layers", obstacle):
+        _adopt(layer)
+    else:
+        own(scheme, layer)
+
+
+def _adopt_transposed(layer: Any, **tensors: torch.Tensor) -> None:
+    """Replaces GPTQ's or AWQ's tensors by `tensors`, which have the names of compressed-tensors."""
+    for name, tensor in {**tensors, "weight_scale": layer.scales.data}.items():
+        layer.register_parameter(name, torch.nn.Parameter(tensor.T.contiguous(), False))
+    del layer.qweight, layer.qzeros, layer.scales
+    _adopt(layer)
+
+
+def _load_gptq(own: Callable[..., None], scheme: Any, layer: Any) -> None:
+    """SGLang gives this scheme only symmetric weights."""
+    config = scheme.quant_config
+    obstacle = _obstacle(config.weight_bits, config.group_size, config.desc_act)
+    if serves(layer, "GPTQ linear layers", obstacle):
+        _adopt_transposed(layer, weight_packed=layer.qweight.data)
+    else:
+        own(scheme, layer)
+
+
+def _from_awq(words: torch.Tensor, dimension: int) -> torch.Tensor:
+    """AWQ's codes, packed along `dimension` instead and with the first in the lowest bits."""
+    places = words.new_tensor(_AWQ_PLACES)
+    codes = (words[..., None] >> 4 * places & 15).flatten(1).movedim(dimension, -1)
+    shifted = codes.unflatten(-1, (-1, 8)) << 4 * places.sort().values
+    return shifted.sum(-1, dtype=torch.int32).movedim(-1, dimension)
+
+
+def _load_awq(own: Callable[..., None], scheme: Any, layer: Any) -> None:
+    config = scheme.quant_config
+    if serves(layer, "AWQ linear layers", _obstacle(config.weight_bits, config.group_size, False)):
+        values, zeros = _from_awq(layer.qweight.data, 0), _from_awq(layer.qzeros.data, 1)
+        _adopt_transposed(layer, weight_packed=values, weight_zero_point=zeros)
+    else:
+        own(scheme, layer)
 
 
 def _apply_linear(
@@ -82,16 +130,14 @@ def _weights_of(layer: Any) -> tuple[Weight | None, ...]:
 
 def _load_experts(own: Callable[..., None], scheme: Any, layer: Any) -> None:
     config, is_reordered = scheme.moe_runner_config, scheme.actorder not in (None, "static")
-    obstacle = routing_obstacle(config) or _obstacle(
+    obstacle = routing_obstacle(config, replaces_marlin=True) or _obstacle(
         scheme.num_bits, scheme.group_size, is_reordered
     )
-    if config.activation != "silu" or type(scheme) is not CompressedTensorsWNA16MoE:
+    if config.gemm1_alpha is not None or type(scheme) is not CompressedTensorsWNA16MoE:
         obstacle = obstacle or "moe does not have their activation, or SGLang chose another scheme"
     if not scheme.sym:
         obstacle = obstacle or "SGLang takes their zero points in AWQ's order"
-    sizes = f"{layer.hidden_size} x {layer.intermediate_size_per_partition}"
-    _serving.report("SGLang", f"integer experts of {sizes}", obstacle)
-    if obstacle:
+    if not serves(layer, experts_of("integer", layer), obstacle):
         own(scheme, layer)
         return
     for stack in _STACKS:
