@@ -11,6 +11,7 @@ from test_deep_gemm import experts, forbid_compiling, paired
 import gemmc as g
 from gemmc import deep_gemm as dg
 from gemmc.integrations.deep_gemm._settings import settings
+from gemmc.ops import _indexer
 
 contiguous = paired(dg.m_grouped_fp8_gemm_nt_contiguous)
 
@@ -73,8 +74,39 @@ def test_contiguous_groups_take_one_launch(layout, monkeypatch):
     assert not np.isnan(d.astype("f")).any()
 
 
-def test_groups_need_not_keep_to_the_alignment(device):
-    ids = np.repeat(np.int32([-1, 2, -1, 0, 1, -1, 3, -1]), [3, 1, 20, 120, 7, 110, 9, 31])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 4), (8, 128)])
+def test_paged_logits_take_their_shares_from_the_metadata(device, queries, heads, monkeypatch):
+    """With 8 tokens of 128 heads, each sequence's keys are read for two groups of tokens."""
+    rng = np.random.default_rng(0)
+    lens = np.int32([[640], [0], [70], [3]]).repeat(queries, 1)
+    q, k = (rng.integers(-2, 3, s).astype(E4M3) for s in ((4, queries, heads, 32), (640, 32)))
+    weights = rng.integers(-2, 3, (4 * queries, heads)).astype("f")
+    parts = k.view("u1").reshape(10, -1), np.ones((10, 64), "f").view("u1")
+    cache, table = np.hstack(parts).reshape(10, 64, 1, 36), np.int32([range(10)] * 4)
+    dots = np.maximum(q.astype("f").reshape(-1, heads, 32) @ k.astype("f").T, 0)
+    is_kept = np.arange(640) < lens.reshape(-1, 1)
+    expected = np.where(is_kept, np.einsum("th,ths->ts", weights, dots), -np.inf)
+
+    metadata = device(dg.get_paged_mqa_logits_metadata, lens, 64, 3)
+    # The first sequence is nearly half of the work, so the second share starts inside it.
+    assert metadata[1, 0] == 0 and 0 < metadata[1, 1] < 10 and metadata[2, 0] > 0
+    monkeypatch.setattr(_indexer, "_prepare_balance", lambda *_: pytest.fail("it shared again"))
+    # Metadata of other lengths only costs speed.
+    for each in (metadata, np.int32([[0, 0], [3, 9], [-1, 4], [0, 0]])):
+        operands = q, cache, weights, lens, table, each
+        assert_exact(device(dg.fp8_paged_mqa_logits, *operands, 640, True), expected)
+
+
+@pytest.mark.parametrize(
+    ("groups", "counts"),
+    [
+        ([-1, 2, -1, 0, 1, -1, 3, -1], [3, 1, 20, 120, 7, 110, 9, 31]),
+        # Aligned groups follow padding that hides another group, and padding that does not.
+        ([0, -1, 1, -1, 2, -1, 3], [9, 50, 5, 64, 70, 58, 45]),
+    ],
+)
+def test_groups_need_not_keep_to_the_alignment(device, groups, counts):
+    ids = np.repeat(np.int32(groups), counts)
     (operands, products), d = experts(len(ids), 4, 64, 128, True), unwritten((len(ids), 64), BF16)
     operands[0][ids < 0] = np.nan
     device(contiguous, *operands, d, ids)

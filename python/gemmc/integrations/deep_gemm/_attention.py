@@ -10,7 +10,9 @@ from ... import ops, runtime
 from ...lang._dtypes import BY_NAME, f32
 from ...lang._schedule import count_in
 from ...lang._sizes import cdiv
+from ...ops import _indexer
 from ...ops._options import dtype_among
+from ...runtime import _emulate
 from ._checks import BLACKWELL, FP4, expect, is_torch, pair, refuse, tensor
 from ._libraries import library_of
 from ._settings import settings
@@ -105,10 +107,9 @@ def fp8_fp4_mqa_logits(
 def get_paged_mqa_logits_metadata(
     context_lens: Any, block_kv: int, num_sms: int, indices: Any = None
 ) -> Any:
-    """Zeros in DeepGEMM's shape, `[num_sms + 1, 2]`, for which engines keep a buffer.
+    """Where each SM's share of the keys starts, in DeepGEMM's shape of `[num_sms + 1, 2]`.
 
-    Our kernels run several shares on each SM, which that shape has no room for. So each paged call
-    shares out its own work.
+    Engines keep a buffer of that shape, and use one result for every layer of a step.
     """
     if indices is not None:
         refuse("`indices`", BLACKWELL)
@@ -116,6 +117,10 @@ def get_paged_mqa_logits_metadata(
     count_in("block_kv", block_kv, 1, 256)
     metadata = runtime.empty(context_lens, (count_in("num_sms", num_sms, 1, 2**16) + 1, 2), "i32")
     metadata[...] = 0
+    # Like the layout helpers, this also takes tensors that no kernel can read. Zeros are valid.
+    if getattr(metadata, "is_cuda", False) or _emulate.current.get():
+        lengths = context_lens if len(context_lens.shape) == 2 else context_lens[:, None]
+        _indexer.share_among_sms(lengths, metadata[:-1].T)
     return metadata
 
 
@@ -144,8 +149,10 @@ def fp8_fp4_paged_mqa_logits(
     batch, tokens = tensor(values, "q", 4).shape[:2]
     context_lens = _lens_by_token(context_lens, batch, tokens)
     logits = _empty_logits(values, batch * tokens, columns, dtype)
-    options: dict[str, Any] = {"fill": clean_logits, "out": logits, "num_sms": settings.num_sms}
-    ops.paged_indexer_logits(values, kv_cache, weights, context_lens, block_table, **options)
+    # Without metadata, one more launch shares out the work.
+    shares = schedule_meta[:-1].T if getattr(schedule_meta, "shape", ())[1:] == (2,) else None
+    inputs = values, kv_cache, weights, context_lens, block_table
+    _indexer.run_paged(*inputs, None, shares, clean_logits, logits, settings.num_sms, by_sms=True)
     return logits
 
 

@@ -52,9 +52,12 @@ def _end_of_run(ids: g.View, start: g.Tile, stop: g.Tile, known: g.Tile) -> g.Ti
 
 def _runs_by_ids(ids: g.View, window: g.Block) -> Iterator[_Run]:
     first, stop = ids[window.start], g.minimum(window.start + window.size, M)
-    # A group's rows are neighbours, so most windows need no search.
-    is_full = (first >= 0) & (first == ids[stop - 1])
-    is_one_run = _end_of_run(ids, window.start, stop, is_full) == stop
+    last = ids[stop - 1]
+    # A group's rows are neighbours, so a window that ends as it starts holds no other group. Nor,
+    # as groups come in order, does one whose padding leads to the very next group or to the end.
+    is_followed = (ids[stop] == first + 1) | (first == G - 1)
+    needs_no_search = (first >= 0) & ((last == first) | ((last < 0) & is_followed))
+    is_one_run = _end_of_run(ids, window.start, stop, needs_no_search) == stop
     for offset in g.steps(g.expect(g.where(is_one_run, 1, stop - window.start), 1)):
         start = window.start + offset
         with g.when((offset == 0) | _starts_run(ids, start)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -27,6 +27,8 @@ _MAX_QUERIES = 8
 # Keeps the coordinates of a last, partial tile within 32 bits.
 _MAX_KEYS = 2**30
 _SCALE_BYTES = 4
+# What starting a sequence costs an SM, in tiles of keys: each of its CTAs loads the queries.
+_SM_SETUP = 5
 _PAGED_NAMES = {"k": "cache", "k_scale": "cache", "cuts": "shares"}
 _ANY_SHARES = stand_in(i32[2, 3], "shares")
 
@@ -121,6 +123,24 @@ def paged_indexer_logits(
         out: `[B * Q, max_context_len]`, in FP32 or BF16. It is allocated if left out.
         num_sms: The most SMs to use.
     """
+    inputs = q, cache, weights, context_lens, block_table
+    return run_paged(*inputs, max_context_len, shares, fill, out, num_sms)
+
+
+def run_paged(
+    q: Any,
+    cache: Any,
+    weights: Any,
+    context_lens: Any,
+    block_table: Any,
+    max_context_len: int | None,
+    shares: Any,
+    fill: bool,
+    out: Any,
+    num_sms: int | None,
+    by_sms: bool = False,
+) -> Any:
+    """`paged_indexer_logits`. With `by_sms`, its `shares` come from `share_among_sms`."""
     k, k_scale = _split_pages(cache, _shape(q, "q", 4)[3])
     reach = _shape(block_table, "block_table", 2)[1] * k.shape[1]
     if max_context_len is not None:
@@ -135,7 +155,7 @@ def paged_indexer_logits(
     keys = min(reach, columns)
     operands = (q, k, k_scale, weights, context_lens, block_table, keys, out)
     ranges = None, None, context_lens, keys
-    _run(PAGED, indexer.paged_logits, operands, ranges, shares, fill, num_sms)
+    _run(PAGED, indexer.paged_logits, operands, ranges, shares, fill, num_sms, by_sms)
     return out
 
 
@@ -164,6 +184,17 @@ def paged_indexer_shares(
     if balance:
         balance.launch(bind(None, None, context_lens, _MAX_KEYS, shares), num_sms)
     return shares
+
+
+def share_among_sms(context_lens: Any, shares: Any) -> None:
+    """Fills `shares[2, SMs]` for any number of heads. The CTAs of an SM divide its share.
+
+    That balances a little less well than `paged_indexer_shares`, but fits DeepGEMM's metadata.
+    """
+    batch, queries = _shape(context_lens, "context_lens", 2)
+    _check_queries("context_lens", queries)
+    if batch:
+        indexer.balance(None, None, context_lens, _MAX_KEYS, shares, GROUP=queries, SETUP=_SM_SETUP)
 
 
 def _plan_balance(
@@ -307,10 +338,11 @@ def _run(
     shares: Any,
     fill: Any,
     num_sms: Any,
+    by_sms: bool = False,
 ) -> None:
     """`operands` and `ranges` are the arguments of the logits and of `balance`, less their last."""
     call = bind(*operands, shares)
-    launches = op.plan(call, (operands, ranges, shares), (kernel, fill, num_sms))
+    launches = op.plan(call, (operands, ranges, shares), (kernel, fill, num_sms, by_sms))
     if launches.balance:
         shares = scratch(operands[0], (2, launches.shares), "i32")
         launches.balance.launch(bind(*ranges, shares), num_sms)
@@ -321,7 +353,9 @@ def _run(
         launches.fill.launch(bind(*ranges, operands[-1]), num_sms)
 
 
-def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms: Any) -> _Launches:
+def _plan(
+    call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms: Any, by_sms: bool
+) -> _Launches:
     """Builds all of a call's kernels before any of them runs. `values` are those of `_run`."""
     switch(fills, "fill")
     (operands, ranges, shares), num_sms = values, checked_sms(num_sms)
@@ -353,7 +387,13 @@ def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms
         return _Launches(fill)
     gathers = is_paged and _schedules.spans_pages(arguments[1].shape[1])
     given = *operands, shares if has_shares else scratch(operands[0], _ANY_SHARES.shape, "i32")
-    tiling, logits = _prepare_logits(kernel, given, tokens if is_paged else None, heads, gathers)
+
+    def count_parts(tiling: Tiling) -> dict[str, int]:
+        ctas = _sharing(tiling, gathers, device, num_sms).shares
+        return {"PARTS": max(1, ctas // cuts.shape[1])} if by_sms and has_shares else {}
+
+    queries = tokens if is_paged else None
+    tiling, logits = _prepare_logits(kernel, given, queries, heads, gathers, count_parts)
     if has_shares:
         return _Launches(fill, logits)
     sharing = _sharing(tiling, gathers, device, num_sms)
@@ -362,19 +402,27 @@ def _plan(call: Call, values: Sequence[Any], kernel: Kernel, fills: Any, num_sms
 
 
 def _prepare_logits(
-    kernel: Kernel, arguments: Sequence[Any], tokens: int | None, heads: int, gathers: bool
+    kernel: Kernel,
+    arguments: Sequence[Any],
+    tokens: int | None,
+    heads: int,
+    gathers: bool,
+    more: Callable[[Tiling], dict[str, int]],
 ) -> tuple[Tiling, runtime.Kernel]:
+    """`more` gives the constants that follow from the tiling."""
     call = bind(*arguments)
     tensors: dict[str, Argument] = dict(zip(kernel._signature.names, call.arguments, strict=True))
     try:
         tiling = _choose(kernel, arguments, tokens, heads)
         schedule = _schedules.stated_schedule(tiling, tensors, gathers)
-        return tiling, prepare(kernel, call, arguments, {"TILING": tiling}, None, schedule=schedule)
+        constants: dict[str, Any] = {"TILING": tiling, **more(tiling)}
+        return tiling, prepare(kernel, call, arguments, constants, None, schedule=schedule)
     except CompileError:
         # That needs a whole SM. Under a cap on shared memory, the compiler finds what fits.
         tilings, schedule = _schedules.small_tilings(tokens, heads), _schedules.open_schedule(1)
     tiling = kernel.choose(*arguments, TILING=tilings, schedule=schedule)["TILING"]
-    return tiling, prepare(kernel, call, arguments, {"TILING": tilings}, None, schedule=schedule)
+    constants = {"TILING": tilings, **more(tiling)}
+    return tiling, prepare(kernel, call, arguments, constants, None, schedule=schedule)
 
 
 LOGITS = Op(indexer_logits, _plan, _logits_results)

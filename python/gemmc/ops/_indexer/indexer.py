@@ -188,9 +188,14 @@ def _compute_shares(
     cuts: Any,
     tiling: Tiling,
     from_start: bool = False,
+    parts: int | None = None,
 ) -> None:
-    """`load_keys(group, tile)` gives a tile's keys, [KEYS, D], and their scales, [KEYS, 1]."""
+    """`load_keys(group, tile)` gives a tile's keys, [KEYS, D], and their scales, [KEYS, 1].
+
+    With `parts`, the cuts name sequences instead of groups, and that many CTAs divide each share.
+    """
     heads, shares = q.shape[-2], cuts.shape[1]
+    unit = ranges.per_sequence if parts else 1
     has_one_pass = heads <= tiling.heads
 
     def compute(group: Any, low: Any, high: Any) -> None:
@@ -217,20 +222,25 @@ def _compute_shares(
         """The shares go from the first group to past the last, so any cuts cover every tile."""
         is_inner = (share > 0) & (share < shares)
         group = g.where(share == 0, 0, ranges.groups)
-        group = g.where(is_inner, g.clamp(cuts[0, share], 0, ranges.groups), group)
+        group = g.where(is_inner, g.clamp(cuts[0, share] * unit, 0, ranges.groups), group)
         return group, g.where(is_inner, g.maximum(cuts[1, share], 0), 0)
 
     # Shares are equal whatever the sizes, so the best tiling is the one with the most throughput.
     # The cost model is therefore always told of one large problem, with a share for each group.
     g.expect(q.shape[0], _USUAL_ROWS)
     g.expect(out.shape[1], _USUAL_TILES * KEYS)
-    for share in g.work(g.expect(shares, ranges.groups)):
+    for item in g.work(g.expect(shares * (parts or 1), ranges.groups)):
+        share = item % shares if parts else item
         (first, skipped), (last, kept) = cut(share), cut(share + 1)
-        stop = g.minimum(last + 1, ranges.groups)
+        stop = g.minimum(last + unit, ranges.groups)
         for group in g.steps(g.expect(stop, 1), start=g.expect(first, 0)):
             origin, count = ranges.tiles(group)
-            low = g.where(group == first, skipped, 0)
-            high = g.where(group == last, g.minimum(kept, count), count)
+            low = g.where(group // unit * unit == first, skipped, 0)
+            high = g.where(group // unit * unit == last, g.minimum(kept, count), count)
+            if parts:
+                # Each group starts at another part, so that short ones are spread over all.
+                part, length = (item // shares + group) % parts, g.maximum(high - low, 0)
+                low, high = low + length * part // parts, low + length * (part + 1) // parts
             with g.when(low < high):
                 compute(group, origin + low, origin + high)
 
@@ -278,6 +288,7 @@ def paged_logits(
     cuts: g.unaligned(g.i32[2, CUTS]),
     *,
     TILING: Tiling,
+    PARTS: int | None = None,
 ) -> None:
     g.expect(PAGES, _USUAL_ROWS * _USUAL_TILES * KEYS // int(PAGE))
     ranges = _Ranges(None, context_lens, limit, TILING.group)
@@ -296,4 +307,4 @@ def paged_logits(
         # Different threads want the keys and the scales, so each looks its pages up for itself.
         return k[place(g.iota(KEYS))], k_scale[place(g.iota(KEYS)[:, None])]
 
-    _compute_shares(q, weights, ranges, load_keys, None, out, cuts, TILING)
+    _compute_shares(q, weights, ranges, load_keys, None, out, cuts, TILING, parts=PARTS)
