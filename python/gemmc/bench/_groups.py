@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..jit.autotune._timing import Call, plan_rotation
-from ._work import Contender, Shape, Workload
+from ._work import DEEPGEMM_MODULES, Contender, Shape, Workload, pdl_variants
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -120,7 +120,7 @@ def workload(layout: str, shape: Shape, names: Sequence[str], pool: Pool) -> Wor
         return problem.output[: len(problem.real_rows)]
 
     contenders = {}
-    for name, variants in (("gemmc", _gemmc), ("deepgemm", _deepgemm)):
+    for name, variants in _VARIANTS.items():
         if name in names:
             result = unpadded_result if (name, layout) == ("gemmc", "offsets") else padded_result
             calls = variants(problem, layout)
@@ -144,20 +144,27 @@ def _gemmc(problem: Problem, layout: str) -> dict[str, Call]:
     return {"default": _rotating(sets, lambda x: multiply(*x[:4], out=x.out, **options))}
 
 
-def _deepgemm(problem: Problem, layout: str) -> dict[str, Call]:
-    import deep_gemm
-
-    counts = problem.integers(problem.sizes)
+def _by_deepgemms_interface(module: str, problem: Problem, layout: str) -> dict[str, Call]:
+    library, counts = importlib.import_module(module), problem.integers(problem.sizes)
 
     def run(pdl: bool, x: DenseSet) -> None:
-        deep_gemm.set_pdl(pdl)
+        library.set_pdl(pdl)
         operands = (x.a, x.a_scale), (x.b, x.b_scale), x.out
         if layout == "counts":
-            deep_gemm.m_grouped_fp8_gemm_nt_masked(*operands, counts, problem.mean)
+            library.m_grouped_fp8_gemm_nt_masked(*operands, counts, problem.mean)
         else:
-            deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*operands, problem.ids)
+            library.m_grouped_fp8_gemm_nt_contiguous(*operands, problem.ids)
 
     return {
-        "PDL off": _rotating(problem.sets, functools.partial(run, False)),
-        "PDL on": _rotating(problem.sets, functools.partial(run, True)),
+        name: _rotating(problem.sets, functools.partial(run, pdl))
+        for name, pdl in pdl_variants(module).items()
     }
+
+
+_VARIANTS: dict[str, Callable[[Problem, str], dict[str, Call]]] = {
+    "gemmc": _gemmc,
+    **{
+        name: functools.partial(_by_deepgemms_interface, module)
+        for name, module in DEEPGEMM_MODULES.items()
+    },
+}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ._work import Contender
+from ._work import DEEPGEMM_MODULES, Contender, pdl_variants
 
 # Bounds the FP64 scores of the reference.
 _MOST_SCORES = 64 << 20
@@ -28,11 +30,14 @@ def contenders(
     names: Sequence[str],
     sets: int,
     ours: Callable[[int], Tensor],
-    deepgemm: Callable[[int], Tensor],
+    deepgemm: Callable[[ModuleType, int], Tensor],
     ends: Tensor,
     logits: Callable[[], Tensor],
 ) -> dict[str, Contender]:
-    """Each callable takes the number of an operand set. Only keys below `ends` are checked."""
+    """`ours` takes the number of an operand set, and `deepgemm` first that library or the drop-in.
+
+    Only keys below `ends` are checked.
+    """
     # DeepGEMM allocates its result. Holding on to it makes the results rotate as ours do.
     results: dict[int, Tensor] = {}
 
@@ -43,19 +48,17 @@ def contenders(
     def run(function: Callable[[int], Tensor], index: int) -> None:
         results[index % sets] = function(index % sets)
 
-    def run_peer(pdl: bool, index: int) -> None:
-        import deep_gemm
+    def run_library(module: str, pdl: bool, index: int) -> None:
+        library = importlib.import_module(module)
+        library.set_pdl(pdl)
+        run(functools.partial(deepgemm, library), index)
 
-        deep_gemm.set_pdl(pdl)
-        run(deepgemm, index)
-
-    variants = {
-        "gemmc": {"default": functools.partial(run, ours)},
-        "deepgemm": {
-            "PDL off": functools.partial(run_peer, False),
-            "PDL on": functools.partial(run_peer, True),
-        },
-    }
+    variants = {"gemmc": {"default": functools.partial(run, ours)}}
+    for name, module in DEEPGEMM_MODULES.items():
+        variants[name] = {
+            variant: functools.partial(run_library, module, pdl)
+            for variant, pdl in pdl_variants(module).items()
+        }
     expected = functools.cache(lambda: defined(logits()))
     return {
         name: Contender(variants[name], expected, result=lambda: defined(results[0]))

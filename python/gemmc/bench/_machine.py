@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import platform
 import subprocess
 import sys
@@ -43,6 +43,9 @@ def require_gpu() -> str:
 
 def import_failure(name: str) -> str | None:
     """Why a contender cannot take part, if it cannot."""
+    if name == "vllm":
+        # Importing it changes settings of PyTorch, so only its own kind of work does that.
+        return None if importlib.util.find_spec(name) else "vLLM is not installed"
     try:
         importlib.import_module(_MODULES[name])
     except Exception as error:  # A library built for another PyTorch can raise anything.

@@ -26,8 +26,8 @@ SUITES: dict[str, list[Shape]] = {
 _CONTENDERS = ("gemmc", "deepgemm", "triton")
 
 # Whatever rounds before the requantisation tips some values to the next step of E4M3.
-_TOLERANCE = 1e-2
-_BF16_GATE_TOLERANCE = 4e-2
+TOLERANCE = 1e-2
+BF16_GATE_TOLERANCE = 4e-2
 
 
 class Layer(NamedTuple):
@@ -120,6 +120,6 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
     contenders = {}
     for name in filter(names.__contains__, _CONTENDERS):
         variants = {key: rotating(run) for key, run in _variants(name, shape).items()}
-        tolerance = _TOLERANCE if name == "gemmc" else _BF16_GATE_TOLERANCE
+        tolerance = TOLERANCE if name == "gemmc" else BF16_GATE_TOLERANCE
         contenders[name] = Contender(variants, expected, tolerance)
     return Workload(contenders, sets[0].out, rotation)

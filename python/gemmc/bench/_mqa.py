@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..jit.autotune._timing import Rotation, plan_rotation
@@ -59,11 +60,9 @@ def prompts(shape: Shape, pool: Pool) -> tuple[list[Prompt], Rotation]:
     return [Prompt(*tensors, starts, ends) for tensors in operands], rotation
 
 
-def deepgemm_logits(x: Prompt) -> Tensor:
-    from deep_gemm import fp8_fp4_mqa_logits
-
+def deepgemm_logits(library: ModuleType, x: Prompt) -> Tensor:
     operands = (x.q, None), (x.k, x.k_scale), x.weights, x.starts, x.ends
-    return cast("Tensor", fp8_fp4_mqa_logits(*operands, max_seqlen_k=len(x.k)))
+    return cast("Tensor", library.fp8_fp4_mqa_logits(*operands, max_seqlen_k=len(x.k)))
 
 
 def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
@@ -77,8 +76,8 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         indexer_logits(*sets[i], fill=False, out=out[i])
         return out[i]
 
-    def deepgemm(i: int) -> Tensor:
-        return deepgemm_logits(sets[i])
+    def deepgemm(library: ModuleType, i: int) -> Tensor:
+        return deepgemm_logits(library, sets[i])
 
     def expected() -> Tensor:
         return reference(*sets[0][:4])

@@ -43,7 +43,8 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
 
         deep_gemm.set_pdl(pdl)
         x = sets[index % len(sets)]
-        top_k(deepgemm_logits(x), TOP, starts=x.starts, ends=x.ends, out=columns[min(index, 1)])
+        logits = deepgemm_logits(deep_gemm, x)
+        top_k(logits, TOP, starts=x.starts, ends=x.ends, out=columns[min(index, 1)])
 
     @functools.cache
     def logits() -> Tensor:

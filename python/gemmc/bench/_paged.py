@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from ..jit.autotune._timing import plan_rotation
@@ -74,16 +75,12 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         return out[i]
 
     @functools.cache
-    def schedule() -> object:
-        import deep_gemm
+    def schedule(library: ModuleType) -> object:
+        return library.get_paged_mqa_logits_metadata(ends, _PAGE, library.get_num_sms())
 
-        return deep_gemm.get_paged_mqa_logits_metadata(ends, _PAGE, deep_gemm.get_num_sms())
-
-    def deepgemm(i: int) -> Tensor:
-        from deep_gemm import fp8_fp4_paged_mqa_logits
-
-        operands = (q[i], None), cache[i], weights[i], ends, table, schedule(), width * _PAGE
-        return cast("Tensor", fp8_fp4_paged_mqa_logits(*operands))
+    def deepgemm(library: ModuleType, i: int) -> Tensor:
+        operands = (q[i], None), cache[i], weights[i], ends, table, schedule(library), width * _PAGE
+        return cast("Tensor", library.fp8_fp4_paged_mqa_logits(*operands))
 
     def expected() -> Tensor:
         values = k[0].bfloat16()

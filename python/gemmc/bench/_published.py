@@ -18,6 +18,7 @@ class Part(NamedTuple):
 _BASELINE = ("baseline",)
 _DENSE = ("gemmc", "gemmc_open", "gemmc_constant", "deepgemm", "cublaslt")
 _BESIDE_DEEPGEMM, _BESIDE_CUBLAS = ("gemmc", "deepgemm"), ("gemmc", "cublaslt")
+_WITH_DROP_IN = ("gemmc", "gemmc_drop_in", "deepgemm")
 PARTS = (
     Part("dense", ("baseline", "held-out"), _DENSE),
     Part("between", _BASELINE, ("gemmc_open", "deepgemm", "cublaslt")),
@@ -27,12 +28,12 @@ PARTS = (
     Part("mxfp4_fp8", _BASELINE, ("gemmc", "bf16")),
     Part("mxfp4_bf16", _BASELINE, ("gemmc", "bf16")),
     Part("offsets", _BASELINE, _BESIDE_DEEPGEMM),
-    Part("contig", _BASELINE, _BESIDE_DEEPGEMM),
-    Part("masked", _BASELINE, _BESIDE_DEEPGEMM),
-    Part("wgrad", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("contig", _BASELINE, _WITH_DROP_IN),
+    Part("masked", _BASELINE, _WITH_DROP_IN),
+    Part("wgrad", _BASELINE, _WITH_DROP_IN),
     Part("mqa", _BASELINE, _BESIDE_DEEPGEMM),
     Part("mqa_top_k", _BASELINE, _BESIDE_DEEPGEMM),
-    Part("paged", _BASELINE, _BESIDE_DEEPGEMM),
+    Part("paged", _BASELINE, _WITH_DROP_IN),
     Part("quantize", _BASELINE, ("gemmc", "torch")),
     Part("argmin", _BASELINE, ("gemmc", "torch")),
     Part("top_k", _BASELINE, ("gemmc", "torch")),
@@ -44,6 +45,8 @@ PARTS = (
     Part("mla_sparse", _BASELINE, ("gemmc",)),
     Part("moe", _BASELINE, ("gemmc", "deepgemm", "triton")),
     Part("scales32", _BASELINE, ("gemmc", "triton", "bf16")),
+    # Last, as importing vLLM changes settings of PyTorch that other peers depend on.
+    Part("vllm_moe", _BASELINE, ("gemmc", "vllm")),
 )
 
 
@@ -52,6 +55,7 @@ def jobs(present: Collection[str]) -> list[Job]:
     return [
         (Case(kind, shape, (suite,)), [name for name in contenders if name in present])
         for kind, suites, contenders in PARTS
+        if kind != "vllm_moe" or "vllm" in present
         for suite in suites
         for shape in load_kind(kind).SUITES[suite]
     ]

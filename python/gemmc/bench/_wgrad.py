@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..jit.autotune._timing import plan_rotation
-from ._work import Contender, Shape, Workload
+from ._work import DEEPGEMM_MODULES, Contender, Shape, Workload, pdl_variants
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,17 +83,16 @@ def _gemmc(x: DenseSet) -> None:
     weight_gradient(x.a, x.a_scale, x.b, x.b_scale, out=x.out, accumulate=True)
 
 
-def _deepgemm(pdl: bool, x: DenseSet) -> None:
-    import deep_gemm
+def _by_deepgemms_interface(module: str) -> dict[str, Callable[[DenseSet], object]]:
+    def run(pdl: bool, x: DenseSet) -> None:
+        library = importlib.import_module(module)
+        library.set_pdl(pdl)
+        library.fp8_gemm_nt((x.a, x.a_scale), (x.b, x.b_scale), x.out, c=x.out, recipe=(1, 1, 128))
 
-    deep_gemm.set_pdl(pdl)
-    deep_gemm.fp8_gemm_nt((x.a, x.a_scale), (x.b, x.b_scale), x.out, c=x.out, recipe=(1, 1, 128))
+    return {name: functools.partial(run, pdl) for name, pdl in pdl_variants(module).items()}
 
 
 _VARIANTS: dict[str, dict[str, Callable[[DenseSet], object]]] = {
     "gemmc": {"default": _gemmc},
-    "deepgemm": {
-        "PDL off": functools.partial(_deepgemm, False),
-        "PDL on": functools.partial(_deepgemm, True),
-    },
+    **{name: _by_deepgemms_interface(module) for name, module in DEEPGEMM_MODULES.items()},
 }

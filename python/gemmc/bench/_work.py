@@ -30,6 +30,7 @@ KINDS = {
     "offsets": "._offsets",
     "masked": "._masked",
     "moe": "._moe",
+    "vllm_moe": "._vllm_moe",
     "mqa": "._mqa",
     "mqa_top_k": "._mqa_top_k",
     "paged": "._paged",
@@ -49,17 +50,22 @@ LABELS = {
     "gemmc": "gemmc",
     "gemmc_constant": "gemmc, constant weights",
     "gemmc_open": "gemmc, the README's kernel",
+    "gemmc_drop_in": "gemmc's drop-in",
     "deepgemm": "DeepGEMM",
     "cublaslt": "cuBLASLt",
     "triton": "Triton",
+    "vllm": "vLLM's Triton experts",
     "torch": "PyTorch",
     "unscaled": "unscaled FP8",
     "bf16": "cuBLAS BF16",
 }
-OURS = ("gemmc", "gemmc_constant", "gemmc_open")
-PEERS = ("deepgemm", "cublaslt", "triton", "torch")
+OURS = ("gemmc", "gemmc_constant", "gemmc_open", "gemmc_drop_in")
+PEERS = ("deepgemm", "cublaslt", "triton", "torch", "vllm")
 # These do another job, so they are shown but never count as the fastest peer.
 REFERENCES = ("unscaled", "bf16")
+
+# The contenders with DeepGEMM's interface, and the module of each.
+DEEPGEMM_MODULES = {"gemmc_drop_in": "gemmc.deep_gemm", "deepgemm": "deep_gemm"}
 
 # Rounding to BF16 alone gives 1.7e-3.
 TOLERANCE = 2e-3
@@ -111,6 +117,11 @@ class Kind(Protocol):
 
 def load_kind(name: str) -> Kind:
     return cast(Kind, pkgutil.resolve_name(f"{__package__}{KINDS[name]}"))
+
+
+def pdl_variants(module: str) -> dict[str, bool]:
+    """The values of `set_pdl` that are worth timing. The drop-in only records the setting."""
+    return {"PDL off": False, "PDL on": True} if module == "deep_gemm" else {"default": False}
 
 
 def describe(error: BaseException) -> str:
