@@ -154,13 +154,16 @@ def Pipe_ClusterSumOp : Pipe_MemoryOwnerOp<"cluster_sum", [Pipe_Timed, Pipe_Orde
     modulo `owners`. The sum is defined only there, where `pipe.owns_sum` is true. `again` says whether the
     operation will run once more. `by` takes a maximum or a minimum instead. Where `unless` is true, as it may
     be for the work loop's first iterations, nothing is exchanged and each CTA keeps its part.
+    With `everywhere`, every CTA gets the result, which suits only a small tile.
   }];
   let arguments = (ins StaticShapeTensorOf<[F32, I32]>:$part, I1:$again, Optional<I1>:$unless,
                        Pipe_Within<1, 8>:$owners, Pipe_Place:$place,
-                       DefaultValuedAttr<Tile_Combiner, "::gemmc::tile::Combiner::Sum">:$combiner);
+                       DefaultValuedAttr<Tile_Combiner, "::gemmc::tile::Combiner::Sum">:$combiner,
+                       UnitAttr:$everywhere);
   let results = (outs StaticShapeTensorOf<[F32, I32]>:$sum);
   let assemblyFormat = [{
-    $part (`by` $combiner^)? `again` $again (`unless` $unless^)? `owners` $owners attr-dict `:` type($part)
+    $part (`by` $combiner^)? (`everywhere` $everywhere^)? `again` $again (`unless` $unless^)? `owners` $owners
+    attr-dict `:` type($part)
   }];
 }
 

@@ -129,6 +129,8 @@ Footprint ClusterSumOp::getFootprint() {
   int64_t senders = tile::Schedule::of(*this).splitK.value_or(1) - 1;
   // Registers travel in fours.
   int64_t warpBytes = int64_t(llvm::alignTo(getRegisterCount(getType()), 4)) * kWarpThreads * 4;
+  if (getEverywhere())
+    return {2 * senders * warps * warpBytes, 128, 2 * warps};
   return {senders * int64_t(llvm::divideCeil(warps, getOwners())) * warpBytes, 128, warps};
 }
 

@@ -5,6 +5,7 @@
 #include "Blocks.h"
 #include "Scalars.h"
 
+#include "gemmc/Analysis/RunningMaximum.h"
 #include "gemmc/Analysis/Scalars.h"
 
 using namespace gemmc;
@@ -88,6 +89,14 @@ static bool onlyAccumulates(scf::ForOp loop) {
   return loop.getNumResults() > 0 && llvm::all_of(loop.getRegionIterArgs(), accumulates);
 }
 
+/// Whether every variable of `loop` belongs to a running softmax.
+static bool isRunningSoftmax(scf::ForOp loop) {
+  SmallVector<RunningMaximum, 1> maxima = findRunningMaxima(loop);
+  return !maxima.empty() && llvm::all_of(loop.getRegionIterArgs(), [&](BlockArgument carried) {
+    return llvm::any_of(maxima, [&](const RunningMaximum &each) { return each.holds(carried); });
+  });
+}
+
 namespace {
 class Reader {
 public:
@@ -160,8 +169,12 @@ private:
     }
     read(*loop.getBody(), index, axes | body.length.axes);
     Body &done = workload.bodies[index];
-    done.onlyAccumulates = accumulates && !hasExtract && loop->getParentOp() == work &&
-                           !done.hasLoops &&
+    // A split loop has no ragged tail of its own, and would mask an operand in every iteration.
+    auto isRagged = [](const Dot &dot) { return llvm::is_contained(dot.isRagged, true); };
+    bool isSoftmax = !done.dots.empty() && isRunningSoftmax(loop) &&
+                     (workload.schedule.splitK || llvm::none_of(done.dots, isRagged));
+    done.onlyAccumulates = (accumulates || isSoftmax) && !hasExtract &&
+                           loop->getParentOp() == work && !done.hasLoops &&
                            llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
   }
 

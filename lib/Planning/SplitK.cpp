@@ -4,6 +4,9 @@
 //     tile.store %sum, ...                  =>   %sum = pipe.cluster_sum %part again %more owners 2
 //                                                tile.store %sum, ... when %owns
 //
+// The sums of a running softmax are relative to each CTA's own maximum. So the CTAs first agree on
+// the maximum, and each rescales its parts to that.
+//
 // With `split_tail`, only the last wave is split. Take 7 items on 2 clusters of 2 CTAs. The first
 // wave gives each CTA a whole item, and the other 3 items are each shared by a cluster:
 //
@@ -14,8 +17,11 @@
 // Leaves: a pipe.cluster_sum after each such loop, and stores that only the sums' owners make.
 // Refuses: a split where there is no such loop.
 
+#include "Parts.h"
 #include "Reductions.h"
 #include "Rewriting.h"
+
+#include "gemmc/Analysis/RunningMaximum.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_SPLITK
@@ -49,7 +55,10 @@ static bool canSplit(scf::ForOp loop, bool onlyDots) {
     return llvm::any_of(op->getOperands(), fromOutside) ? WalkResult::interrupt()
                                                         : WalkResult::advance();
   };
+  SmallVector<RunningMaximum, 1> maxima = findRunningMaxima(loop);
   auto isReduction = [&](BlockArgument carried) {
+    if (llvm::any_of(maxima, [&](const RunningMaximum &each) { return each.holds(carried); }))
+      return !onlyDots || contains<tile::DotOp, tile::ScaledDotOp>(loop);
     std::optional<Reduction> reduction = findReduction(loop, carried);
     return reduction && (reduction->isOnlyDots || !onlyDots);
   };
@@ -78,6 +87,71 @@ static Value keepFullWavesWhole(pipe::WorkOp work, Value clusters, const tile::S
   return isWhole;
 }
 
+namespace {
+/// Starts each variable of a split loop afresh, and combines the CTAs' results after the loop.
+class Merger {
+public:
+  Merger(scf::ForOp loop, Value again, Value isWhole, int64_t ctas)
+      : loop(loop), before(loop), after(loop->getNextNode()), again(again), isWhole(isWhole),
+        ctas(ctas) {
+    after.setLoc(loop.getLoc());
+  }
+
+  /// `rescale` is applied to each part, and to the variable's first value.
+  void merge(BlockArgument carried, tile::Combiner combiner,
+             function_ref<Value(Value, bool isPart)> rescale = nullptr) {
+    OpOperand *init = loop.getTiedLoopInit(carried);
+    Value start = init->get(), part = loop.getTiedLoopResult(carried);
+    SmallVector<OpOperand *> uses(llvm::make_pointer_range(part.getUses()));
+    TypedAttr identity = getIdentity(combiner, start.getType());
+    init->set(arith::ConstantOp::create(before, identity));
+    Value total = exchange(rescale ? rescale(part, true) : part, combiner, /*everywhere=*/false);
+    if (Attribute known; !matchPattern(start, m_Constant(&known)) || known != identity)
+      total = combine(after, combiner, total, rescale ? rescale(start, false) : start);
+    for (OpOperand *use : uses)
+      use->set(total);
+  }
+
+  void merge(const RunningMaximum &maximum) {
+    OpOperand *init = loop.getTiedLoopInit(maximum.top);
+    Value start = init->get(), own = loop.getTiedLoopResult(maximum.top);
+    SmallVector<OpOperand *> uses(llvm::make_pointer_range(own.getUses()));
+    auto fill = [&](float value) -> Value {
+      return arith::ConstantOp::create(
+          before, DenseElementsAttr::get(cast<ShapedType>(start.getType()), value));
+    };
+    // A CTA's part may be wholly masked in a row that has elements elsewhere.
+    Value floor = fill(maximum.floor);
+    Value first = before.createOrFold<arith::MaximumFOp>(start, floor);
+    init->set(first);
+    Value top = exchange(own, tile::Combiner::Max, /*everywhere=*/true);
+    for (const RunningMaximum::Sum &sum : maximum.sums)
+      merge(sum.carried, tile::Combiner::Sum, [&](Value value, bool isPart) -> Value {
+        Value gap = arith::SubFOp::create(after, top, isPart ? own : first);
+        Value power = after.createOrFold<arith::MulFOp>(gap, fill(float(sum.rate)));
+        Value factor = after.reshape(math::Exp2Op::create(after, power), sum.shapeOfTop);
+        return arith::MulFOp::create(after, value,
+                                     after.broadcast(factor, tile::getShape(value.getType())));
+      });
+    Value isUnchanged = arith::CmpFOp::create(after, arith::CmpFPredicate::OEQ, top, floor);
+    Value result = arith::SelectOp::create(after, isUnchanged, start, top);
+    for (OpOperand *use : uses)
+      use->set(result);
+  }
+
+private:
+  Value exchange(Value part, tile::Combiner combiner, bool everywhere) {
+    return pipe::ClusterSumOp::create(after, part, again, isWhole, ctas, nullptr, combiner,
+                                      everywhere);
+  }
+
+  scf::ForOp loop;
+  TileBuilder before, after;
+  Value again, isWhole;
+  int64_t ctas;
+};
+} // namespace
+
 /// `isWhole` may be null, for never.
 static void split(scf::ForOp loop, pipe::WorkOp work, Value clusters, Value isWhole,
                   const tile::Schedule &schedule) {
@@ -94,22 +168,14 @@ static void split(scf::ForOp loop, pipe::WorkOp work, Value clusters, Value isWh
   Int last = isEven ? first.plusExactly(iterations / ctas * loop.getStep()) : boundary(rank + 1);
   loop.setLowerBound(isWhole ? Int(builder, isWhole).select(low, first) : first);
   loop.setUpperBound(isWhole ? Int(builder, isWhole).select(high, last) : last);
-  Int again = Int(builder, work.getItem()) + clusters < work.getCount();
 
-  for (auto [init, carried, part] :
-       llvm::zip_equal(loop.getInitArgsMutable(), loop.getRegionIterArgs(), loop.getResults())) {
-    tile::Combiner combiner = findReduction(loop, carried)->combiner;
-    Value start = init.get();
-    TypedAttr identity = getIdentity(combiner, start.getType());
-    builder.setInsertionPoint(loop);
-    init.set(arith::ConstantOp::create(builder, identity));
-    builder.setInsertionPointAfter(loop);
-    auto sum = pipe::ClusterSumOp::create(builder, part, again, isWhole, ctas, nullptr, combiner);
-    Value total = sum;
-    if (Attribute known; !matchPattern(start, m_Constant(&known)) || known != identity)
-      total = combine(builder, combiner, total, start);
-    part.replaceAllUsesExcept(total, sum);
-  }
+  Merger merger(loop, Int(builder, work.getItem()) + clusters < work.getCount(), isWhole, ctas);
+  SmallVector<RunningMaximum, 1> maxima = findRunningMaxima(loop);
+  for (const RunningMaximum &maximum : maxima)
+    merger.merge(maximum);
+  for (BlockArgument carried : loop.getRegionIterArgs())
+    if (llvm::none_of(maxima, [&](const RunningMaximum &each) { return each.holds(carried); }))
+      merger.merge(carried, findReduction(loop, carried)->combiner);
   explain(loop, "split_k = {0}: the CTAs sum their parts through distributed shared memory", ctas);
 }
 
@@ -145,7 +211,8 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
     if (!contains<pipe::ClusterSumOp>(kernel)) {
       refuse(work, Refusal::ofField("split_k"))
           << "`split_k` needs a loop directly inside the work loop that stores nothing, and whose "
-             "variables are all tiles that only gather a sum, a maximum or a minimum";
+             "variables are all tiles that only gather a sum, a maximum or a minimum, or are those "
+             "of a running softmax";
       return signalPassFailure();
     }
     Value owns = pipe::OwnsSumOp::create(builder, *schedule.splitK);
@@ -155,6 +222,7 @@ struct SplitK : gemmc::impl::SplitKBase<SplitK> {
     }
     for (auto store : collect<tile::StoreOpInterface>(work))
       restrictStore(store, owns);
+    eraseDeadCode(kernel);
   }
 };
 } // namespace

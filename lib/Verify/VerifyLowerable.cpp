@@ -274,6 +274,9 @@ static LogicalResult verifyClusterSum(ClusterSumOp sum) {
   tile::Schedule schedule = tile::Schedule::of(sum);
   if (schedule.splitK.value_or(1) == 1)
     return sum.emitOpError("needs a schedule whose `split_k` is 2 or more");
+  // Each CTA would add in another order, and get other bits.
+  if (sum.getEverywhere() && sum.getCombiner() == tile::Combiner::Sum)
+    return sum.emitOpError("can give only a maximum or a minimum `everywhere`");
   auto loop = dyn_cast<WorkOp>(sum->getParentOp());
   auto differs = [&](Operation *op) {
     return isa<OwnsSumOp>(op) || isClusterRank(op, schedule.cluster.size());

@@ -139,7 +139,7 @@ struct Body {
   SmallVector<Dot, 2> dots;
   SmallVector<Arithmetic> arithmetic;
   SmallVector<Shape, 2> carried;
-  /// Whether the loop only adds dots to its accumulators, so that `split_k` can share it out.
+  /// Whether `split_k` can share the loop out: it only adds dots, or is a running softmax.
   bool onlyAccumulates = false;
   bool hasLoops = false;
 };

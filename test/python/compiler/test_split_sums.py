@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from dense_kernel import dense
 from dsl_support import K, M, N, Problem, assert_exact, matrices, small_integers, unwritten
+from ml_dtypes import bfloat16
 
 import gemmc as g
 from gemmc import bf16, f32, i32
@@ -100,6 +101,127 @@ def test_what_is_no_reduction_is_refused(update):
 
     with pytest.raises(g.CompileError, match="only gather a sum, a maximum or a minimum"):
         kernel.compile(f32[512], f32[128])
+
+
+@g.kernel
+def log_sum_exp(x: f32[M, K], count: i32[1], tops: f32[M], sums: f32[M], means: f32[M], *, STEP):
+    for m in g.work(g.blocks(M, 4)):
+        top, total = g.var(g.full(m, -np.inf)), g.var(g.full(m, 0.0))
+        weighted, seen = g.accumulator(m), g.accumulator(m)
+        for k in g.steps(count[0], 32):
+            seen += g.where(x[m, k] > -np.inf, 1.0, 0.0).sum(axis=k)
+            STEP(x[m, k], k, top, total, weighted)
+        tops[m], sums[m], means[m] = top, total + seen, weighted
+
+
+def online(x, k, top, total, weighted, exp=g.exp, guard=lambda new: new):
+    new = g.maximum(top, x.max(axis=k))
+    p, shrink = exp(x - guard(new)), exp(top - guard(new))
+    total.set(total * shrink + p.sum(axis=k))
+    weighted.set(g.fma(weighted, shrink, (p * k.indices).sum(axis=k)))
+    top.set(new)
+
+
+def guarded(*arguments):
+    return online(
+        *arguments,
+        exp=lambda x: g.exp2(x * np.log2(np.e)),
+        guard=lambda new: g.where(new == -np.inf, 0.0, new),
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "split", "tail", "count"),
+    [
+        (online, 2, False, 150),
+        (guarded, 3, True, 150),
+        (online, 8, False, 70),
+        (online, 2, False, 0),
+    ],
+)
+def test_a_running_softmax(device, step, split, tail, count):
+    x = np.random.default_rng(0).normal(0, 20, (31, 150)).astype(np.float32)
+    # Some CTAs have nothing but masked elements of these rows.
+    x[3, 20:], x[4, 1:] = -np.inf, -np.inf
+    x[5] = -1e30
+    results = [unwritten(31) for _ in range(3)]
+    schedule = g.Schedule(split_k=split, split_tail=tail)
+    device(log_sum_exp, x, np.int32([count]), *results, STEP=step, schedule=schedule, num_sms=8)
+    x = x[:, :count].astype(np.float64)
+    top = x.max(1, initial=-np.inf)
+    p = np.exp(x - top[:, None])
+    assert_exact(results[0], top)
+    assert np.allclose(results[1], p.sum(1) + np.isfinite(x).sum(1), rtol=1e-5)
+    assert np.allclose(results[2], p @ np.arange(count), rtol=1e-5, atol=1e-30)
+
+
+def softmax_with(shrink=g.exp, term=lambda x, new, old: g.exp(x - new)):
+    def step(x, k, top, total, weighted):
+        new = g.maximum(top, x.max(axis=k))
+        total.set(total * shrink(top - new) + term(x, new, top).sum(axis=k))
+        weighted += x.sum(axis=k)
+        top.set(new)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        softmax_with(shrink=g.exp2),
+        softmax_with(shrink=lambda gap: g.exp(gap) * 0.9),
+        softmax_with(shrink=lambda gap: g.exp(gap - 1)),
+        softmax_with(shrink=lambda gap: 1.0),
+        softmax_with(term=lambda x, new, old: g.exp(x - old)),
+        softmax_with(term=lambda x, new, old: g.exp(x - new) + 1),
+        softmax_with(term=lambda x, new, old: g.exp(x - new) ** 2),
+        softmax_with(term=lambda x, new, old: g.exp(x - new) * (x - new)),
+        softmax_with(term=lambda x, new, old: g.where(x > 0, g.exp(x - new), 1.0)),
+        softmax_with(term=lambda x, new, old: g.where(x > new - 5, g.exp(x - new), 0.0)),
+        softmax_with(term=lambda x, new, old: g.exp(x - new).sum(axis=0, keepdims=True) * x),
+        softmax_with(term=lambda x, new, old: x),
+    ],
+)
+def test_what_only_looks_like_a_running_softmax_is_refused(step):
+    tensors = f32[8, 512], i32[1], f32[8], f32[8], f32[8]
+    log_sum_exp.mlir(*tensors, STEP=step)
+    with pytest.raises(g.CompileError, match="those of a running softmax"):
+        log_sum_exp.compile(*tensors, STEP=step, schedule=g.Schedule(split_k=2))
+
+
+@g.kernel
+def decode(q: bf16[M, 64], k: bf16[K, 64], v: bf16[K, 64], out: f32[M, 64], *, BM=g.auto):
+    for m in g.work(g.blocks(M, BM)):
+        top, total = g.var(g.full((m, 1), -np.inf)), g.var(g.full((m, 1), 0.0))
+        acc = g.accumulator(m, 64)
+        for n in g.steps(K, 64):
+            s = g.dot(q[m, :], k[n, :].T) * 0.125
+            s = g.where(n.indices[None, :] <= 3 * m.indices[:, None], s, -np.inf)
+            new = g.maximum(top, s.max(axis=1, keepdims=True))
+            p, shrink = g.exp(s - new), g.exp(top - new)
+            total.set(total * shrink + p.sum(axis=1, keepdims=True))
+            acc.set(g.dot(p.to(bf16), v[n, :], acc * shrink))
+            top.set(new)
+        out[m, :] = acc / total
+
+
+@pytest.mark.parametrize(("height", "split"), [(64, 3), (128, 2)])
+def test_attention_with_its_keys_split(device, height, split):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((rows, 64)).astype(bfloat16) for rows in (300, 400, 400))
+    out, schedule = unwritten((300, 64)), g.Schedule(split_k=split)
+    device(decode, q, k, v, out, BM=height, schedule=schedule, num_sms=split)
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+    p = np.exp(q @ k.T / 8) * (np.arange(400) <= 3 * np.arange(300)[:, None])
+    assert np.allclose(out, p @ v / p.sum(1, keepdims=True), atol=1e-2)
+
+
+def test_the_cost_model_splits_the_keys_of_a_few_queries():
+    def is_split(rows):
+        keys = bf16[16384, 64]
+        return "split_k = 1" not in decode.mlir(bf16[rows, 64], keys, keys, f32[rows, 64])
+
+    assert is_split(64) and not is_split(65536)
 
 
 def test_the_cost_model_splits_a_short_last_wave():
