@@ -1,4 +1,4 @@
-"""Tutorial: a transformer's MLP block as one function of three stages."""
+"""Tutorial: a transformer's MLP block as one function of four stages."""
 
 # %% [markdown]
 # # A whole MLP
@@ -10,9 +10,13 @@
 # ## Where to cut
 #
 # A tile of a product needs whole rows of its input, which many other items wrote. Items have no
-# order, so the work must be cut before each product: into three `work` loops, or *stages*. All
-# else fuses into one of them. In particular each stage quantises its own result, while it is
-# still in registers.
+# order, so the work must be cut there, into several `work` loops, or *stages*. SwiGLU could be the
+# first product's epilogue, but each item would then need all 128 columns that share a scale, of both
+# gate and up. That leaves most SMs idle in a narrow layer, so it has a stage of its own.
+#
+# RMSNorm seems to need whole rows too. But it only multiplies each row by one number, which changes
+# no FP8 value and commutes with the product. So the first stage just notes its sums of squares,
+# and the third applies them.
 #
 # Code that stages share is a plain function. Tracing runs it, so a call costs nothing.
 
@@ -36,6 +40,16 @@ def to_fp8(tile):
     return (groups * (1 / scales)).reshape(rows, columns), scales.reshape(rows, columns // 128)
 
 
+def project(rows, row_scales, weights, weight_scales, out):
+    """A whole stage: `out = rows @ weights.T`."""
+    a, b = g.scaled(rows, row_scales, (1, 128)), g.scaled(weights, weight_scales, (128, 128))
+    for m, n in g.work(g.blocks(M), g.blocks(weights.shape[0])):
+        acc = g.accumulator(m, n)
+        for k in g.steps(weights.shape[1], g.auto):
+            acc += g.dot(a[m, k], b[n, k].T)
+        out[m, n] = acc
+
+
 # %% [markdown]
 # ## The kernel
 #
@@ -57,31 +71,21 @@ def mlp_block(
 ):
     y, y_scale = g.scratch(e4m3[M, H]), g.scratch(f32[M, cdiv(H, 128)])
     z, z_scale = g.scratch(e4m3[M, F]), g.scratch(f32[M, cdiv(F, 128)])
+    both, squares = g.scratch(bf16[M, 2 * F]), g.scratch(f32[M, cdiv(H, 1024)])
 
-    # RMSNorm. An item is one whole row, and updates `residual` in place.
-    for m in g.work(g.blocks(M, 1), schedule=g.Schedule(warpgroups=2)):
-        residual[m, :] = total = (x[m, :] + residual[m, :]).to(bf16)
-        y[m, :], y_scale[m, :] = to_fp8(total * g.rsqrt((total**2).sum() / H + 1e-6) * gain[:])
-
-    # Gate and up. A tile is 128 wide, so that it holds all the values that share a scale.
-    a, b = g.scaled(y, y_scale, (1, 128)), g.scaled(w13, w13_scale, (128, 128))
-    for m, f in g.work(g.blocks(M), g.blocks(F, 128)):
-        gate, up = g.accumulator(m, f), g.accumulator(m, f)
-        for k in g.steps(H, g.auto):
-            gate += g.dot(a[m, k], b[f, k].T)
-            up += g.dot(a[m, k], b[f + F, k].T)
-        z[m, f], z_scale[m, f // 128] = to_fp8(g.silu(gate) * up)
-
-    # Down.
-    a, b = g.scaled(z, z_scale, (1, 128)), g.scaled(w2, w2_scale, (128, 128))
-    for m, h in g.work(g.blocks(M), g.blocks(H)):
-        acc = g.accumulator(m, h)
-        for k in g.steps(F, g.auto):
-            acc += g.dot(a[m, k], b[h, k].T)
-        out[m, h] = acc
+    for m, h in g.work(g.blocks(M), g.blocks(H, 1024)):
+        residual[m, h] = total = (x[m, h] + residual[m, h]).to(bf16)
+        y[m, h], y_scale[m, h // 128] = to_fp8(total * gain[h])
+        squares[m, h.index] = (total**2).sum(axis=h)
+    project(y, y_scale, w13, w13_scale, both)
+    for m, f in g.work(g.blocks(M), g.blocks(F)):
+        norm = g.rsqrt(squares[m, :].sum(axis=1) / H + 1e-6)
+        z[m, f], z_scale[m, f // 128] = to_fp8(g.silu(both[m, f] * norm) * both[m, f + F] * norm)
+    project(z, z_scale, w2, w2_scale, out)
 
 
 # %% [markdown]
+# - The first stage updates `residual` in place.
 # - `f + F` is the block `f`, shifted to the up projection's rows. `f // 128` is the block of
 #   scales that `f` covers.
 # - Each stage is a launch, with tiles and a schedule of its own, and starts while the one before
@@ -92,7 +96,7 @@ def mlp_block(
 #
 # ## Check it
 #
-# The reference must round to FP8 where the kernel does, or that rounding would hide a mistake.
+# The reference must round where the kernel does, or that rounding would hide a mistake.
 
 
 # %%
@@ -111,8 +115,8 @@ def main(run=run):
     total = (x + residual).astype(np.float64)
     run(mlp_block, x, residual, gain, *w2, *w13, out)
 
-    normed = 0.5 * total / np.sqrt((total**2).mean(axis=1, keepdims=True) + 1e-6)
-    gate, up = np.split(rounded_to_fp8(normed) @ gate_and_up.T, 2, axis=1)
+    both = (rounded_to_fp8(0.5 * total) @ gate_and_up.T).astype(BF16)
+    gate, up = np.split(both / np.sqrt((total**2).mean(axis=1, keepdims=True) + 1e-6), 2, axis=1)
     expected = rounded_to_fp8(gate / (1 + np.exp(-gate)) * up) @ down.T
     # A value on the border between two FP8 numbers may round either way.
     error = np.linalg.norm(out.astype(np.float64) - expected) / np.linalg.norm(expected)

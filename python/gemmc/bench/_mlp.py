@@ -1,4 +1,7 @@
-"""An MLP block in FP8: a residual sum and RMSNorm, the gate and up projections, SwiGLU, down."""
+"""An MLP block in FP8: a residual sum and RMSNorm, the gate and up projections, SwiGLU, down.
+
+gemmc's is the one function of examples/mlp_block.py, as it stands there, so this needs a checkout.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import ops
 from ..jit.autotune._timing import Call, plan_rotation
+from ._attention import _example
 from ._moe import Layer, reference
 from ._work import BenchError, Contender, Shape, Workload
 
@@ -19,11 +22,13 @@ if TYPE_CHECKING:
 
 DIMENSIONS = ("M", "H", "F")
 _LAYERS = ((4096, 12288), (5120, 6400), (7168, 2304), (7168, 256), (2048, 768))
-SUITES: dict[str, list[Shape]] = {"baseline": [(m, *layer) for layer in _LAYERS for m in (16, 256)]}
+SUITES: dict[str, list[Shape]] = {
+    "baseline": [(m, *layer) for layer in _LAYERS for m in (1, 16, 64, 256)]
+}
 
 EPS = 1e-6
 # Whatever rounds before a quantisation tips some values to the next step of E4M3.
-_TOLERANCES = {"gemmc": 2e-2, "deepgemm": 4e-2}
+_TOLERANCE = 4e-2
 
 
 class Block(NamedTuple):
@@ -39,11 +44,6 @@ class Block(NamedTuple):
 
 def rows(shape: Shape) -> int:
     return shape[0]
-
-
-def _run(block: Block) -> None:
-    values, scales, _ = ops.add_norm_quantize(*block[:3], eps=EPS)
-    ops.gated_mlp(values, scales, *block[3:7], constant_weights=True, out=block.out)
 
 
 def _reference(block: Block) -> Tensor:
@@ -74,16 +74,26 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         # Gates of about unit variance, as in a model.
         gain, down = x.new_full((h,), h**-0.5), (w2.view(h, f), w2_scale.view(h // 128, f // 128))
         sets.append(Block(x, residual, gain, w13, w13_scale, *down, out))
-    expected = functools.cache(lambda: _reference(sets[0]))
+    expected, kernel = functools.cache(lambda: _reference(sets[0])), _example("mlp_block")
+    # The example updates the residual in place, so each call has its own, and a check resets it.
+    residuals = [sets[index % count].residual.clone() for index in range(rotation.calls)]
+
+    def ours(index: int) -> None:
+        block = sets[index % count]
+        kernel(block.x, residuals[index], block.gain, *block[5:7], *block[3:5], block.out)
+
+    def result() -> Tensor:
+        residuals[0].copy_(sets[0].residual)
+        return sets[0].out
 
     def rotating(run: Callable[[Block], None]) -> Call:
         return lambda index: run(sets[index % count])
 
     contenders = {}
-    for name in filter(names.__contains__, _TOLERANCES):
-        variants = {"default": _run}
-        if name == "deepgemm":
-            variants = importlib.import_module("._deepgemm_mlp", __package__).variants(shape)
+    if "gemmc" in names:
+        contenders["gemmc"] = Contender({"default": ours}, expected, _TOLERANCE, result)
+    if "deepgemm" in names:
+        variants = importlib.import_module("._deepgemm_mlp", __package__).variants(shape)
         calls = {key: rotating(run) for key, run in variants.items()}
-        contenders[name] = Contender(calls, expected, _TOLERANCES[name])
+        contenders["deepgemm"] = Contender(calls, expected, _TOLERANCE)
     return Workload(contenders, sets[0].out, rotation)
