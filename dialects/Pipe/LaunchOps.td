@@ -157,7 +157,7 @@ def Pipe_AnchorOp : Pipe_Op<"anchor", [Pipe_InConsumer, Pipe_Orders]> {
   let summary = "Keeps what follows from moving above this point";
   let description = [{
     Within a basic block, ptxas lifts the wait for an MMA above arithmetic that was meant to run under that
-    MMA. This ends the block, at the cost of a branch that is never taken.
+    MMA, and sinks loads below stores. This ends the block, at the cost of a branch that is never taken.
   }];
   let assemblyFormat = "attr-dict";
 }

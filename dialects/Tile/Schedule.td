@@ -86,7 +86,7 @@ def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does diff
     I32BitEnumCaseNone<"None", "none">, I32BitEnumCaseBit<"PreferredTransfers", 0, "preferred_transfers">,
     I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
     I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">,
-    I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">]> {
+    I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">, I32BitEnumCaseBit<"LateLoads", 5, "late_loads">]> {
   let cppNamespace = "::gemmc::tile";
 }
 
@@ -100,6 +100,7 @@ def Tile_FallbackAttr : EnumAttr<Tile_Dialect, Tile_Fallback, "fallback"> {
     - `fresh_sums`: each partial sum gets registers of its own.
     - `isolated_sums`: every MMA is `isolated`; see `pipe.mma.start`.
     - `shared_operands`: every operand reaches wgmma through shared memory, and none from registers.
+    - `late_loads`: direct loads stay where they are written.
   }];
   let assemblyFormat = "`<` $value `>`";
 }

@@ -170,6 +170,14 @@ def PingPong : KernelPass<"pipe-ping-pong", "Have the warpgroups start their MMA
   }];
 }
 
+def HoistLoads : KernelPass<"pipe-hoist-loads", "Have a kernel's direct loads in flight together"> {
+  let description = [{
+    In a kernel with no MMAs, moves loads above the stores and barriers that precede them, while there
+    are registers to spare.
+  }];
+  let statistics = [Statistic<"hoisted", "hoisted", "Loads moved">];
+}
+
 def SplitRoles : KernelPass<"pipe-split-roles", "Split the kernel into producers and a consumer"> {
   let description = [{
     Each role is the slice of the sequential program that its own effects need.

@@ -80,6 +80,8 @@ void Attempt::plan() {
     if (auto copy = dyn_cast<pipe::CopyOp>(op))
       planned.transfers.push_back(copy.getTransfer());
     planned.packsOperands |= isa<pipe::PackOp>(op);
+    planned.hasMmas |= isa<pipe::MmaStartOp>(op);
+    planned.hasAnchor |= isa<pipe::AnchorOp>(op);
     if (auto role = dyn_cast<pipe::RoleOp>(op))
       planned.canReallocateRegisters |=
           !role.isConsumer() && getRegisterLimit(role) < getTarget(role).getRegisterLimit(1);

@@ -28,6 +28,7 @@ struct Planned {
   bool canReallocateRegisters = false;
   /// Whether wgmma reads an operand from registers.
   bool packsOperands = false;
+  bool hasMmas = false, hasAnchor = false;
   /// What the consumer's tiles take at their peak, and what each of its threads has.
   int64_t liveRegisters = 0, registerLimit = 0;
 };

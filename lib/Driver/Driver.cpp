@@ -101,6 +101,11 @@ private:
       settings.chosen.*field = modest;
       change = spelling;
     };
+    // With no MMAs, only pipe-hoist-loads leaves an anchor.
+    if (failed.planned.hasAnchor && !failed.planned.hasMmas && !settings.has(Fallback::LateLoads)) {
+      settings.fallback = settings.fallback | Fallback::LateLoads;
+      change = "loads stay where they are written";
+    }
     lower(&tile::Schedule::rotate, false, "rotate = false");
     lower(&tile::Schedule::skipMasks, false, "skip_masks = false");
     lower(&tile::Schedule::overlapEpilogue, false, "overlap_epilogue = false");

@@ -40,6 +40,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createOverlapEpilogue());
   passes.addPass(createPipelineMmas());
   passes.addPass(createPingPong());
+  passes.addPass(createHoistLoads());
   passes.addPass(createSplitRoles());
   passes.addPass(createAddForwarders());
   passes.addPass(createHoldIndices());

@@ -55,6 +55,22 @@ static void lowerBatonPass(BatonPassOp op, Site &site) {
 
 static void lowerAnchor(AnchorOp, Site &site) { thread::AnchorOp::create(site); }
 
+/// Asks L2 for the tiles that are loaded straight after `wait`, as far as their places are known.
+static void prefetchLoads(GridWaitOp wait, Site &site) {
+  auto isKnown = [&](Value index) {
+    Operation *source = index.getDefiningOp();
+    return !isa<TensorType>(index.getType()) &&
+           (!source || source->getBlock() != wait->getBlock() || source->isBeforeInBlock(wait));
+  };
+  for (Operation *op = wait; op && op->getNumRegions() == 0; op = op->getNextNode())
+    if (auto load = dyn_cast<tile::LoadOp>(op);
+        load && isa<TensorType>(load.getType()) && llvm::all_of(load.getIndices(), isKnown))
+      forEachGlobalRun(site, load.getAccess(), getLayout(load),
+                       [&](ArrayRef<int64_t>, const GlobalPlace &place) {
+                         thread::PrefetchOp::create(site, place.address, place.inside);
+                       });
+}
+
 static void lowerGridWait(GridWaitOp op, Site &site) {
   auto wait = [&] {
     thread::GridWaitOp::create(site);
@@ -68,7 +84,11 @@ static void lowerGridWait(GridWaitOp op, Site &site) {
   if (!op.getOnce())
     return wait();
   Value hasWaited = site.getVariable(op, "has waited", site.getI1Type());
-  site.when(site.integer(thread::GetOp::create(site, site.getI1Type(), hasWaited)) ^ 1, wait);
+  site.when(site.integer(thread::GetOp::create(site, site.getI1Type(), hasWaited)) ^ 1, [&] {
+    if (site.getRole().isConsumer())
+      prefetchLoads(op, site);
+    wait();
+  });
   site.write(hasWaited, site.always());
 }
 

@@ -25,6 +25,11 @@ static bool hasEvictionHint(Operation *op) {
   return store && store.getMap();
 }
 
+static bool prefetchesDirectLoads(func::FuncOp kernel) {
+  return llvm::any_of(collect<GridWaitOp>(kernel),
+                      [](GridWaitOp wait) { return wait.getOnce() && getRole(wait).isConsumer(); });
+}
+
 namespace {
 struct CheckRequests : gemmc::impl::CheckRequestsBase<CheckRequests> {
   void expect(bool hasEffect, const Twine &field, const Twine &reason) {
@@ -75,7 +80,7 @@ struct CheckRequests : gemmc::impl::CheckRequestsBase<CheckRequests> {
     if (requested.staging.value_or(0) > 0)
       expect(contains<StagingOp>(kernel), "`staging`", "every store goes directly from registers");
     if (requested.prefetch.value_or(0) > 0)
-      expect(contains<PrefetchOp>(kernel), "`prefetch`",
+      expect(contains<PrefetchOp>(kernel) || prefetchesDirectLoads(kernel), "`prefetch`",
              "it applies to tensors of static size that go through shared memory, at addresses "
              "that are known before the previous kernel ends, and there are none");
     if (requested.launchAfterWait == true)

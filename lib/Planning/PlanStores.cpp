@@ -149,7 +149,7 @@ static bool isGoodAsItIs(tile::StoreOp store) {
   for (Digit digit : layout.getDigits(minor))
     if (digit.isLane() && digit.step == layout.getRun(minor))
       lanes = digit.size;
-  return layout.getRegisterCount() <= 8 || (runBytes >= 8 && runBytes * lanes >= 64);
+  return layout.getRegisterCount() <= 8 || runBytes * lanes >= (runBytes >= 8 ? 64 : 128);
 }
 
 namespace {

@@ -14,6 +14,7 @@
 
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Transfers.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -93,6 +94,24 @@ static void waitLate(RoleOp role) {
   }
 }
 
+/// The same for a consumer that loads all its tiles itself, and can prefetch them as it waits.
+static void prefetchAndWaitLate(RoleOp role) {
+  auto waits = llvm::to_vector(role.getOps<GridWaitOp>());
+  waitLate(role);
+  for (GridWaitOp wait : llvm::make_filter_range(waits, [](auto wait) { return wait.getOnce(); })) {
+    // A CTA with no item must not end before the previous kernel either.
+    OpBuilder builder = OpBuilder::atBlockEnd(role.getBody());
+    GridWaitOp::create(builder, wait.getLoc());
+    for (tile::LoadOp load : llvm::to_vector(wait->getBlock()->getOps<tile::LoadOp>()))
+      for (Value index : load.getIndices())
+        if (Operation *source = index.getDefiningOp();
+            source && source->getBlock() == wait->getBlock() && wait->isBeforeInBlock(source) &&
+            !isa<TensorType>(index.getType()) &&
+            !dependsOn(index, [](Operation *op) { return !isMemoryEffectFree(op); }))
+          (void)hoistAbove(source, wait);
+  }
+}
+
 namespace {
 struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
   void runOnOperation() override {
@@ -101,6 +120,7 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
     func::FuncOp kernel = getOperation();
     if (contains<RoleOp>(kernel))
       return;
+    bool mayPrefetch = getWholeSchedule(kernel, /*onlyRequests=*/true).prefetch != 0;
     DenseSet<Operation *> above;
     SmallVector<Operation *> program, waits;
     for (Operation &op : kernel.front().without_terminator())
@@ -146,6 +166,8 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
         waitLate(role);
       else if (tile::Schedule::of(kernel).launchAfterWait == true)
         role.walk([](GridWaitOp wait) { wait.setThenLaunch(true); });
+      else if (effects.size() == 1 && mayPrefetch)
+        prefetchAndWaitLate(role);
     }
     for (Operation *op : program)
       for (Operation *user : op->getUsers())

@@ -79,3 +79,22 @@ func.func @only_a_constant_view_goes_ahead_of_the_previous_kernel(%a: !a {tile.n
   }
   return
 }
+
+// -----
+
+// CHECK-LABEL: @a_lone_consumer_finds_its_first_tile_before_it_waits
+// CHECK: pipe.work
+// CHECK-NEXT: arith.muli
+// CHECK-NEXT: pipe.grid_wait once
+// CHECK-NEXT: tile.load
+// CHECK: }
+// CHECK-NEXT: pipe.grid_wait
+func.func @a_lone_consumer_finds_its_first_tile_before_it_waits(%x: memref<?xf32>, %out: memref<?xf32>, %n: i32) {
+  pipe.grid_wait
+  pipe.work %i in %n {
+    %start = arith.muli %i, %n : i32
+    %tile = tile.load %x[%start] : memref<?xf32> -> tensor<128xf32>
+    tile.store %tile, %out[%start] : tensor<128xf32>, memref<?xf32>
+  }
+  return
+}

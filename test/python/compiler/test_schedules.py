@@ -220,3 +220,14 @@ def test_an_epilogue_overlaps_whichever_way_its_bias_comes(device, transfer):
     schedule = Schedule(overlap_epilogue=True, transfers={"bias": transfer})
     device(biased, a, b, bias, out, schedule=schedule, num_sms=2)
     assert_exact(out, 2 * np.maximum(a.astype(np.float64) @ b.astype(np.float64).T + bias, 0))
+
+
+@pytest.mark.parametrize(("prefetch", "count"), [(None, 2), (0, 0)])
+def test_direct_loads_are_prefetched_before_the_wait(prefetch, count):
+    @g.kernel(schedule=Schedule(prefetch=prefetch))
+    def add(x: g.f32[64, 512], y: g.f32[512], out: g.f32[64, 512]):
+        for row in g.work(64):
+            out[row, :] = x[row, :] + y[:]
+
+    ptx = add.compile(g.f32[64, 512], g.f32[512], g.f32[64, 512]).ptx
+    assert ptx.partition("griddepcontrol.wait")[0].count("prefetch.global.L2") == count
