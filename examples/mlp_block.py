@@ -11,8 +11,8 @@
 #
 # A tile of a product needs whole rows of its input, which many other items wrote. Items have no
 # order, so the work must be cut there, into several `work` loops, or *stages*. SwiGLU could be the
-# first product's epilogue, but each item would then need all 128 columns that share a scale, of both
-# gate and up. That leaves most SMs idle in a narrow layer, so it has a stage of its own.
+# first product's epilogue, but each item would then need all 128 columns that share a scale, of
+# both gate and up. That leaves most SMs idle in a narrow layer, so it has a stage of its own.
 #
 # RMSNorm seems to need whole rows too. But it only multiplies each row by one number, which changes
 # no FP8 value and commutes with the product. So the first stage just notes its sums of squares,
