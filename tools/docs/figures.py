@@ -47,8 +47,11 @@ PRODUCTS = (
     Row("… in BF16", "cuBLAS", "bf16"),
     Row("… with a scale for each channel", "cuBLASLt", "channel"),
     Row("… and `fast_accum`", "cuBLASLt, likewise", "channel_fast"),
-    Row("MXFP4 weights, FP8 rows", "cuBLAS in BF16", "mxfp4_fp8", rivals=["bf16"]),
-    Row("MXFP4 weights, BF16 rows", "cuBLAS in BF16", "mxfp4_bf16", rivals=["bf16"]),
+    Row("MXFP4 weights, FP8 rows", "Humming", "mxfp4_fp8"),
+    Row("MXFP4 weights, BF16 rows", "Humming", "mxfp4_bf16"),
+    Row("INT4 weights, BF16 rows", "Humming", "int4"),
+    Row("NVFP4 weights, BF16 rows", "gemmc in MXFP4", "nvfp4", rivals=["mxfp4"]),
+    Row("An expert layer in MXFP4", "Humming", "mxfp4_moe"),
 )
 OTHERS = (
     Row("Grouped products, by `offsets`", "DeepGEMM", "offsets"),
@@ -71,6 +74,10 @@ OTHERS = (
     Row("`top_k`", "`torch.topk`", "top_k"),
     Row("`quantize`", "A copy of as many bytes", "quantize"),
     Row("32 × 32 scales", "Triton", "scales32"),
+    Row("MXFP8", "cuBLAS in BF16", "mxfp8", rivals=["bf16"]),
+    Row("INT8", "cuBLAS", "int8"),
+    Row("TF32", "cuBLAS", "tf32"),
+    Row("FP8 weights not contiguous along K", "A transposed copy", "dgrad", rivals=["transposed"]),
     Row("A product's argmin", "`torch.bmm`, then `min`", "argmin"),
 )
 BANDS = {"M ≤ 16": range(17), "17 to 1024": range(17, 1025), "Above 1024": range(1025, 2**31)}
@@ -95,7 +102,10 @@ def losses(ratios: Ratios) -> list[str]:
 
 def machine(results: Results) -> str:
     versions = dict(results["versions"])
-    commit, others = versions.pop("commit"), ("DeepGEMM", "Triton", "PyTorch", "CUDA", "driver")
+    commit, others = (
+        versions.pop("commit"),
+        ("DeepGEMM", "Triton", "Humming", "PyTorch", "CUDA", "driver"),
+    )
     listed = ", ".join(f"{name} {versions[name]}" for name in others if name in versions)
     return f"Every figure is from commit {commit}, on an {results['card']}, with {listed}."
 

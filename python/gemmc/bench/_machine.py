@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from ._work import LABELS, OURS, BenchError, describe
 
 _MODULES = {
-    **dict.fromkeys(OURS, "gemmc.ops"),
+    **dict.fromkeys((*OURS, "mxfp4", "transposed"), "gemmc.ops"),
+    "humming": "humming",
     "deepgemm": "deep_gemm",
     "cublaslt": "torch",
     "triton": "triton.tools.tensor_descriptor",
@@ -20,6 +21,7 @@ _MODULES = {
     "unscaled": "torch",
     "bf16": "torch",
 }
+_VERSIONED = {"gemmc": "gemmc", "deepgemm": "deep_gemm", "triton": "triton", "humming": "humming"}
 _WITHOUT_GPU = "Without one, --from-json prints and charts saved results."
 
 
@@ -58,7 +60,7 @@ def versions(names: Sequence[str]) -> dict[str, str]:
 
     found = {
         LABELS[name]: str(getattr(sys.modules[module], "__version__", "of unknown version"))
-        for name, module in (("gemmc", "gemmc"), ("deepgemm", "deep_gemm"), ("triton", "triton"))
+        for name, module in _VERSIONED.items()
         if name in names
     }
     found |= {"PyTorch": str(torch.__version__), "CUDA": str(torch.version.cuda)}

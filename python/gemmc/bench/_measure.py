@@ -104,7 +104,7 @@ def _checked_graph(
     """Checks a lone call, then the very graph that is timed, whose calls may overlap."""
 
     def check(run: Callable[[], object], how: str) -> float:
-        work.output.fill_(float("nan"))
+        work.output.fill_(float("nan") if work.output.is_floating_point() else -1)
         run()
         result = contender.result() if contender.result else work.output
         error = relative_error(result, contender.expected())

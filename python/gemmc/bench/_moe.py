@@ -82,25 +82,36 @@ def layers(pool: Pool, shape: Shape, count: int) -> list[Layer]:
     return sets
 
 
-def reference(layer: Layer) -> Tensor:
-    """The layer in FP64, but for the two quantisations that every contender makes."""
+def requantised(values: Tensor, block: int | None = 128) -> Tensor:
+    """In FP64, after a trip through E4M3 with a scale for each `block` of a row, or for the row."""
     import torch
 
+    blocks = values.float().unflatten(1, (-1, block or values.shape[1]))
+    # Dividing by a number would multiply by its rounded reciprocal.
+    scales = blocks.abs().amax(2, keepdim=True) / blocks.new_full((), 448)
+    return ((blocks * (1 / scales)).to(torch.float8_e4m3fn).double() * scales).flatten(1)
+
+
+def reference(
+    layer: Layer, matrices: Callable[[int], Sequence[Tensor]] | None = None, block: int | None = 128
+) -> Tensor:
+    """The layer in FP64, but for the two quantisations that every contender makes.
+
+    `matrices` gives an expert's two weights, if they are not the layer's own.
+    """
     from ._data import dequantised
 
-    def requantised(values: Tensor) -> Tensor:
-        blocks = values.float().unflatten(1, (-1, 128))
-        # Dividing by a number would multiply by its rounded reciprocal.
-        scales = blocks.abs().amax(2, keepdim=True) / blocks.new_full((), 448)
-        return ((blocks * (1 / scales)).to(torch.float8_e4m3fn).double() * scales).flatten(1)
+    def own(expert: int) -> Sequence[Tensor]:
+        both = (layer.w13, layer.w13_scale), (layer.w2, layer.w2_scale)
+        return [dequantised(values[expert], scales[expert], 128) for values, scales in both]
 
-    x, total = requantised(layer.x), torch.zeros_like(layer.x, dtype=torch.float64)
+    x = requantised(layer.x, block)
+    total = x.new_zeros(x.shape)
     for expert in layer.ids.unique().tolist():
         tokens, choices = (layer.ids == expert).nonzero().T
-        w13 = dequantised(layer.w13[expert], layer.w13_scale[expert], 128)
-        w2 = dequantised(layer.w2[expert], layer.w2_scale[expert], 128)
+        w13, w2 = (matrices or own)(expert)
         gate, up = (x[tokens] @ w13.T).chunk(2, 1)
-        result = requantised(gate * gate.sigmoid() * up) @ w2.T
+        result = requantised(gate * gate.sigmoid() * up, block) @ w2.T
         total[tokens] += result * layer.weights[tokens, choices, None]
     return total
 

@@ -18,7 +18,7 @@ Job = tuple[Case, Sequence[str]]
 """A case, and the contenders that take part in it."""
 
 # The contenders that compile kernels.
-_COMPILING = (*OURS, "deepgemm", "triton", "vllm")
+_COMPILING = (*OURS, "deepgemm", "triton", "vllm", "humming", "mxfp4", "transposed")
 # What one process may come to hold on the GPU.
 _PROCESS_BYTES = 5 << 30
 

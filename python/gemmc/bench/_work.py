@@ -23,8 +23,15 @@ KINDS = {
     "channel": "._channel",
     "channel_fast": "._channel_fast",
     "scales32": "._scales32",
-    "mxfp4_fp8": "._mxfp4_fp8",
-    "mxfp4_bf16": "._mxfp4_bf16",
+    "mxfp4_fp8": "._four_bit:MXFP4_FP8",
+    "mxfp4_bf16": "._four_bit:MXFP4_BF16",
+    "int4": "._four_bit:INT4",
+    "nvfp4": "._four_bit:NVFP4",
+    "mxfp4_moe": "._four_bit:EXPERTS",
+    "mxfp8": "._operands:MXFP8",
+    "int8": "._operands:INT8",
+    "tf32": "._operands:TF32",
+    "dgrad": "._operands:INPUT_GRADIENT",
     "wgrad": "._wgrad",
     "contig": "._contig",
     "offsets": "._offsets",
@@ -55,14 +62,17 @@ LABELS = {
     "cublaslt": "cuBLASLt",
     "triton": "Triton",
     "vllm": "vLLM's Triton experts",
+    "humming": "Humming",
     "torch": "PyTorch",
     "unscaled": "unscaled FP8",
     "bf16": "cuBLAS BF16",
+    "mxfp4": "gemmc in MXFP4",
+    "transposed": "gemmc on a transposed copy",
 }
 OURS = ("gemmc", "gemmc_constant", "gemmc_open", "gemmc_drop_in")
-PEERS = ("deepgemm", "cublaslt", "triton", "torch", "vllm")
+PEERS = ("deepgemm", "cublaslt", "triton", "torch", "vllm", "humming")
 # These do another job, so they are shown but never count as the fastest peer.
-REFERENCES = ("unscaled", "bf16")
+REFERENCES = ("unscaled", "bf16", "mxfp4", "transposed")
 
 # The contenders with DeepGEMM's interface, and the module of each.
 DEEPGEMM_MODULES = {"gemmc_drop_in": "gemmc.deep_gemm", "deepgemm": "deep_gemm"}

@@ -134,7 +134,8 @@ def test_no_gpu_is_a_clear_error():
 def test_missing_peer_is_an_error_only_if_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(_machine, "import_failure", {"deepgemm": "no deep_gemm"}.get)
     names = _cli.select_contenders(_cli.parse(["--peers-only"]))
-    assert names == ["cublaslt", "triton", "torch", "vllm", "unscaled", "bf16"]
+    assert names == [name for name in _cli._RIVALS if name != "deepgemm"]
+    assert "humming" in names
     assert "no deep_gemm" in capsys.readouterr().err
     with pytest.raises(BenchError, match="no deep_gemm"):
         _cli.select_contenders(_cli.parse(["--peers", "deepgemm"]))

@@ -1,9 +1,0 @@
-"""A linear layer with MXFP4 weights and BF16 activations."""
-
-import functools
-
-from . import _four_bit
-
-DIMENSIONS, rows = _four_bit.DIMENSIONS, _four_bit.rows
-SUITES = {"baseline": [(m, n, k) for m in (16, 128, 4096) for n, k in _four_bit.WEIGHTS[:2]]}
-workload = functools.partial(_four_bit.workload, "bf16")
