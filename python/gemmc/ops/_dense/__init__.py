@@ -12,6 +12,7 @@ from ...runtime import Argument, Call, bind, empty, view_of
 from .._op import NOTHING, Launchable, Op, check, checked_sms, prepare
 from .._options import FP8, OUT_DTYPES, dtype_among, quantized_pair, switch
 from .._quantize import empty_quantized
+from . import mxfp8
 from ._recipe import BLOCK, NO_OFFSET, Recipe
 from .matmul import matmul
 
@@ -135,6 +136,9 @@ def _plan(
     num_sms = checked_sms(num_sms)
     if 0 in out.shape:
         return NOTHING
+    widening = mxfp8.constants_for(call.arguments, constants)
+    if widening is not None and a.shape[0] >= mxfp8.LEAST_ROWS:
+        kernel, constants = mxfp8.widened, widening
     return prepare(kernel, call, arguments, constants, num_sms)
 
 

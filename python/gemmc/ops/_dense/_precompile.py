@@ -11,6 +11,7 @@ from ...lang._signature import stand_in
 from ...lang._sizes import cdiv
 from ...runtime import Argument, bind
 from .._options import FP8, OUT_DTYPES, REAL, SCALE, dtype_among, switch
+from . import mxfp8
 from ._recipe import BLOCK, NO_OFFSET, Recipe
 from .matmul import matmul
 
@@ -68,3 +69,5 @@ def precompile(
         "num_sms": num_sms,
     }
     matmul(False)._precompile(calls, None, device, keywords)
+    if (widening := mxfp8.constants_for(calls[0], keywords)) is not None:
+        mxfp8.widened._precompile(calls, None, device, widening | {"num_sms": num_sms})
