@@ -37,7 +37,11 @@ Value Arithmetic::widen(Value value, Type from) {
   if (isa<Float8E8M0FNUType>(from)) {
     // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN. That
     // one alone gives infinity here, and infinity times 0 is NaN.
-    Int exponent = site.integer(arith::ExtUIOp::create(site, site.getI32Type(), value));
+    // LLVM would pick a byte of a word with a shift and a mask, where prmt is one instruction.
+    auto [word, bit] = origins.unpackedFrom.lookup(value);
+    Int exponent = word && word.getType().isInteger(32)
+                       ? permuteBytes(site, word, site.integer(0), site.integer(0x4440 + bit / 8))
+                       : site.integer(arith::ExtUIOp::create(site, site.getI32Type(), value));
     wide = arith::BitcastOp::create(site, f32, (exponent * (1 << 23)).max(1 << 22));
     wide = site.compute("fma.rn.f32", f32, {wide, site.real(0), wide});
   } else if (isFp8(from)) {
@@ -161,6 +165,9 @@ Value Arithmetic::apply(Operation *op, ValueRange operands) {
       return expanded;
   if (Value clamped = applyUnbounded(op, operands))
     return clamped;
+  // The registers of FP8 are bytes already.
+  if (isa<arith::BitcastOp>(op) && operands[0].getType() == getRegisterType(result))
+    return operands[0];
   if (isa<arith::ExtFOp, arith::TruncFOp>(op))
     return narrow(widen(operands[0], getElementTypeOrSelf(op->getOperand(0))), result);
   if (auto divide = dyn_cast<arith::DivFOp>(op);

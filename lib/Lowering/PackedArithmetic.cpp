@@ -55,6 +55,19 @@ Int PackedArithmetic::maskAndFlip(Value word, uint32_t mask, Value flips) {
                                    {word, constant(site, mask), flips, site.integer(0x6a)}));
 }
 
+/// A constant that stays in a register. prmt has room for one constant, and ptxas would copy a
+/// second into a fresh register before each use. Grids have one dimension, so `ctaid.z` is 0.
+Int PackedArithmetic::heldConstant(uint32_t bits) {
+  Value &held = site.kernel.heldConstants[{site.lane(), bits}];
+  if (!held) {
+    OpBuilder::InsertionGuard guard(site);
+    site.setInsertionPointAfterValue(site.lane());
+    Value zero = thread::SpecialOp::create(site, site.getI32Type(), "ctaid.z");
+    held = (site.lane() & zero) ^ constant(site, bits);
+  }
+  return site.integer(held);
+}
+
 Int PackedArithmetic::splat(double value, Type type) {
   return constant(site, encode(APFloat(value), type).first * kBothHalves);
 }
@@ -111,6 +124,19 @@ std::optional<std::pair<int64_t, int64_t>> PackedArithmetic::findRange(Value int
   if (auto masked = integer.getDefiningOp<arith::AndIOp>())
     if (int64_t mask = getConstantIntValue(masked.getRhs()).value_or(-1); mask >= 0)
       return std::pair(0, mask);
+  if (auto sum = integer.getDefiningOp<arith::AddIOp>()) {
+    std::optional<int64_t> step = getConstantIntValue(sum.getRhs());
+    if (auto range = step ? findRange(sum.getLhs()) : std::nullopt;
+        range && llvm::isInt<32>(range->first + *step) && llvm::isInt<32>(range->second + *step))
+      return std::pair(range->first + *step, range->second + *step);
+  }
+  APInt least, most;
+  auto atLeast = [&](auto inner) { return m_Op<arith::MaxSIOp>(inner, m_ConstantInt(&least)); };
+  auto atMost = [&](auto inner) { return m_Op<arith::MinSIOp>(inner, m_ConstantInt(&most)); };
+  if (Operation *op = integer.getDefiningOp();
+      op && (matchPattern(op, atMost(atLeast(matchers::m_Any()))) ||
+             matchPattern(op, atLeast(atMost(matchers::m_Any())))))
+    return std::minmax({least.getSExtValue(), most.getSExtValue()});
   return std::nullopt;
 }
 
@@ -255,26 +281,66 @@ Value PackedArithmetic::lookUp(const Code &run, Type to) {
       return nullptr;
     table /= factor;
     Int codes = asWord(site, run.nibble.word) ^ int32_t(half ? 0x88888888 : 0);
-    sum = sum + permuteBytes(site, constant(site, table), constant(site, table >> 32),
+    sum = sum + permuteBytes(site, heldConstant(table), constant(site, table >> 32),
                              shiftRight(codes, run.nibble.bit)) *
                     factor;
   }
   return sum;
 }
 
-/// The table holds the eight magnitudes times the scale, and each sign is put in afterwards.
-Value PackedArithmetic::lookUpScaled(const Nibble &run, Value scale, Type to) {
+/// The f32's exponent field, if that is all it has, and each E2M1 times it is a normal `type`.
+Value PackedArithmetic::findModestExponent(Value scale, Type type) const {
+  auto bitcast = scale.getDefiningOp<arith::BitcastOp>();
+  Value bits = bitcast ? bitcast.getIn() : nullptr;
+  if (auto frozen = bits ? bits.getDefiningOp<thread::FreezeOp>() : nullptr)
+    bits = frozen->getOperand(0);
+  auto shift = bits ? bits.getDefiningOp<arith::ShLIOp>() : nullptr;
+  auto range =
+      shift && getConstantIntValue(shift.getRhs()) == 23 ? findRange(shift.getLhs()) : std::nullopt;
+  const llvm::fltSemantics &format = cast<FloatType>(type).getFloatSemantics();
+  // The magnitudes lie between 2^-1 and 1.5 times 2^2.
+  bool fits = range && range->first - 127 - 1 >= APFloat::semanticsMinExponent(format) &&
+              range->second - 127 + 2 <= APFloat::semanticsMaxExponent(format);
+  return fits ? shift.getLhs() : Value();
+}
+
+/// `integer` again, but that a clamp from 0 is the one instruction that LLVM does not make of it.
+static Int withFusedClamp(Emitter &emitter, Value integer) {
+  if (auto sum = integer.getDefiningOp<arith::AddIOp>())
+    return withFusedClamp(emitter, sum.getLhs()) + sum.getRhs();
+  auto atLeast = integer.getDefiningOp<arith::MaxSIOp>();
+  auto atMost = atLeast ? atLeast.getLhs().getDefiningOp<arith::MinSIOp>() : nullptr;
+  if (atMost && getConstantIntValue(atLeast.getRhs()) == 0)
+    integer = emitter.compute("min.relu.s32", emitter.getI32Type(), atMost.getOperands());
+  return emitter.integer(integer);
+}
+
+/// Four of E2M1's magnitudes, from that of the code `first`, each times `scale`.
+Int PackedArithmetic::makeTable(size_t first, Value scale, Type to) {
+  if (Value exponent = findModestExponent(scale, to)) {
+    // Doubling a normal value adds a constant to its bits.
+    uint32_t table = 0, steps = 0;
+    for (size_t code = first + 4; code-- > first;) {
+      uint32_t once = encode(APFloat(kE2M1Magnitudes[code]), to).first;
+      table = table << 8 | once;
+      steps = steps << 8 | (encode(APFloat(2 * kE2M1Magnitudes[code]), to).first - once);
+    }
+    return withFusedClamp(site, exponent) * constant(site, steps) +
+           constant(site, table - 127 * steps);
+  }
   auto times = [&](size_t code) -> Value {
     return arith::MulFOp::create(site, scale, site.real(kE2M1Magnitudes[code]));
   };
-  auto convertFour = [&](size_t code) {
-    return permuteBytes(site, asWord(site, convertPair(site, times(code), times(code + 1), to)),
-                        asWord(site, convertPair(site, times(code + 2), times(code + 3), to)),
-                        site.integer(0x5410));
-  };
+  return permuteBytes(site, asWord(site, convertPair(site, times(first), times(first + 1), to)),
+                      asWord(site, convertPair(site, times(first + 2), times(first + 3), to)),
+                      site.integer(0x5410));
+}
+
+/// The table holds the eight magnitudes times the scale, and each sign is put in afterwards.
+Value PackedArithmetic::lookUpScaled(const Nibble &run, Value scale, Type to) {
   Int word = asWord(site, run.word);
-  Int magnitudes =
-      permuteBytes(site, convertFour(0), convertFour(4), shiftRight(word & 0x77777777, run.bit));
+  Int magnitudes = permuteBytes(site, makeTable(0, scale, to), makeTable(4, scale, to),
+                                shiftRight(word & 0x77777777, run.bit));
   Int signs = permuteBytes(site, word * 16, word, site.integer(run.bit == 0 ? 0x5140 : 0x7362));
   return maskAndFlip(signs, 0x80808080, magnitudes);
 }

@@ -38,6 +38,7 @@ private:
   bool isExact(Value value, Type type) const;
   Int shiftRight(Value word, int64_t bits);
   Int maskAndFlip(Value word, uint32_t mask, Value flips);
+  Int heldConstant(uint32_t bits);
   Int splat(double value, Type type);
   Value apply(StringRef instruction, Type type, ValueRange operands);
 
@@ -49,6 +50,8 @@ private:
 
   std::optional<Code> findRun(ValueRange values) const;
   Value lookUp(const Code &run, Type to);
+  Value findModestExponent(Value scale, Type type) const;
+  Int makeTable(size_t first, Value scale, Type to);
   Value lookUpScaled(const Nibble &run, Value scale, Type to);
   Value narrowFour(ValueRange sources, Type to);
 

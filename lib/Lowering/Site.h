@@ -77,6 +77,8 @@ struct KernelState {
   /// The registers of each pipe.hold.
   DenseMap<Operation *, Registers> held;
   ElementOrigins origins;
+  /// By a frame's lane and their bits. See PackedArithmetic::heldConstant.
+  DenseMap<std::pair<Value, uint32_t>, Value> heldConstants;
   /// How many values thread.copy has salted so far.
   uint32_t salts = 0;
 };

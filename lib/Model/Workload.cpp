@@ -8,6 +8,8 @@
 #include "gemmc/Analysis/RunningMaximum.h"
 #include "gemmc/Analysis/Scalars.h"
 
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
 using namespace gemmc;
 using namespace gemmc::model;
 
@@ -54,6 +56,32 @@ static double countInstructions(Operation *op) {
             tile::ReduceOp>([](auto) { return 2; })
       .Case<math::AbsFOp, arith::NegFOp, arith::ConstantOp>([](auto) { return 0; })
       .Default([](Operation *other) { return other->hasTrait<OpTrait::Elementwise>() ? 1 : 0; });
+}
+
+/// The elements of `part` for each of `whole`.
+static double getShare(Value part, Value whole) {
+  return double(computeProduct(tile::getShape(part.getType()))) /
+         double(computeProduct(tile::getShape(whole.getType())));
+}
+
+/// The instructions for each element of a converted operand.
+static double countConversion(Value matrix, ArrayRef<Operation *> steps) {
+  double instructions = 0.5;
+  for (Operation *step : steps)
+    instructions += countInstructions(step) * getShare(step->getResult(0), matrix);
+  const auto *unpack = llvm::find_if(steps, llvm::IsaPred<tile::UnpackOp>);
+  // Up to three steps after an unpack are done a word at a time; see PackedArithmetic.h.
+  if (unpack == steps.end() || instructions > 6)
+    return instructions + (unpack == steps.end() ? 0 : 3);
+  bool isWide = tile::getElementBytes(matrix.getType()) > 1;
+  bool isFloat = cast<tile::UnpackOp>(*unpack).getPacking() == tile::Packing::E2M1;
+  bool isScaled = llvm::any_of(steps, llvm::IsaPred<arith::MulFOp>);
+  // Unless K is reordered, a thread gathers each word from several.
+  bool isInterleaved = llvm::any_of(steps, [](Operation *step) {
+    return isa<tile::TransposeOp>(step) && tile::getShape(step->getResult(0).getType()).size() > 2;
+  });
+  int64_t forEight = !isWide ? 10 + 4 * isScaled : (isFloat ? 18 : 12) + 8 * isScaled;
+  return double(forEight + (isInterleaved ? 0 : isWide ? 10 : 3)) / 8;
 }
 
 /// The rows of an operand that share each of these scales; 0 for all of them.
@@ -125,7 +153,8 @@ private:
       return;
     for (Operation *op : findConversion(matrix)) {
       conversions.insert(op);
-      if (auto load = dyn_cast<tile::LoadOp>(op); load && !load.getAccess().isBlocked())
+      auto load = dyn_cast<tile::LoadOp>(op);
+      if (load && !load.getAccess().isBlocked() && 2 * getShare(load, matrix) >= 1)
         matrices.insert(load);
     }
   }
@@ -250,15 +279,8 @@ private:
       // How such a dot groups its partial sums depends on its tiles.
       workload.sumsAcrossTiles = true;
       SmallVector<Operation *> steps = findConversion(operands[side]);
-      double instructions = 0.5;
-      for (Operation *step : steps)
-        instructions += countInstructions(step);
-      // Up to three steps after an unpack are done a word at a time; see PackedArithmetic.h.
-      if (llvm::any_of(steps, llvm::IsaPred<tile::UnpackOp>)) {
-        dot.isPacked = true;
-        instructions = instructions > 5 ? instructions + 3 : dot.elementBytes == 1 ? 1.5 : 3.5;
-      }
-      dot.conversion[side] = instructions;
+      dot.isPacked |= llvm::any_of(steps, llvm::IsaPred<tile::UnpackOp>);
+      dot.conversion[side] = countConversion(operands[side], steps);
     }
     return dot;
   }

@@ -54,6 +54,7 @@ from .lang._functions import (
     sqrt,
     tanh,
 )
+from .lang._interleave import interleave
 from .lang._open import auto, expect
 from .lang._packed import packed
 from .lang._scaled import scaled
@@ -135,6 +136,7 @@ __all__ = [
     "i8",
     "i32",
     "i64",
+    "interleave",
     "iota",
     "kernel",
     "log",

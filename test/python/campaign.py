@@ -17,6 +17,7 @@ from pathlib import Path
 # The module, and the names in it of what gives a seed's source and of what judges a seed.
 GENERATORS = {
     "dsl": ("lang/test_random_programs", "source_of", "check"),
+    "operand": ("lang/test_random_operands", "source_of", "check"),
     "tile": ("compiler/test_random_kernels", "source_of", "check"),
     "chain": ("compiler/test_random_chains", "source_of", "check_chain"),
     "mma": ("compiler/test_verifiers_random", "dsl_source_of", "check_dsl"),

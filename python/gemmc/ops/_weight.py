@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import gemmc as g
@@ -14,6 +15,7 @@ import gemmc as g
 from .. import runtime
 from .._errors import ArgumentError
 from .._types import Argument, any_dtype_name
+from . import _rebased
 from ._options import FP8, REAL, Block
 
 # For each format, the dtypes of its values and of its scales. Scales of u8 are E8M0.
@@ -278,23 +280,54 @@ def annotate(name: str, *stack: g.Size) -> Tensors:
     return Tensors(values, *(other | None for other in others))
 
 
-def matrix(weight: Tensors, form: Format, offset: Any = None) -> Any:
-    """The tensor whose tiles go to `dot`. Their sum then goes through `rescaled`."""
-    values = g.packed(weight.values, _CODES[form.name]) if form.name in _CODES else weight.values
-    if weight.scales is None:
-        return values
-    zeros: g.View | int | None = 8 if form.name == "int4" else None
-    if weight.zeros is not None:
-        zeros = g.packed(weight.zeros, g.u4, axis=-2)
-    return g.scaled(values, weight.scales, form.block, offset=offset, zeros=zeros)
+@dataclass(frozen=True)
+class Matrix:
+    """A weight as an operand. Its tiles go to `dot`, and their sum then through `rescaled`."""
+
+    weight: Tensors
+    form: Format
+    offset: Any = None
+    order: g.DType | None = None
+    """The dtype for which the other operand has been through `g.interleave`, if it has."""
+    bases: g.View | None = None
+    """An E8M0 for each row, under which MXFP4 is read as FP8: see _rebased.py."""
+
+    def steps(self, depth: Any, size: Any = g.auto) -> Iterator[g.Block]:
+        for k in g.steps(depth, size):
+            # `dot` would mask FP8 past the end of K, not knowing that it was 4-bit zeros.
+            yield k if self.bases is None else g.span(k.start, k.size)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Any:
+        (values, scales, zeros, _), (name, block) = self.weight, self.form
+        if self.bases is not None and name == "mxfp4":
+            tile = _rebased.values(values, scales, self.bases, *index)
+        else:
+            values = g.packed(values, _CODES[name]) if name in _CODES else values
+            if scales is not None:
+                usual = 8 if name == "int4" else None
+                zeros = usual if zeros is None else g.packed(zeros, g.u4, axis=-2)
+                values = g.scaled(values, scales, block, offset=self.offset, zeros=zeros)
+            tile = values[index]
+        return interleaved(tile, self.order)
+
+    def rescaled(self, acc: Any, *index: Any) -> Any:
+        """`acc` times the late scales of the rows at `index`, which ends with a block."""
+        values, *_, late = self.weight
+        if self.bases is not None:
+            return acc * self.bases[index].bitcast(g.e8m0)
+        if late is None:
+            return acc
+        *stack, n = index
+        parts = late.shape[-2]
+        rows = values.shape[-2] // parts if self.form.name == "nvfp4" else self.form.block[0]
+        scales = late[(*stack, 0 if parts == 1 else n if rows == 1 else n.indices // rows, 0)]
+        return acc * (scales.bitcast(g.e8m0) if scales.dtype is g.u8 else scales)
 
 
-def rescaled(acc: Any, weight: Tensors, form: Format, *index: Any) -> Any:
-    """`acc` times the late scales of the weight's rows at `index`, which ends with a block."""
-    if weight.late is None:
-        return acc
-    *stack, n = index
-    parts = weight.late.shape[-2]
-    rows = weight.values.shape[-2] // parts if form.name == "nvfp4" else form.block[0]
-    scales = weight.late[(*stack, 0 if parts == 1 else n if rows == 1 else n.indices // rows, 0)]
-    return acc * (scales.bitcast(g.e8m0) if scales.dtype is g.u8 else scales)
+def interleaved(tile: Any, order: g.DType | None) -> Any:
+    return tile if order is None else g.interleave(tile, order)
+
+
+def best_order(form: Format, depth: Any, dtype: g.DType) -> g.DType | None:
+    """The `order` in which to store rows of `dtype` that are to meet this weight."""
+    return dtype if form.name in _CODES and int(depth) % 32 == 0 else None

@@ -223,6 +223,63 @@ def test_four_bit_weights(device, rows, scales, constants, schedule):
     assert all(from_registers(compiled))
 
 
+@pytest.mark.parametrize("dtype", [e4m3, bf16], ids=str)
+def test_an_interleaved_weight_is_read_in_whole_words(device, dtype):
+    @g.kernel
+    def reordered(a: dtype[M, K], b: u8[N, K // 2], b_scale: u8[N, K // 32], out: f32[M, N]):
+        x, w = g.scratch(dtype[M, K]), g.scaled(g.packed(b, e2m1), b_scale, (1, 32))
+        for m, k in g.work(g.blocks(M, 8), g.blocks(K, 128)):
+            x[m, k] = g.interleave(a[m, k], dtype)
+        for m, n in g.work(g.blocks(M, 16), g.blocks(N, 64)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, 256):
+                acc += g.dot(x[m, k], g.interleave(w[n, k], dtype).T)
+            out[m, n] = acc
+
+    rng = np.random.default_rng(0)
+    a = small_integers(rng, (20, 352), g.runtime.numpy_dtype(dtype.name))
+    b, scales = rng.integers(0, 256, (72, 176), np.uint8), powers_of_two(rng, (72, 11), E8M0)
+    arguments = a, b, scales.view(np.uint8), unwritten((20, 72))
+    device(reordered, *arguments)
+    w = dequantised(E2M1_VALUES[nibbles(b)], scales, (1, 32))
+    assert_exact(arguments[-1], a.astype(float) @ w.T)
+    assert "ldmatrix" in reordered.compile(*arguments).ptx
+
+
+def test_interleaving_loses_the_place_of_padding_within_a_run():
+    @g.kernel
+    def summing(x: f32[64], stop: i32, out: f32[1]):
+        for _ in g.work(1):
+            out[:] = g.interleave(x[g.span(0, 64, stop=stop)], bf16).sum()
+
+    with pytest.raises(g.CompileError, match="may hold padding, whose place was lost"):
+        summing.mlir(f32[64], 40, f32[1])
+
+
+@pytest.mark.parametrize(
+    ("to", "least", "most", "is_stepped"),
+    [(e4m3, -5, 6, True), (e4m3, -6, 6, False), (e4m3, -5, 7, False), (g.e5m2, -13, 13, True)],
+    ids=str,
+)
+def test_a_power_of_two_in_fp8s_normal_range_only_steps_a_table(
+    device, to, least, most, is_stepped
+):
+    @g.kernel
+    def expand(codes: u8[32, 128], powers: i32[32, 8], out: to[32, 256]):
+        for _ in g.work(1):
+            scales = (g.clamp(powers[:, :], least, most) + 127 << 23).bitcast(f32)
+            out[:, :] = g.scaled(g.packed(codes, e2m1)[:, :], scales, (1, 32)).to(to)
+
+    codes = np.tile(np.arange(256, dtype=np.uint8), 16).reshape(32, 128)
+    powers = np.arange(-16, 16, dtype=np.int32).repeat(8).reshape(32, 8)
+    out = unwritten((32, 256), g.runtime.numpy_dtype(to.name))
+    device(expand, codes, powers, out)
+    exact = E2M1_VALUES[nibbles(codes)] * np.exp2(powers.clip(least, most)).repeat(32, 1)
+    top = float(ml_dtypes.finfo(out.dtype).max)
+    assert_exact(out, exact.clip(-top, top).astype(out.dtype).astype(float))
+    assert ("cvt.rn.satfinite" not in expand.compile(codes, powers, out).ptx) == is_stepped
+
+
 def test_warpgroups_share_out_k_unless_the_bits_must_not_depend_on_the_batch():
     arguments = bf16[16, 7168], None, u8[4096, 3584], u8[4096, 224], f32[16, 4096]
 
@@ -290,6 +347,8 @@ def test_unsigned_bytes_and_bitcasts(device):
         (lambda b, s: g.scaled(g.packed(b, u4), s, (1, 2), zeros=16), "from 0 to 15"),
         (lambda b, s: g.scaled(g.packed(b, i4), s, (1, 2), zeros=8), "only a tensor of u4"),
         (lambda b, s: g.scaled(b[:, :], s[:, :3], (1, 32)), "must be whole blocks of"),
+        (lambda b, s: g.interleave(s[:, :], f32), "a type of 8 or 16 bits, not in f32"),
+        (lambda b, s: g.interleave(s[:, :48], bf16), "a last dimension of whole 32s"),
         (lambda b, s: g.dot(s[:, :], s[:, :].to(bf16)), "tf32=True"),
     ],
 )

@@ -107,6 +107,27 @@ def test_layers(device, case):
     assert (errors <= 2**-6 * abs(expected).max(axis=1)).all()
 
 
+@pytest.mark.parametrize("outlier", [None, "w13", "w2"])
+def test_tall_tiles_make_mxfp4_fp8_unless_that_would_lose_a_block(device, outlier):
+    """Each weight is a diagonal of ones, so a token comes back as it was, times their scales."""
+    size, tokens = 128, 100
+    codes = 2 * np.eye(size, dtype=np.uint8)[None]
+    values = codes[..., ::2] | codes[..., 1::2] << 4
+    weights = {
+        name: {"format": "mxfp4", "values": values, "scales": np.full((1, size, 4), 127, np.uint8)}
+        for name in ("w13", "w2")
+    }
+    x = np.zeros((tokens, size), BF16)
+    x[np.arange(tokens), np.arange(tokens)] = 3
+    expected = x.astype(float)
+    if outlier:
+        weights[outlier]["scales"][0, 70, 2] -= 30
+        expected[70] /= 2**30
+    routes = np.zeros((tokens, 1), np.int32), np.ones((tokens, 1), np.float32)
+    options = {"activations": "fp8", "power_of_two": True, "activation": "relu", "gated": False}
+    assert_exact(with_weights(device, moe, x, *routes, **weights, **options), expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -84,8 +84,12 @@ def test_every_code_and_every_scale(device, form, dtype, options):
 
 
 @pytest.mark.parametrize("outlier", [None, 0, 100, 255], ids="scale {}".format)
-def test_many_rows_widen_the_weight_unless_that_would_lose_a_block(device, outlier):
-    (weight, dense), x = draw_weight("mxfp4", 136, 320), np.eye(400, 320, dtype=BF16)
+@pytest.mark.parametrize("rows", [100, 600], ids=["in registers", "in memory"])
+def test_many_rows_make_the_weight_fp8_unless_that_would_lose_a_block(device, rows, outlier):
+    (weight, dense), x = (
+        draw_weight("mxfp4", 136, 320),
+        np.eye(rows, 320, dtype=BF16)[:, ::-1].copy(),
+    )
     # A block of zeros may have any finite scale.
     weight["values"][7, :16], weight["scales"][7, 0], dense[7, :32] = 0x88, 0, 0
     if outlier is not None:
@@ -94,6 +98,19 @@ def test_many_rows_widen_the_weight_unless_that_would_lose_a_block(device, outli
         )
         weight["scales"][130, 9] = outlier
     assert_exact(run(device, x, weight, **FP8), x.astype(float) @ dense.T)
+
+
+@pytest.mark.parametrize("rows", [100, 600], ids=["in registers", "in memory"])
+def test_every_largest_scale_with_every_scale_near_it(device, rows):
+    weight, _ = draw_weight("mxfp4", 136, 320)
+    x = np.eye(rows, 320, dtype=BF16)[:, ::-1].copy()
+    # A row's scales reach 10 binades below its largest, and in the last few rows 20.
+    below = np.arange(1, 11) * np.where(np.arange(136) < 128, 1, 2)[:, None]
+    below[:, 0] = 0
+    for first in 0, 109:
+        scales = (first + np.arange(136)[:, None] - below).clip(0).astype(np.uint8)
+        dense = E2M1_VALUES[nibbles(weight["values"])] * np.exp2(scales - 127.0).repeat(32, 1)
+        assert_exact(run(device, x, weight | {"scales": scales}, **FP8), x.astype(float) @ dense.T)
 
 
 def test_a_weight_keeps_views_of_what_checkpoints_hold():

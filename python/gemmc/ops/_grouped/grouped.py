@@ -11,7 +11,7 @@ import gemmc as g
 
 from .._dense.matmul import ACTIVATIONS
 from .._quantize.quantize import quantized
-from .._weight import Format, Tensors, annotate, matrix, rescaled
+from .._weight import Format, Matrix, Tensors, annotate
 from .tiling import Banded, banded, integer, rows_of, unlisted, usual_tiles
 
 R = g.Size("R", dynamic=True)
@@ -54,11 +54,11 @@ def multiply(
     a, a_scale, weight, bias, out, out_scale = views
     form = form or Format(block=recipe.block)
     x = a if a_scale is None else g.scaled(a, a_scale, (1, recipe.block[1]))
-    w = matrix(weight, form, recipe.offset)
+    w = Matrix(weight, form, recipe.offset)
     acc = g.accumulator(rows[-1], n)
     for k in g.steps(K, g.auto):
         acc += g.dot(x[(*rows, k)], w[group, n, k].T)
-    y = rescaled(acc, weight, form, group, n)
+    y = w.rescaled(acc, group, n)
     y = ACTIVATIONS[recipe.activation](y if bias is None else y + bias[group, n])
     if recipe.accumulate:
         y = y + out[(*rows, n)]

@@ -15,11 +15,15 @@ from .._dense.matmul import K, M, N, real
 from .._op import NOTHING, Launchable, Op, as_matrix, checked_sms, prepare
 from .._options import REAL, dtype_among, switch
 from .._weight import Format, Weight, checked_activations
+from .linear import Method
 from .linear import linear as kernel
 
 _NAMES = ("x", "weight", "scales", "zero_points", "scales", "bias", "out")
-# From about this many rows, promoting each 32 of K costs more than a pass over the whole weight.
-_LEAST_ROWS_TO_WIDEN = 320
+# For MXFP4 and FP8 rows: from about so many rows, promoting each 32 of K costs more than a pass
+# over the scales, and then unpacking for each tile of rows more than a pass over the weight.
+_LEAST_ROWS_TO_REBASE, _LEAST_ROWS_TO_WIDEN = 65, 384
+# With more 16-bit rows than this, a pass over them costs more than it saves.
+_MOST_ROWS_TO_INTERLEAVE = 256
 
 
 @Signature
@@ -74,6 +78,12 @@ def _results(x: Any, weight: Weight, out_dtype: Any) -> Any:
     return empty(x, (x.shape[0], weight.shape[-2]), dtype)
 
 
+def _choose_method(form: Format, is_fp8: bool, rows: int) -> Method:
+    if is_fp8 and form.name == "mxfp4" and rows >= _LEAST_ROWS_TO_REBASE:
+        return "widened" if rows >= _LEAST_ROWS_TO_WIDEN else "rebased"
+    return "interleaved" if is_fp8 or rows <= _MOST_ROWS_TO_INTERLEAVE else "plain"
+
+
 def _plan(
     call: Call,
     given: Sequence[Any],
@@ -100,7 +110,7 @@ def _plan(
         "FORMAT": form,
         "QUANTIZE": is_fp8,
         "POWER_OF_TWO": bool(power_of_two),
-        "WIDEN": is_fp8 and form.name == "mxfp4" and x.shape[0] >= _LEAST_ROWS_TO_WIDEN,
+        "METHOD": _choose_method(form, is_fp8, x.shape[0]),
         "ACTIVATION": Recipe.checked(BLOCK, NO_OFFSET, activation, False).activation,
         "CONSTANT_WEIGHTS": switch(constant_weights, "constant_weights"),
     }

@@ -29,6 +29,8 @@ FEW_PAIRS = (32, 128)
 _MOST_PAIRS_ALONE, _MOST_CHOICES_ALONE = 32, 16
 # Each block of the hidden width gathers its rows anew. Above this width, a sorted copy is cheaper.
 _MOST_GATHERED_WIDTH = 1024
+# From this many rows an expert, promoting each 32 of K costs more than a pass over the scales.
+_LEAST_ROWS_TO_REBASE = 48
 
 
 class Layer(NamedTuple):
@@ -286,6 +288,10 @@ def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
     if tokens <= most_tokens_alone(layer, keywords):
         return keywords | {"TOKENS": "by pairs", "FEW_PAIRS": None, "BK": kernels.DEPTHS}
     # The height decides whether there is a stage that sorts, so it is chosen first.
+    are_mxfp4 = {form.name for form in keywords.get("FORMATS") or ()} == {"mxfp4"}
+    if are_mxfp4 and keywords["DTYPE"] is e4m3:
+        experts = (layer.w2 if layer.expert_map.kind == "none" else layer.expert_map).shape[0]
+        keywords = keywords | {"REBASE": tokens * top >= _LEAST_ROWS_TO_REBASE * experts}
     height = kernels.moe.choose(*layer, **for_choosing_height(keywords))["BM"]
     few = next((most for most in FEW_PAIRS if tokens * top <= most), None)
     is_sorted = not few and height > 64 and keywords["F"] > _MOST_GATHERED_WIDTH

@@ -9,9 +9,10 @@ import gemmc as g
 
 from .._grouped.grouped import real, scale
 from .._grouped.tiling import integer
-from .._weight import Format, annotate
+from .._weight import Format, annotate, best_order
 from . import routing
 from .pairs import down_of_pairs, swiglu_of_pairs
+from .rebasing import rebase
 from .routing import ALL, TOP, E, H, T
 from .swiglu import Activation, Projection, down, make_hidden, result_dtype, swiglu
 
@@ -49,19 +50,24 @@ def moe(
     OFFSET: int | None,
     FORMATS: tuple[Format, Format] | None = None,
     DTYPE: g.DType = g.e4m3,
+    REBASE: bool = False,
     BM: Any = None,
     BN: Any = None,
     BK: Any = None,
 ) -> None:
     """With FEW_PAIRS, there are at most that many. Pairs alone need BK, and tiles BM and BN.
 
-    FORMATS are those of `w13` and `w2`, and DTYPE is that of their activations.
+    FORMATS are those of `w13` and `w2`, and DTYPE is that of their activations. REBASE
+    reads MXFP4 as FP8, which pays for tall tiles.
     """
     forms = FORMATS or (Format(), Format())
     first = Projection(w13, w13_scale, w13_bias, OFFSET, w13_zeros, w13_late, forms[0])
     second = Projection(w2, w2_scale, w2_bias, OFFSET, w2_zeros, w2_late, forms[1])
+    first = first._replace(order=best_order(forms[0], H, DTYPE))
+    second = second._replace(order=best_order(forms[1], F, DTYPE))
+    ACTIVATION = ACTIVATION._replace(order=second.order)
     tokens = routing.make_rows(DTYPE, (T, H), "tokens", "token_scales")
-    quantiser = routing.Quantiser(x, tokens, ACTIVATION.power_of_two, x_scale)
+    quantiser = routing.Quantiser(x, tokens, ACTIVATION.power_of_two, x_scale, first.order)
 
     if TOKENS == "by pairs":
         for item in g.work(quantiser.count(1)):
@@ -81,7 +87,9 @@ def moe(
     # Some of the pairs may belong to other ranks' experts.
     usual = T * TOP if expert_map is None else g.cdiv(T * TOP * E, max(int(E), int(ALL)))
     hidden = make_hidden(DTYPE, routes.tiles.shape[0] - 1, BM)
-    swiglu(rows, sources, first, ACTIVATION, routes.tiles, hidden, usual, BM)
     results = g.scratch(result_dtype(hidden)[T * TOP, H], "results")
-    down(hidden, second, routes.tiles, results, usual, BN)
+    turns = rebase(first, second, routes.tiles) if REBASE else [(first, second, routes.tiles)]
+    for up_weights, down_weights, tiles in turns:
+        swiglu(rows, sources, up_weights, ACTIVATION, tiles, hidden, usual, BM)
+        down(hidden, down_weights, tiles, results, usual, BN)
     routing.combine(results, routes.places, topk_weights, out)

@@ -20,7 +20,8 @@ def swiglu_of_pairs(
         own = (g.iota(rows) == choice) & (expert < E)
         y = first.activate(activation, x, g.where(own, token, -1), rows, expert, f)
         index = token * TOP + choice, slice(None)
-        store_rows(hidden, index, f, g.where(own[:, None], y, 0.0), activation.power_of_two)
+        y = g.where(own[:, None], y, 0.0)
+        store_rows(hidden, index, f, y, activation.power_of_two, activation.order)
 
 
 def down_of_pairs(

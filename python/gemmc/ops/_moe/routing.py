@@ -15,6 +15,7 @@ import gemmc as g
 
 from .._grouped.tiling import BAND, count_peers, write_tiles
 from .._quantize.quantize import quantized
+from .._weight import interleaved
 
 T = g.Size("T", dynamic=True)
 H, E, TOP, ALL = (g.Size(name) for name in ("H", "E", "k", "ids"))
@@ -93,13 +94,19 @@ def as_operand(rows: Quantised) -> Any:
     return rows[0] if rows[1] is None else g.scaled(*rows, (1, 128))
 
 
-def store_rows(rows: Quantised, index: tuple[Any, ...], k: g.Block, y: Any, rounds: bool) -> None:
+def store_rows(
+    rows: Quantised,
+    index: tuple[Any, ...],
+    k: g.Block,
+    y: Any,
+    rounds: bool,
+    order: g.DType | None = None,
+) -> None:
     """Stores `y` in the columns `k`, quantised if `rows` have scales."""
     values, scales = rows
-    if scales is None:
-        values[(*index, k)] = y
-    else:
-        values[(*index, k)], scales[(*index, k // 128)] = quantized(y, g.e4m3, 1, 128, rounds)
+    if scales is not None:
+        y, scales[(*index, k // 128)] = quantized(y, g.e4m3, 1, 128, rounds)
+    values[(*index, k)] = interleaved(y, order)
 
 
 class Quantiser(NamedTuple):
@@ -110,6 +117,7 @@ class Quantiser(NamedTuple):
     power_of_two: bool
     x_scale: Any = None
     """If `x` is quantised already."""
+    order: g.DType | None = None
 
     def count(self, rows: int) -> Any:
         return g.cdiv(T, rows) * g.cdiv(H, 1024)
@@ -118,9 +126,10 @@ class Quantiser(NamedTuple):
         (values, scales), across = self.tokens, g.cdiv(H, 1024)
         t, h = g.span(item // across * rows, rows), g.span(item % across * 1024, 1024)
         if self.x_scale is None:
-            store_rows(self.tokens, (t,), h, self.x[t, h], self.power_of_two)
+            store_rows(self.tokens, (t,), h, self.x[t, h], self.power_of_two, self.order)
         else:
-            values[t, h], scales[t, h // 128] = self.x[t, h], self.x_scale[t, h // 128]
+            values[t, h] = interleaved(self.x[t, h], self.order)
+            scales[t, h // 128] = self.x_scale[t, h // 128]
 
 
 def make_routes(height: int) -> Routes:

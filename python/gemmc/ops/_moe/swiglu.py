@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import gemmc as g
 
 from .._grouped.tiling import usual_tiles
-from .._weight import Format, Tensors, matrix, rescaled
+from .._weight import Format, Matrix, Tensors
 from .routing import E, H, Quantised, as_operand, make_rows, store_rows, walk
 
 F = g.Size("F")
@@ -33,6 +33,8 @@ class Activation(NamedTuple):
     function: str | Callable[..., Any] = "silu"
     gates: Literal["first", "interleaved"] | None = "first"
     """Where the gate's rows lie among those of the up projection, if there is a gate."""
+    order: g.DType | None = None
+    """In which the results are stored: see Matrix."""
 
     def apply(self, gate: Any, *others: Any) -> Any:
         if not isinstance(self.function, str):
@@ -61,26 +63,30 @@ class Projection(NamedTuple):
     zeros: Any = None
     late: Any = None
     form: Format = Format()
+    order: g.DType | None = None
+    bases: Any = None
+    step: Any = g.auto
+    """Along K."""
 
-    @property
-    def _tensors(self) -> Tensors:
-        return Tensors(self.values, self.scales, self.zeros, self.late)
+    def _matrix(self, offset: Any = None) -> Matrix:
+        weight = Tensors(self.values, self.scales, self.zeros, self.late)
+        return Matrix(weight, self.form, offset, self.order, self.bases)
 
     def gate_and_up(self) -> tuple[Any, Any]:
         """The weights as each half scales them. With an offset, each has its own scales."""
         if self.offset is None:
-            both = matrix(self._tensors, self.form)
+            both = self._matrix()
             return both, both
         gap = 128 * g.cdiv(self.offset + F, 128) - F
-        gate, up = (matrix(self._tensors, self.form, (self.offset + i, 0)) for i in (0, gap))
+        gate, up = (self._matrix((self.offset + i, 0)) for i in (0, gap))
         return gate, up
 
     def down(self) -> Any:
-        return matrix(self._tensors, self.form, (0, self.offset or 0))
+        return self._matrix((0, self.offset or 0))
 
     def finish(self, acc: Any, expert: Any, n: g.Block) -> Any:
         """The projection's rows `n`, from the sum of their dots."""
-        y = rescaled(acc, self._tensors, self.form, expert, n)
+        y = self._matrix().rescaled(acc, expert, n)
         return y if self.bias is None else y + self.bias[expert, n]
 
     def activate(
@@ -93,7 +99,7 @@ class Projection(NamedTuple):
         parts = [
             (g.accumulator(m, n), w, n) for w, n in zip(self.gate_and_up(), blocks, strict=False)
         ]
-        for k in g.steps(H, g.auto):
+        for k in self._matrix().steps(H, self.step):
             for acc, w, n in parts:
                 acc += g.dot(x[rows, k], w[expert, n, k].T)
         sums = [self.finish(acc, expert, n) for acc, _, n in parts]
@@ -129,7 +135,7 @@ def swiglu(
         rows = m if sources is None else g.where(m.indices < m.stop, sources[m], -1)
         y = first.activate(activation, x, rows, m, expert, f)
         y = g.where(m.indices < m.stop, y, 0.0)
-        store_rows(hidden, (tile, slice(height)), f, y, activation.power_of_two)
+        store_rows(hidden, (tile, slice(height)), f, y, activation.power_of_two, activation.order)
 
 
 def down(
@@ -139,6 +145,6 @@ def down(
     x, w, height = as_operand(hidden), second.down(), hidden[0].shape[1]
     for tile, expert, m, n in walk(tiles, usual_tiles(usual_pairs, E, height), height, H, width):
         acc = g.accumulator(m, n)
-        for k in g.steps(F, g.auto):
+        for k in w.steps(F, second.step):
             acc += g.dot(x[tile, :, k], w[expert, n, k].T)
         out[m, n] = second.finish(acc, expert, n)
