@@ -13,7 +13,7 @@ from typing import Any, cast
 from .._native import Call, Kernel
 
 
-class _WithTorchMemory:
+class WithTorchMemory:
     """Stands in for a runtime kernel."""
 
     def __init__(self, inner: Kernel, torch: Any, device: Any) -> None:
@@ -22,11 +22,11 @@ class _WithTorchMemory:
     def load(self, device: int, /) -> None:
         self.inner.load(device)
 
-    def launch(self, call: Call, num_sms: int | None = None, /) -> None:
-        size = self.inner.workspace_bytes(call, None)
+    def launch(self, call: Call, num_sms: int | None = None, more: Call | None = None, /) -> None:
+        size = self.inner.workspace_bytes(call, more)
         # PyTorch gives freed memory only to later work on the same stream.
         memory = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
-        self.inner.launch(call, num_sms, None, memory.data_ptr(), size)
+        self.inner.launch(call, num_sms, more, memory.data_ptr(), size)
 
 
 def with_scratch(kernel: Kernel, arguments: Sequence[Any]) -> Kernel:
@@ -35,4 +35,4 @@ def with_scratch(kernel: Kernel, arguments: Sequence[Any]) -> Kernel:
     tensors = [value for value in arguments if torch and isinstance(value, torch.Tensor)]
     if not tensors or not isinstance(kernel, Kernel):
         return kernel
-    return cast(Kernel, _WithTorchMemory(kernel, torch, tensors[0].device))
+    return cast(Kernel, WithTorchMemory(kernel, torch, tensors[0].device))

@@ -5,24 +5,26 @@ up one plan, allocates its result and launches. It checks nothing that an earlie
 has passed, makes no views, and keeps the quantised input's memory from one call to the next. It
 launches the same kernels as the ops would.
 
-Each product returns None for an input that it cannot read as a row-major matrix of the right width.
-The layer's general path then copies that input, or refuses it.
+Each product returns None for a call that is out of the ordinary, such as one whose input is no
+row-major matrix of the right width. The layer's general path then serves it, or refuses it.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from ..._native import bind_matrices
 from ...ops import _dense, _linear, _quantize
 from ...ops._op import Launchable, Op
-from ...runtime import Call, bind
+from ...runtime import Call, Kernel, bind
 from ...runtime._eager import needs_dispatcher
+from ...runtime._workspace import WithTorchMemory
 from ._weights import weight_of
 
 # Above this many rows the kernels take longer than two allocations, and the memory would matter.
@@ -66,45 +68,48 @@ def _as_rows(call: Call, x: torch.Tensor, width: int) -> torch.Tensor | None:
 
 
 class _Fp8Plan(NamedTuple):
-    quantize: Launchable
-    multiply: Launchable
+    """For one kind of input, and any weight of one shape."""
+
+    quantize: Kernel
+    products: dict[bytes, Kernel | None]
+    """By the key of the weight, its scales, the bias and the result."""
     like: torch.Tensor
     """An empty tensor with the result's dtype and device."""
     shape: tuple[int, ...]
-    room: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    allocate: Callable[[], tuple[torch.Tensor, torch.Tensor]]
     """Memory for the quantised input."""
+    kept: Call | None
+    """Such memory, bound. One thread uses it on one stream, so its calls are in order."""
+
+
+def _kernel(plan: Launchable) -> Kernel | None:
+    """A plan that takes its arguments in two parts. One that launches nothing does not."""
+    return cast(Kernel, plan) if isinstance(plan, Kernel | WithTorchMemory) else None
 
 
 def _plan_fp8(
     call: Call,
-    arguments: tuple[torch.Tensor, ...],
+    arguments: tuple[torch.Tensor],
     shape: torch.Size,
+    weight_shape: torch.Size,
     dtype: torch.dtype | None,
     block: tuple[int, int],
     constant: bool,
     power_of_two: bool,
     owner: tuple[int, int] | None,
 ) -> _Fp8Plan | None:
-    x, weight, scale, bias = arguments
-    if (rows := _as_rows(call, x, weight.shape[-1])) is None:
+    (x,), (n, k) = arguments, weight_shape
+    if (rows := _as_rows(call, x, k)) is None:
         return None
-    like, sizes = x.new_empty(0, dtype=dtype), rows.shape
-
-    def allocate() -> tuple[torch.Tensor, torch.Tensor]:
-        return _quantize.empty_quantized(like, sizes, 1, block[1], "e4m3", "f32")
-
+    like = x.new_empty(0, dtype=dtype)
+    allocate = functools.partial(
+        _quantize.empty_quantized, like, rows.shape, 1, block[1], "e4m3", "f32"
+    )
     room = allocate()
     options = _options(_quantize.OP, block=(1, block[1]), power_of_two=power_of_two)
-    quantize, _ = _quantize.OP.plan(bind(rows, *room), (rows, *room), options)
-    operands = *room, weight, scale, bias, like.new_empty(len(rows), len(weight)), None
-    options = _options(_dense.OP, block=block, constant_weights=constant)
-    multiply = _dense.OP.plan(bind(*operands), operands, options)
-    # One thread uses an owner's plan on one stream, so its calls are in order.
-    keeps = owner is not None and len(rows) <= _MOST_ROWS_KEPT
-    shape_of_result = *shape[:-1], len(weight)
-    return _Fp8Plan(
-        quantize, multiply, like, shape_of_result, (lambda: room) if keeps else allocate
-    )
+    quantize = _kernel(_quantize.OP.plan(bind(rows, *room), (rows, *room), options)[0])
+    kept = bind(*room) if owner and len(rows) <= _MOST_ROWS_KEPT else None
+    return quantize and _Fp8Plan(quantize, {}, like, (*shape[:-1], n), allocate, kept)
 
 
 def fp8_product(
@@ -121,17 +126,21 @@ def fp8_product(
     if device < 0 or not native._cuda_isCurrentStreamCapturing():
         owner = threading.get_ident(), device >= 0 and native._cuda_getCurrentRawStream(device)
     dtype = result_dtype(x) if native._is_any_autocast_enabled() else None
-    arguments, options = (
-        (x, weight, scale, bias),
-        (x.shape, dtype, block, constant, power_of_two, owner),
-    )
-    plan = _FP8.plan(bind_matrices(*arguments), arguments, options)
+    options = x.shape, weight.shape, dtype, block, constant, power_of_two, owner
+    plan = _FP8.plan(rows := bind_matrices(x), (x,), options)
     if plan is None:
         return None
-    quantize, multiply, like, shape, room = plan
-    (values, scales), out = room(), like.new_empty(shape)
-    quantize.launch(bind_matrices(x, values, scales), None)
-    multiply.launch(bind_matrices(values, scales, weight, scale, bias, out), None)
+    quantize, products, like, shape, allocate, kept = plan
+    room, out = kept or bind(*allocate()), like.new_empty(shape)
+    rest = bind_matrices(weight, scale, bias, out)
+    if (key := rest.key) not in products:
+        operands = *allocate(), weight, scale, bias, out.flatten(0, -2), None
+        given = _options(_dense.OP, block=block, constant_weights=constant)
+        products[key] = _kernel(_dense.OP.plan(bind(*operands), operands, given))
+    if (multiply := products[key]) is None:
+        return None
+    quantize.launch(rows, None, room)
+    multiply.launch(room, None, rest)
     return out
 
 
