@@ -2,7 +2,7 @@
 
 In decoding, a layer's kernels take less time than the calls that lead to them. So a call here looks
 up one plan, allocates its result and launches. It checks nothing that an earlier call of its kind
-has passed, makes no views, and keeps the quantised input's memory from one call to the next. It
+has passed, makes no views, and keeps its scratch memory from one call to the next. It
 launches the same kernels as the ops would.
 
 Each product returns None for a call that is out of the ordinary, such as one whose input is no
@@ -30,6 +30,9 @@ from ._weights import weight_of
 # Above this many rows the kernels take longer than two allocations, and the memory would matter.
 _MOST_ROWS_KEPT = 32
 
+_Owner = tuple[int, int] | None
+"""A thread and a stream. Their calls are in order, and so may share scratch memory. A CUDA graph
+may be replayed on any stream, so a captured call has no owner."""
 _Tensors = Mapping[str, torch.Tensor]
 _Reader = Callable[[_Tensors], torch.Tensor | None]
 _WeightOptions = tuple[str, tuple[int | None, int | None], str, bool]
@@ -50,6 +53,13 @@ def is_unobserved(x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> bo
 def result_dtype(x: torch.Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def _owner(x: torch.Tensor) -> _Owner:
+    native, device = torch._C, x.get_device()
+    if device >= 0 and native._cuda_isCurrentStreamCapturing():
+        return None
+    return threading.get_ident(), device >= 0 and native._cuda_getCurrentRawStream(device)
 
 
 def _options(op: Op[Any], **given: object) -> tuple[object, ...]:
@@ -79,7 +89,7 @@ class _Fp8Plan(NamedTuple):
     allocate: Callable[[], tuple[torch.Tensor, torch.Tensor]]
     """Memory for the quantised input."""
     kept: Call | None
-    """Such memory, bound. One thread uses it on one stream, so its calls are in order."""
+    """The owner's, bound."""
 
 
 def _kernel(plan: Launchable) -> Kernel | None:
@@ -96,7 +106,7 @@ def _plan_fp8(
     block: tuple[int, int],
     constant: bool,
     power_of_two: bool,
-    owner: tuple[int, int] | None,
+    owner: _Owner,
 ) -> _Fp8Plan | None:
     (x,), (n, k) = arguments, weight_shape
     if (rows := _as_rows(call, x, k)) is None:
@@ -121,11 +131,8 @@ def fp8_product(
     constant: bool,
     power_of_two: bool,
 ) -> torch.Tensor | None:
-    native, device, owner = torch._C, x.get_device(), None
-    # A graph may be replayed on any stream, so it gets memory of its own.
-    if device < 0 or not native._cuda_isCurrentStreamCapturing():
-        owner = threading.get_ident(), device >= 0 and native._cuda_getCurrentRawStream(device)
-    dtype = result_dtype(x) if native._is_any_autocast_enabled() else None
+    owner = _owner(x)
+    dtype = result_dtype(x) if torch._C._is_any_autocast_enabled() else None
     options = x.shape, weight.shape, dtype, block, constant, power_of_two, owner
     plan = _FP8.plan(rows := bind_matrices(x), (x,), options)
     if plan is None:
@@ -142,6 +149,17 @@ def fp8_product(
     quantize.launch(rows, None, room)
     multiply.launch(room, None, rest)
     return out
+
+
+class _WithKeptMemory:
+    """A kernel with one workspace for all calls like `call`."""
+
+    def __init__(self, kernel: Kernel, call: Call, like: torch.Tensor) -> None:
+        self._kernel, self._size = kernel, kernel.workspace_bytes(call, None)
+        self._memory = like.new_empty(self._size, dtype=torch.uint8)
+
+    def launch(self, call: Call, num_sms: int | None, /) -> None:
+        self._kernel.launch(call, num_sms, None, self._memory.data_ptr(), self._size)
 
 
 class _WeightPlan(NamedTuple):
@@ -174,6 +192,7 @@ def _plan_weight(
     shape: torch.Size,
     roles: tuple[str, ...],
     options: _WeightOptions,
+    owner: _Owner,
 ) -> _WeightPlan | None:
     (x, tensors, bias), (format, block, activations, power_of_two) = arguments, options
     if x.dtype == torch.float32:
@@ -187,7 +206,9 @@ def _plan_weight(
     given = _options(
         _linear.OP, form=weight._format, activations=activations, power_of_two=power_of_two
     )
-    multiply = _linear.OP.plan(bind(*operands), (weight, *operands), given)
+    multiply = _linear.OP.plan(call := bind(*operands), (weight, *operands), given)
+    if isinstance(multiply, WithTorchMemory) and owner and len(rows) <= _MOST_ROWS_KEPT:
+        multiply = _WithKeptMemory(multiply.inner, call, x)
     return _WeightPlan(multiply, (*shape[:-1], n), list(filter(None, readers)))
 
 
@@ -201,7 +222,7 @@ def weight_product(
     if "divisor" in tensors:
         tensors["global_scale"] = tensors.pop("divisor").reciprocal()
     call = bind_matrices(x, *tensors.values(), bias)
-    plan = _WEIGHT.plan(call, (x, tensors, bias), (x.shape, tuple(tensors), options))
+    plan = _WEIGHT.plan(call, (x, tensors, bias), (x.shape, tuple(tensors), options, _owner(x)))
     if plan is None:
         return None
     multiply, shape, readers = plan
