@@ -30,6 +30,8 @@ def _start(device: torch.device) -> None:
     _vllm.register()
     # One rank talks to nobody.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
+    # Where it finds DeepGEMM, vLLM would round activations' scales, which the reference does not.
+    os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(1, 0, Path(folder, "store").as_uri(), 0, "gloo")
         distributed.initialize_model_parallel(1, backend="gloo")
