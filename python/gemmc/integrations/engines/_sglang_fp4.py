@@ -111,7 +111,7 @@ def _load_experts(format: str, own: Callable[..., None], layer: Any, **options: 
         batch_invariant=False,
         alpha=config.gemm1_alpha if is_shifted else 1.0,
         beta=1.0 if is_shifted else 0.0,
-        limit=config.gemm1_clamp_limit if is_shifted else config.swiglu_limit,
+        limit=config.gemm1_clamp_limit if is_shifted else config.swiglu_limit or None,
     )
     if format == "mxfp4":
         # For these, SGLang's router has applied it already.

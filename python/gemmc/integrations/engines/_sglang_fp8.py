@@ -171,6 +171,9 @@ def _experts_obstacle(method: Any, layer: Any) -> str | None:
 
 
 def _adopt_experts(_: None, method: Any, layer: Any) -> None:
+    # The methods for DeepSeek-V4's MXFP4 experts borrow an FP8 one, which never gets a runner.
+    if not hasattr(method, "moe_runner_config"):
+        return
     if not serves(layer, experts_of("FP8", layer), _experts_obstacle(method, layer)):
         return
     runner, config = method.runner, method.runner.config
@@ -179,7 +182,7 @@ def _adopt_experts(_: None, method: Any, layer: Any) -> None:
         batch_invariant=batch_invariant_or_deterministic(),
         alpha=config.gemm1_alpha if is_shifted else 1.0,
         beta=1.0 if is_shifted else 0.0,
-        limit=config.gemm1_clamp_limit if is_shifted else config.swiglu_limit,
+        limit=config.gemm1_clamp_limit if is_shifted else config.swiglu_limit or None,
         power_of_two=_rounds_scales(method),
     )
     weights, biases = _weights_of(method.get_triton_quant_info(layer))

@@ -144,7 +144,7 @@ def _load_experts(own: Callable[..., None], scheme: Any, layer: Any) -> None:
         for part in _parts(layer, stack):
             # Rows become contiguous. The shape stays, so that weights can be loaded again.
             part.data = part.data.mT.contiguous().mT
-    experts = _serving.Experts(batch_invariant=False, limit=config.swiglu_limit)
+    experts = _serving.Experts(batch_invariant=False, limit=config.swiglu_limit or None)
     experts.precompile(most_tokens(), config.top_k, config.params_dtype, *_weights_of(layer))
     layer.gemmc_experts = experts
 

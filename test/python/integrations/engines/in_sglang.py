@@ -29,13 +29,14 @@ from sglang.srt.layers.deep_gemm_wrapper import entrypoint
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization import marlin_utils, mxfp4
+from sglang.srt.layers.quantization import fp4_utils, marlin_utils, mxfp4, mxfp4_marlin_moe
 from sglang.srt.layers.quantization.awq import AWQMarlinConfig
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.gptq import GPTQMarlinConfig
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config
 from sglang.srt.layers.quantization.w8a8_int8 import W8A8Int8Config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.server_args import ServerArgs
@@ -43,6 +44,7 @@ from sglang.srt.server_args import ServerArgs
 from gemmc.integrations.engines import _sglang_layers
 
 BLOCKS = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+HOPPER = mock.Mock(is_sm90=True, is_sm100=False)
 
 
 def configure(rank, store, **options):
@@ -204,13 +206,41 @@ def check_gpt_oss_experts(rank):
     gating = {"limit": 7.0, "alpha": 1.702, "beta": 1}
     options = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
     config = mxfp4.Mxfp4Config(is_checkpoint_mxfp4_serialized=True)
-    hopper = mock.Mock(is_sm90=True, is_sm100=False)
     with (
-        mock.patch.object(mxfp4, "get_platform", lambda: hopper),
+        mock.patch.object(mxfp4, "get_platform", lambda: HOPPER),
         # It pads the model's hidden size of 2880 to a multiple of 256, and so here that of 256.
         mock.patch.object(mxfp4, "round_up", lambda size, unit: size * (1 + (unit == 256))),
     ):
         check_four_bit_experts("MXFP4", config, OwnShare(support.fp4), 1, gating, **options)
+
+
+def check_deepseek_v4_experts():
+    def stored(*shape, seed):
+        tensors, weight = support.fp4(*shape, seed=seed)
+        values, scales = tensors["weight"].view(torch.int8), tensors["weight_scale"]
+        return {"weight": values, "weight_scale_inv": scales.view(torch.float8_e8m0fnu)}, weight
+
+    config = Fp8Config(True, weight_block_size=[128, 128], is_fp4_experts=True)
+    with mock.patch.object(mxfp4_marlin_moe, "get_platform", lambda: HOPPER):
+        check_four_bit_experts("MXFP4", config, support.Experts(stored), 1)
+
+
+def check_modelopt_layers():
+    def stored(*shape, seed=0):
+        tensors, weight = support.fp4(*shape, seed=seed, group=16)
+        factor = torch.full((*shape[:-2], 1), 0.25, dtype=torch.float32)
+        return tensors | {"weight_scale_2": factor, "input_scale": factor}, weight / 4
+
+    config = ModelOptFp4Config(True, group_size=16, exclude_modules=[], packed_modules_mapping={})
+    check_four_bit_experts("NVFP4", config, support.Experts(stored), 2)
+    (tensors, weight), x = stored(256, 256), draw(FEW, 256).bfloat16()
+    options = {"bias": False, "input_is_parallel": False, "prefix": "down"}
+    with mock.patch.object(
+        fp4_utils, "FP4_GEMM_RUNNER_BACKEND", fp4_utils.Fp4GemmRunnerBackend.MARLIN
+    ):
+        rows = load_linear(linear.RowParallelLinear, config, tensors, **options)
+        with serving():
+            assert_near(rows(x), x.float() @ weight.T, 0.01)
 
 
 def check_batch_invariance():
@@ -276,6 +306,8 @@ def main(rank, store):
                 check_compressed_experts()
                 configure(rank, store, ep_size=2, moe_runner_backend="marlin")
                 check_gpt_oss_experts(rank)
+                check_deepseek_v4_experts()
+                check_modelopt_layers()
     torch.distributed.barrier()
 
 
