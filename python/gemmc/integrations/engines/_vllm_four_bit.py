@@ -22,12 +22,20 @@ from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEQuantConfig,
     int4_w4a16_moe_quant_config,
     mxfp4_w4a16_moe_quant_config,
+    nvfp4_w4a16_moe_quant_config,
 )
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_mxfp4 as packed_mxfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_nvfp4 as packed_nvfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as wna16,
 )
+from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedMoE
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod, Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.parameter import permute_param_layout_
@@ -145,13 +153,28 @@ class GemmcFourBitExperts(GemmcExperts):
         )
 
     def _weights(self, w13: torch.Tensor, w2: torch.Tensor) -> tuple[Any, ...]:
-        format = self.weight_quant_dtype
-        first = Weight(w13, self.w1_scale, format=format, zero_points=self.w1_zp)
-        return first, None, Weight(w2, self.w2_scale, format=format, zero_points=self.w2_zp)
+        stack = functools.partial(Weight, format=self.weight_quant_dtype)
+        first = stack(w13, self.w1_scale, zero_points=self.w1_zp, global_scale=self.g1_alphas)
+        second = stack(w2, self.w2_scale, zero_points=self.w2_zp, global_scale=self.g2_alphas)
+        return first, None, second
 
 
 def _biases(layer: Any) -> dict[str, torch.Tensor | None]:
     return {"w1_bias": getattr(layer, "w13_bias", None), "w2_bias": getattr(layer, "w2_bias", None)}
+
+
+def _name_weights(layer: Any) -> None:
+    """vLLM's kernels get `w13_weight` and `w2_weight`, which compressed-tensors calls otherwise."""
+    if hasattr(layer, "w13_weight_packed"):
+        layer.w13_weight, layer.w2_weight = layer.w13_weight_packed, layer.w2_weight_packed
+
+
+def _describe_nvfp4(method: Any, layer: Any) -> FusedMoEQuantConfig:
+    if isinstance(method, ModelOptNvFp4FusedMoE):
+        factors = layer.w13_weight_scale_2, layer.w2_weight_scale_2
+    else:
+        factors = 1 / layer.w13_weight_global_scale, 1 / layer.w2_weight_global_scale
+    return nvfp4_w4a16_moe_quant_config(*factors, layer.w13_weight_scale, layer.w2_weight_scale)
 
 
 def _describe_mxfp4(method: Any, layer: Any) -> FusedMoEQuantConfig:
@@ -163,7 +186,6 @@ def _describe_mxfp4(method: Any, layer: Any) -> FusedMoEQuantConfig:
 
 
 def _describe_int4(method: Any, layer: Any) -> FusedMoEQuantConfig:
-    layer.w13_weight, layer.w2_weight = layer.w13_weight_packed, layer.w2_weight_packed
     zeros = (getattr(layer, f"{stack}_weight_zero_point", None) for stack in ("w13", "w2"))
     return int4_w4a16_moe_quant_config(
         *(layer.w13_weight_scale, layer.w2_weight_scale, *zeros),
@@ -202,6 +224,7 @@ def _adopt(kind: Any, describe: Callable[[Any, Any], FusedMoEQuantConfig]) -> No
         if method.experts_cls is not GemmcFourBitExperts:
             own_process(method, layer)
             return
+        _name_weights(layer)
         method.moe_quant_config = describe(method, layer)
         method.moe_kernel = make_moe_kernel(
             method.moe_quant_config, method.moe, method.experts_cls, layer._expert_routing_tables()
@@ -216,4 +239,7 @@ def adopt_experts() -> None:
     """vLLM lets a plugin offer experts only in FP8, so these are reached by wrapping methods."""
     _adopt(GptOssMxfp4MoEMethod, _describe_mxfp4)
     _adopt(Mxfp4MoEMethod, _describe_mxfp4)
+    _adopt(packed_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod, _describe_mxfp4)
+    _adopt(packed_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod, _describe_nvfp4)
+    _adopt(ModelOptNvFp4FusedMoE, _describe_nvfp4)
     _adopt(wna16.CompressedTensorsWNA16MoEMethod, _describe_int4)

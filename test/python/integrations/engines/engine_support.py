@@ -127,7 +127,7 @@ def draw_int4(*shape, seed=0):
 
 
 def fp8(*shape, seed=0):
-    """This and the next five give a checkpoint's tensors by name, and what they stand for."""
+    """This and the next six give a checkpoint's tensors by name, and what they stand for."""
     values, scales, weight = draw_weight(*shape, seed=seed)
     return {"weight": values, "weight_scale_inv": scales}, weight
 
@@ -169,6 +169,12 @@ def fp4(*shape, seed=0, group=32):
     weight = torch.cat([sizes, -sizes])[codes] * powers.float().exp2().repeat_interleave(group, -1)
     scales = (powers + 127).to(torch.uint8) if group == 32 else powers.float().exp2().to(FP8)
     return {"weight": pack(codes, dtype=torch.uint8), "weight_scale": scales}, weight
+
+
+def modelopt_nvfp4(*shape, seed=0):
+    tensors, weight = fp4(*shape, seed=seed, group=16)
+    factor = torch.full((*shape[:-2], 1), 0.25, dtype=torch.float32)
+    return tensors | {"weight_scale_2": factor, "input_scale": factor}, weight / 4
 
 
 def compressed_tensors(format, **weights):

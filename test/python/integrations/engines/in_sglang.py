@@ -226,11 +226,7 @@ def check_deepseek_v4_experts():
 
 
 def check_modelopt_layers():
-    def stored(*shape, seed=0):
-        tensors, weight = support.fp4(*shape, seed=seed, group=16)
-        factor = torch.full((*shape[:-2], 1), 0.25, dtype=torch.float32)
-        return tensors | {"weight_scale_2": factor, "input_scale": factor}, weight / 4
-
+    stored = support.modelopt_nvfp4
     config = ModelOptFp4Config(True, group_size=16, exclude_modules=[], packed_modules_mapping={})
     check_four_bit_experts("NVFP4", config, support.Experts(stored), 2)
     (tensors, weight), x = stored(256, 256), draw(FEW, 256).bfloat16()

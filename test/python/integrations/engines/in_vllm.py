@@ -65,6 +65,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsConfig,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.utils import deep_gemm
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -217,6 +218,20 @@ def check_four_bit_experts(rank):
     assert {f"gemmc: 4-bit experts of 256 x {f} run on gemmc" for f in (128, 256)} <= {*log.lines}
 
 
+def check_nvfp4_and_packed_experts(rank):
+    """Each rank tries some by itself. Those of one format share their kernels."""
+    x, logits = draw(FEW, HIDDEN).bfloat16(), draw(FEW, EXPERTS, seed=1)
+    config, format = support.compressed_fp4(("MXFP4", "NVFP4")[rank])
+    cases = [(CompressedTensorsConfig.from_config(config), format)]
+    if rank == 1:
+        modelopt = ModelOptNvFp4Config(is_checkpoint_nvfp4_serialized=True, exclude_modules=[])
+        cases.append((modelopt, support.modelopt_nvfp4))
+    for quantization, format in cases:
+        stored = support.Experts(format)
+        layer = load_experts(False, stored, quantization, FEW, tp_size=1)
+        assert_near(layer(x, logits), stored(x, *support.route(logits)), 0.02)
+
+
 def check_batch_invariance():
     with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         layer = load_experts(tp_size=1, swiglu_limit=1.0)
@@ -271,6 +286,7 @@ def main(rank, store):
         check_experts()
         check_four_bit_linears()
         check_four_bit_experts(rank)
+        check_nvfp4_and_packed_experts(rank)
         check_other_layers_keep_vllms_kernels()
         # These need no second rank.
         (check_batch_invariance, check_the_drop_in)[rank]()
