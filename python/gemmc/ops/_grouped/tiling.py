@@ -46,7 +46,7 @@ def usual_tiles(rows: Any, groups: Any, height: int) -> Any:
     return g.minimum(sum(counts) * groups // len(shares), rows)
 
 
-def count_peers(width: int, block: int) -> int:
+def _count_peers(width: int, block: int) -> int:
     """How many neighbouring blocks of columns make an axis of the work loop to themselves.
 
     Items along that axis have the same rows, so the compiler can make them a cluster.
@@ -60,26 +60,27 @@ def _band_of(first: Any, count: Any, own: Any) -> tuple[Any, Any]:
     return first + skipped, g.minimum(count - skipped, BAND)
 
 
-def _walk(
+def walk_bands(
     total: Any,
     width: int,
     block: int,
-    find_band: Callable[[Any], tuple[Any, Any, Callable[[Any], tuple[Any, g.Block]]]],
+    find_band: Callable[[Any], tuple[Any, Any, Callable[[Any], tuple[Any, ...]]]],
+    stop: int | None = None,
 ) -> Iterator[Any]:
-    """Each group, rows and columns: a band's tiles for some columns, then for the next columns.
+    """Each tile with each block of columns: a band's tiles for some columns, then for the next.
 
-    `find_band` gives the band of a tile's number, and a function from a place in that band to its
-    group and rows.
+    `find_band` gives the first tile and the count of the band of a tile's number, and a function
+    from a place in that band to what describes its tile, such as its group and rows.
     """
-    peers = count_peers(width, block)
+    peers = _count_peers(width, block)
     across = g.cdiv(width, block) // peers
     for item, peer in g.work(total * across, peers):
         first, count, find_tile = find_band(item // across)
         count = g.maximum(count, 1)
         place = g.maximum(item - first * across, 0)
-        group, m = find_tile(place % count)
-        column = place // count * peers + peer
-        yield group, m, g.span(column * block, block)
+        tile = find_tile(place % count)
+        column = g.maximum(place // count * peers + peer, 0)
+        yield *tile, g.span(column * block, block, stop=stop)
 
 
 def banded(tiles: g.View, usual: Any, height: int, width: int, block: int) -> Iterator[Any]:
@@ -92,7 +93,7 @@ def banded(tiles: g.View, usual: Any, height: int, width: int, block: int) -> It
         first, count = tiles[number + 1, 3], tiles[number + 1, 4]
         return first, count, lambda place: read_tile(tiles, first + place, height)
 
-    return _walk(g.expect(tiles[0, 0], usual), width, block, find_band)
+    return walk_bands(g.expect(tiles[0, 0], usual), width, block, find_band)
 
 
 def unlisted(
@@ -124,7 +125,7 @@ def unlisted(
         return first, count, find_tile
 
     total = sum(count_tiles(*bounds(group)) for group in range(groups))
-    return _walk(g.expect(total, usual), width, block, find_band)
+    return walk_bands(g.expect(total, usual), width, block, find_band)
 
 
 def write_tiles(tiles: g.View, numbers: g.Tile, wanted: Any, *fields: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import gemmc as g
 
-from .._grouped.tiling import BAND, count_peers, write_tiles
+from .._grouped.tiling import BAND, walk_bands, write_tiles
 from .._quantize.quantize import quantized
 from .._weight import interleaved
 
@@ -70,17 +70,19 @@ def walk(tiles: g.View, usual: Any, height: Any, width: Any, block: int) -> Iter
     A band's tiles take some columns together, so that those weights are read from memory once.
     The table usually has `usual` tiles.
     """
-    peers = count_peers(width, block)
-    across = g.cdiv(width, block) // peers
-    for item, peer in g.work(g.expect(tiles[0, 0], usual) * across, peers):
-        expert, start, first, stop = (tiles[item // across + 1, field] for field in range(4))
-        count = g.clamp(g.cdiv(stop - start, height), 1, BAND)
-        turn = g.maximum(item - first * across, 0)
-        own, column = turn % count, turn // count * peers + peer
-        # TMA stores only where the compiler knows that no coordinate is negative.
-        tile, start, column = (g.maximum(i, 0) for i in (first + own, start + own * height, column))
-        columns = g.span(column * block, block, stop=width if width % block else None)
-        yield tile, expert, g.span(start, height, stop=stop), columns
+
+    def find_band(number: Any) -> Any:
+        expert, start, first, stop = (tiles[number + 1, field] for field in range(4))
+
+        def find_tile(place: Any) -> Any:
+            # TMA stores only where the compiler knows that no coordinate is negative.
+            tile, row = (g.maximum(i, 0) for i in (first + place, start + place * height))
+            return tile, expert, g.span(row, height, stop=stop)
+
+        return first, g.minimum(g.cdiv(stop - start, height), BAND), find_tile
+
+    total = g.expect(tiles[0, 0], usual)
+    return walk_bands(total, width, block, find_band, stop=width if width % block else None)
 
 
 def make_rows(dtype: g.DType, shape: tuple[Any, ...], name: str, scales: str) -> Quantised:
