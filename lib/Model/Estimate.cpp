@@ -46,9 +46,6 @@ static Estimate longest(std::initializer_list<Estimate> parts) {
       parts, [](const Estimate &a, const Estimate &b) { return a.nanoseconds < b.nanoseconds; });
 }
 
-/// The sweeps have no kernel with `split_tail`, so it must win by a margin.
-static constexpr double kUnfitted = 1.2;
-
 namespace {
 class Estimator {
 public:
@@ -74,7 +71,7 @@ public:
     last.nanoseconds *= launch.imbalance;
     rest.nanoseconds *= full;
     if (whole > 0)
-      rest.nanoseconds += whole * kUnfitted * getWave(perWave, whole, memory, parts).nanoseconds;
+      rest.nanoseconds += whole * getWave(perWave, whole, memory, parts).nanoseconds;
     double waves = rest.nanoseconds + last.nanoseconds;
     return {waves * getDrag(std::max(1 - memory / waves, 0.0)) + ends.nanoseconds,
             longest({rest, last, ends}).bound};
