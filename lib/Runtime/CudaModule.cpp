@@ -117,6 +117,15 @@ CudaModule::Entry CudaModule::prepare(const Plan &plan, const LaunchSpec &spec) 
   device.check(driver.cuFuncSetAttribute(entry.function, cuda::functionDynamicSharedMemory,
                                          static_cast<int>(sharedMemory)),
                "reserve shared memory");
+  // An SM can change its split between L1 and shared memory only when it is empty. So a small stage
+  // that took a large L1 would keep the next one from starting beside it, and loading early.
+  auto needsMost = [&](const LaunchSpec &other) {
+    return other.dependentLaunch &&
+           int64_t(2) * other.sharedMemory * other.ctasPerSm > device.info.shared_memory;
+  };
+  if (!needsMost(spec) && std::ranges::any_of(plan.launches, needsMost))
+    device.check(driver.cuFuncSetAttribute(entry.function, cuda::functionCarveout, /*percent=*/100),
+                 "prefer shared memory to L1");
   if (spec.cluster > maxPortableCluster)
     device.check(driver.cuFuncSetAttribute(entry.function, cuda::functionNonPortableCluster, 1),
                  "allow large clusters");

@@ -30,6 +30,7 @@ using Handle = void *;
   X(deviceMinor, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)                                 \
   X(deviceSharedMemory, 97, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)                 \
   X(functionDynamicSharedMemory, 8, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)               \
+  X(functionCarveout, 9, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)                       \
   X(functionNonPortableCluster, 14, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)           \
   X(jitInfoLog, 3, CU_JIT_INFO_LOG_BUFFER)                                                         \
   X(jitInfoLogBytes, 4, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES)                                         \

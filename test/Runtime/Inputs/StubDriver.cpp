@@ -181,7 +181,9 @@ Result cuModuleGetFunction(Handle *function, Handle module, const char *name) {
 }
 
 Result cuFuncSetAttribute(Handle, int attribute, int value) {
-  report(attribute == functionDynamicSharedMemory ? "reserve" : "allow_large_clusters",
+  report(attribute == functionDynamicSharedMemory ? "reserve"
+         : attribute == functionCarveout          ? "carve_out"
+                                                  : "allow_large_clusters",
          R"(, "value": %d)", value);
   return success;
 }

@@ -86,6 +86,13 @@ def test_a_launch_carries_the_whole_plan():
     assert trace.values("launch", "parameters") == [list(expected)]
 
 
+@pytest.mark.parametrize(("shared_memory", "carveouts"), [(200_000, [100]), (50_000, [])])
+def test_a_small_stage_leaves_shared_memory_to_a_large_one(shared_memory, carveouts):
+    large = launch(shared_memory=shared_memory, dependent_launch=True)
+    trace = launch_once(plan(tensor("a"), launches=[launch(), large]))
+    assert trace.values("carve_out", "value") == carveouts
+
+
 def test_tensor_maps_of_one_row_and_of_none():
     one_row = launch_once(WITH_MAP, "GpuArray((1, 33))")
     assert one_row.values("encode", "sizes", "strides") == [([33, 1], [144])]
