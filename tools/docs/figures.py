@@ -65,6 +65,8 @@ OTHERS = (
     Row("Attention", "cuDNN", "attention"),
     Row("Causal attention", "cuDNN", "causal"),
     Row("Causal attention in FP8", "cuDNN in BF16", "attention_fp8"),
+    Row("MLA decode", "FlashMLA", "mla"),
+    Row("Sparse MLA decode", "FlashMLA", "mla_sparse"),
     Row("Weight gradients", "DeepGEMM", "wgrad"),
     Row("… through the drop-in", "DeepGEMM", "wgrad", "gemmc_drop_in"),
     Row("The indexer", "DeepGEMM", "mqa"),

@@ -76,6 +76,35 @@ def _cudnn(q: list[Tensor], k: list[Tensor], v: list[Tensor], *, causal: bool) -
     return Contender({"cuDNN, BF16": call}, expected, _TOLERANCE, lambda: results[0][-1, -1])
 
 
+def _flash_mla(
+    q: list[Tensor],
+    cache: list[Tensor],
+    expected: Callable[[], Tensor],
+    *,
+    table: Tensor | None = None,
+    lengths: Tensor | None = None,
+    chosen: Tensor | None = None,
+) -> Contender:
+    """FlashMLA plans its splits in its first call, so that is not timed."""
+    results: dict[int, Tensor] = {}
+    indices = None if chosen is None else chosen[:, None]
+
+    @functools.cache
+    def attend() -> Callable[..., tuple[Tensor, Tensor]]:
+        import flash_mla
+
+        plan, _ = flash_mla.get_mla_metadata()
+        return functools.partial(flash_mla.flash_mla_with_kvcache, tile_scheduler_metadata=plan)
+
+    def call(index: int) -> None:
+        queries, pages = q[index % len(q)][:, None], cache[index % len(cache)][:, :, None]
+        results[index], _ = attend()(
+            queries, pages, table, lengths, _LATENT, is_fp8_kvcache=table is None, indices=indices
+        )
+
+    return Contender({"default": call}, expected, _TOLERANCE, lambda: results[0][-1, 0])
+
+
 def _prefill(shape: Shape, pool: Pool, *, causal: bool) -> tuple[dict[str, Contender], Tensor]:
     (q, k, v), out = (_normal(pool, name, *shape) for name in "qkv"), _outputs(pool, *shape)
     peer = _cudnn(q, k, v, causal=causal)
@@ -90,7 +119,6 @@ def _prefill_fp8(shape: Shape, pool: Pool) -> tuple[dict[str, Contender], Tensor
     batch, heads, tokens, _ = shape
     wide, out = [_normal(pool, name, *shape) for name in "qkv"], _outputs(pool, *shape)
     q, k, v = ([x.to(torch.float8_e4m3fn) for x in sets] for sets in wide)
-    v = [x.mT.contiguous().mT for x in v]
     by_token, by_block = (
         [out[0].new_ones((batch, heads, rows, 1), dtype=torch.float32)]
         for rows in (tokens, -(-tokens // 128))
@@ -114,32 +142,43 @@ def _decode(shape: Shape, pool: Pool) -> tuple[dict[str, Contender], Tensor]:
     cache = _normal(pool, "k", batch * pages, _PAGE, _LATENT + _ROPE)
     out = _outputs(pool, batch, heads, _LATENT)
     table = torch.randperm(batch * pages, dtype=torch.int32, device=q[0].device).view(batch, pages)
+    lengths = table.new_full((batch,), keys)
 
     def expected() -> Tensor:
         rows = cache[0][table[-1]].flatten(0, 1)[:keys]
         return _attend(q[0][-1], rows, rows[:, :_LATENT])
 
-    calls = _calls(_example("mla_decode"), q, cache, [table], [table.new_full((batch,), keys)], out)
-    return {"gemmc": Contender(calls, expected, _TOLERANCE, lambda: out[0][-1])}, out[0]
+    calls = _calls(_example("mla_decode"), q, cache, [table], [lengths], out)
+    ours = Contender(calls, expected, _TOLERANCE, lambda: out[0][-1])
+    peer = _flash_mla(q, cache, expected, table=table, lengths=lengths)
+    return {"gemmc": ours, "flashmla": peer}, out[0]
 
 
 def _sparse(shape: Shape, pool: Pool) -> tuple[dict[str, Contender], Tensor]:
     import torch
 
     batch, heads, keys = shape
-    cached = 2 * batch * keys
+    cached = 2 * batch * -(-keys // _PAGE) * _PAGE
     q, rope = _normal(pool, "q", batch, heads, _LATENT + _ROPE), _normal(pool, "v", cached, _ROPE)
     latent = pool.activations(_ROTATION.sets, cached, _LATENT)
     scales = q[0].new_full((cached, _LATENT // 128), 2**-7, dtype=torch.float32)
     out = _outputs(pool, batch, heads, _LATENT)
-    chosen = torch.randperm(cached, dtype=torch.int32, device=q[0].device).view(-1, keys)[:batch]
+    chosen = torch.randperm(cached, dtype=torch.int32, device=q[0].device)
+    chosen = chosen[: batch * keys].view(batch, keys)
 
     def expected() -> Tensor:
         values = latent[0].view(torch.uint8)[chosen[-1]].view(latent[0].dtype).double() * 2**-7
         return _attend(q[0][-1], torch.cat([values, rope[0][chosen[-1]].double()], 1), values)
 
     calls = _calls(_example("mla_sparse"), q, latent, [scales], rope, [chosen], out)
-    return {"gemmc": Contender(calls, expected, _TOLERANCE, lambda: out[0][-1])}, out[0]
+    ours = Contender(calls, expected, _TOLERANCE, lambda: out[0][-1])
+    # FlashMLA keeps each row's values, scales and rotary part side by side.
+    rows = [
+        torch.cat([part.view(torch.uint8) for part in (values, scales, rotary)], 1)
+        for values, rotary in zip(latent, rope, strict=True)
+    ]
+    pages = [each.view(-1, _PAGE, each.shape[1]) for each in rows]
+    return {"gemmc": ours, "flashmla": _flash_mla(q, pages, expected, chosen=chosen)}, out[0]
 
 
 @dataclass(frozen=True)
@@ -164,5 +203,5 @@ _SUITES = {"baseline": [*_LENGTHS, (4, 32, 4096, 64), (4, 8, 4096, 256)]}
 FULL = _Kind(_PREFILL, _SUITES, functools.partial(_prefill, causal=False))
 CAUSAL = _Kind(_PREFILL, _SUITES, functools.partial(_prefill, causal=True))
 FP8 = _Kind(_PREFILL, {"baseline": _LENGTHS[1:2]}, _prefill_fp8)
-MLA = _Kind(_DECODE, {"baseline": [(64, 128, 4096), (64, 16, 4096)]}, _decode)
-SPARSE = _Kind(_DECODE, {"baseline": [(64, 128, 2048)]}, _sparse)
+MLA = _Kind(_DECODE, {"baseline": [(64, 128, 4096), (64, 16, 4096), (4, 128, 32768)]}, _decode)
+SPARSE = _Kind(_DECODE, {"baseline": [(64, 128, 2048), (64, 64, 2048), (8, 128, 2048)]}, _sparse)

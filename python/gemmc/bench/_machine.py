@@ -16,6 +16,7 @@ _MODULES = {
     "humming": "humming",
     "deepgemm": "deep_gemm",
     "cublaslt": "torch",
+    "flashmla": "flash_mla",
     "triton": "triton.tools.tensor_descriptor",
     "torch": "torch",
     "unscaled": "torch",

@@ -48,8 +48,8 @@ PARTS = (
     Part("attention", _BASELINE, ("gemmc", "torch")),
     Part("causal", _BASELINE, ("gemmc", "torch")),
     Part("attention_fp8", _BASELINE, ("gemmc", "torch")),
-    Part("mla", _BASELINE, ("gemmc",)),
-    Part("mla_sparse", _BASELINE, ("gemmc",)),
+    Part("mla", _BASELINE, ("gemmc", "flashmla")),
+    Part("mla_sparse", _BASELINE, ("gemmc", "flashmla")),
     Part("moe", _BASELINE, ("gemmc", "deepgemm", "triton")),
     Part("scales32", _BASELINE, ("gemmc", "triton", "bf16")),
     # Last, as importing vLLM changes settings of PyTorch that other peers depend on.

@@ -60,6 +60,7 @@ LABELS = {
     "gemmc_drop_in": "gemmc's drop-in",
     "deepgemm": "DeepGEMM",
     "cublaslt": "cuBLASLt",
+    "flashmla": "FlashMLA",
     "triton": "Triton",
     "vllm": "vLLM's Triton experts",
     "humming": "Humming",
@@ -70,7 +71,7 @@ LABELS = {
     "transposed": "gemmc on a transposed copy",
 }
 OURS = ("gemmc", "gemmc_constant", "gemmc_open", "gemmc_drop_in")
-PEERS = ("deepgemm", "cublaslt", "triton", "torch", "vllm", "humming")
+PEERS = ("deepgemm", "cublaslt", "flashmla", "triton", "torch", "vllm", "humming")
 # These do another job, so they are shown but never count as the fastest peer.
 REFERENCES = ("unscaled", "bf16", "mxfp4", "transposed")
 
