@@ -24,7 +24,6 @@ def attention_fp8(
     *,
     BM=g.auto,
 ):
-    values = g.scaled(v, v_scale, (128, None))
     for b, h, m in g.work(B, H, g.blocks(S, BM)):
         kv, rows = h // (H // HKV), q[b, h, m, :]
         row_scale = q_scale[b, h, m, :] * (math.log2(math.e) / math.sqrt(q.shape[3]))
@@ -33,11 +32,12 @@ def attention_fp8(
         for n in g.steps(g.minimum(m.start + m.size, S), 128):
             s, scale = g.dot(rows, k[b, kv, n, :].T), row_scale * k_scale[b, kv, n.index, 0]
             s = g.where(n.indices[None, :] <= m.indices[:, None], s, -math.inf)
-            new = g.maximum(top, s.max(axis=1, keepdims=True) * scale)
-            # The weights go up to 2^8 rather than 1, to use the range of E4M3.
-            p, shrink = g.exp2(g.fma(s, scale, 8 - new)), g.exp2(top - new)
-            total.set(total * shrink + p.sum(axis=1, keepdims=True))
-            acc.set(g.dot(p.to(e4m3), values[b, kv, n, :], acc * shrink))
+            # V's scale goes into the weights, which reach 2^8 rather than 1 to fill E4M3's range.
+            unit = g.log2(g.maximum(v_scale[b, kv, n.index, 0], 1e-20))
+            new = g.maximum(top, s.max(axis=1, keepdims=True) * scale + unit)
+            p, shrink = g.exp2(g.fma(s, scale, 8 + unit - new)), g.exp2(top - new)
+            total.set(total * shrink + p.sum(axis=1, keepdims=True) * g.exp2(-unit))
+            acc.set(g.dot(p.to(e4m3), v[b, kv, n, :], acc * shrink))
             top.set(new)
         out[b, h, m, :] = acc / total
 
@@ -45,10 +45,8 @@ def attention_fp8(
 def main(run=run):
     rng = np.random.default_rng(0)
     q, k, v = ([x[None, None] for x in quantised(rng, 304, 128, rows)] for rows in (1, 128, 128))
-    # wgmma reads FP8 only along K, which for the second dot is the tokens.
-    token_major = v[0].swapaxes(2, 3).copy().swapaxes(2, 3)
     out = np.zeros(q[0].shape, BF16)
-    run(attention_fp8, *q[:2], *k[:2], token_major, v[1], out)
+    run(attention_fp8, *q[:2], *k[:2], *v[:2], out)
     check_overall(out, attend(q[2], k[2], v[2], np.tri(304, dtype=bool)), 4e-2)
     return out
 

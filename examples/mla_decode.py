@@ -4,6 +4,7 @@
 import math
 
 import numpy as np
+from split_keys import merge, split, steps_of
 from support import BF16, attend, check_overall, run
 
 import gemmc as g
@@ -24,12 +25,11 @@ def mla_decode(
     BH=g.auto,
 ):
     """The rest of a sequence's last page must be finite, as 0 * NaN would reach the result."""
-    scale = math.log2(math.e) / math.sqrt(576)
-    for b, h in g.work(B, g.blocks(H, BH)):
-        rows, length = q[b, h, :], lengths[b]
-        top, total = g.var(g.full((h, 1), -math.inf)), g.var(g.full((h, 1), 0.0))
-        acc = g.accumulator(h, 512)
-        for page in g.steps(g.cdiv(length, 64)):
+    scale, (parts, results, logs) = math.log2(math.e) / math.sqrt(576), split(B, H)
+    for b, part, h in g.work(B, parts, g.blocks(H, BH)):
+        rows, length, acc = q[b, h, :], lengths[b], g.accumulator(h, 512)
+        top, total = g.var(g.full((h, 1), -1e30)), g.var(g.full((h, 1), 1.0))
+        for page in steps_of(part, parts, g.cdiv(length, 64)):
             kv = cache[table[b, page], :, :]
             s = g.dot(rows, kv.T) * scale
             s = g.where(page * 64 + g.iota(64)[None, :] < length, s, -math.inf)
@@ -38,7 +38,8 @@ def mla_decode(
             total.set(total * shrink + p.sum(axis=1, keepdims=True))
             acc.set(g.dot(p.to(bf16), kv[:, :512], acc * shrink))
             top.set(new)
-        out[b, h, :] = acc / total
+        results[b, part, h, :], logs[b, part, h] = acc / total, (top + g.log2(total))[:, 0]
+    merge(results, logs, out)
 
 
 def main(run=run):

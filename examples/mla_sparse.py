@@ -1,8 +1,12 @@
-"""Multi-head latent attention over the rows that an indexer chose, from an FP8 cache."""
+"""Multi-head latent attention over the rows that an indexer chose, from an FP8 cache.
+
+A row of -1 in `chosen` is left out.
+"""
 
 import math
 
 import numpy as np
+from split_keys import merge, split, steps_of
 from support import BF16, attend, check_overall, quantised, run
 
 import gemmc as g
@@ -22,16 +26,15 @@ def mla_sparse(
     out: bf16[B, H, 512],
     *,
     BH=g.auto,
-    BN=g.auto,
+    BN=g.auto(32, 64),
 ):
-    """A row of -1 in `chosen` is left out."""
     scale, cache = math.log2(math.e) / math.sqrt(576), g.scaled(latent, latent_scale, (1, 128))
-    for b, h in g.work(B, g.blocks(H, BH)):
-        q_latent, q_rope = q[b, h, :512], q[b, h, 512:]
-        top, total = g.var(g.full((h, 1), -1e30)), g.var(g.full((h, 1), 0.0))
-        acc = g.accumulator(h, 512)
-        for n in g.steps(TOP, BN):
-            rows = chosen[b, n]
+    parts, results, logs = split(B, H)
+    for b, part, h in g.work(B, parts, g.blocks(H, BH)):
+        q_latent, q_rope, acc = q[b, h, :512], q[b, h, 512:], g.accumulator(h, 512)
+        top, total = g.var(g.full((h, 1), -1e30)), g.var(g.full((h, 1), 1.0))
+        for step in steps_of(part, parts, g.cdiv(TOP, BN)):
+            rows = g.where(step * BN + g.iota(BN) < TOP, chosen[b, g.span(step * BN, BN)], -1)
             kv = cache[rows, :].to(bf16)
             s = g.dot(q_latent, kv.T, g.dot(q_rope, rope[rows, :].T)) * scale
             s = g.where(rows >= 0, s, -math.inf)
@@ -40,7 +43,8 @@ def mla_sparse(
             total.set(total * shrink + p.sum(axis=1, keepdims=True))
             acc.set(g.dot(p.to(bf16), kv, acc * shrink))
             top.set(new)
-        out[b, h, :] = acc / total
+        results[b, part, h, :], logs[b, part, h] = acc / total, (top + g.log2(total))[:, 0]
+    merge(results, logs, out)
 
 
 def main(run=run):

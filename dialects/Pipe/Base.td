@@ -111,6 +111,7 @@ def Pipe_BufferTypeAttr : TypeAttrBase<"::gemmc::pipe::BufferType", "buffer type
 def Pipe_RingType : Pipe_Type<"Ring", "ring"> { let summary = "a ring of slots"; }
 def Pipe_SlotType : Pipe_Type<"Slot", "slot"> { let summary = "one turn at a slot of a ring"; }
 def Pipe_TensorMapType : Pipe_Type<"TensorMap", "tensor_map"> { let summary = "a TMA descriptor"; }
+def Pipe_SortedType : Pipe_Type<"Sorted", "sorted"> { let summary = "indices in order of their lengths"; }
 def Pipe_StagingType : Pipe_Type<"Staging", "staging"> { let summary = "memory that stores pass through"; }
 
 def Pipe_ReadBuffer : Arg<Pipe_BufferType, "", [MemRead<Pipe_SharedMemory>]>;

@@ -43,6 +43,8 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
     wgmma's columns. With `k_groups`, its rows are that many equal groups, each in warpgroups of its own,
     and each group multiplies the next `depth` columns of the operand in shared memory.
 
+    A `replicated` MMA is not shared out among the warpgroups. Each one that runs it gets the whole result.
+
     MMAs that start from zero and have the same `register_set` run in the same registers, one after another.
     ptxas adds a wait (C7517) if a register that some MMA will use as its accumulator is read while another
     MMA runs. An `isolated` start takes its `acc` through a copy that ptxas cannot remove, and an `isolated`
@@ -58,7 +60,7 @@ def Pipe_MmaStartOp : Pipe_MmaOp<"mma.start"> {
                        OptionalAttr<Pipe_Within<0, 255>>:$register_set, UnitAttr:$isolated,
                        OptionalAttr<TypeAttr>:$packed, DefaultValuedAttr<Pipe_Within<1, 32>, "1">:$parts,
                        DefaultValuedAttr<Pipe_Within<1, 4>, "1">:$k_groups, UnitAttr:$lhs_transposed,
-                       UnitAttr:$rhs_transposed);
+                       UnitAttr:$rhs_transposed, UnitAttr:$replicated);
   let results = (outs Tile_InFlightType:$result);
   let assemblyFormat = [{
     $lhs `` $lhs_offsets `,` $rhs `` $rhs_offsets (`,` $acc^)? `depth` $depth (`swap` $swap^)?

@@ -55,6 +55,38 @@ def Pipe_CopyOp : Pipe_Op<"copy", [Pipe_InProducer, Tile_ViewAccessOpInterface, 
   let hasVerifier = 1;
 }
 
+def Pipe_ConvertOp : Pipe_Op<"convert", [Pure, Tile_NeedsPlanning]> {
+  let summary = "Marks operands of MMAs that the converter is to make";
+  let description = [{
+    It gives its operands unchanged. They come from loads by steps that serve nothing else. When rings are
+    formed, those loads get a ring to the converter, and the results a ring from there to the consumer.
+
+    ```mlir
+    %keys = pipe.convert %widened : tensor<32x512xbf16> -> tensor<32x512xbf16>
+    ```
+  }];
+  let arguments = (ins Variadic<Tile_Matrix>:$tiles);
+  let results = (outs Variadic<Tile_Matrix>:$converted);
+  let assemblyFormat = "$tiles attr-dict `:` type($tiles) `->` type($converted)";
+  let hasVerifier = 1;
+}
+
+def Pipe_WriteOp : Pipe_Op<"write", [Pipe_InProducer]> {
+  let summary = "A converter or a consumer fills a field, or a part of one, from its registers";
+  let description = [{
+    The parts of one turn must cover the field, and not overlap. Each of `offsets` is a multiple of the
+    tile's size.
+
+    ```mlir
+    pipe.write %part to %keys[0, 128] : tensor<32x128xbf16>, !pipe.buffer<32x512xbf16, minor 1, swizzle 128>
+    ```
+  }];
+  let arguments = (ins Tile_Tile:$value, Pipe_WrittenBuffer:$buffer, DenseI64ArrayAttr:$offsets);
+  let assemblyFormat = "$value `to` $buffer `` $offsets attr-dict `:` type($value) `,` qualified(type($buffer))";
+  let extraClassDeclaration = "FieldOp getField();";
+  let hasVerifier = 1;
+}
+
 def Pipe_ForwardOp : Pipe_Op<"forward", [Pipe_InForwarder]> {
   let summary = "A forwarder passes this CTA's part of a `dsm` copy on to the other CTAs";
   let description = [{

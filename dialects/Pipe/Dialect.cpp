@@ -42,7 +42,7 @@ struct Aliases : OpAsmDialectInterface {
 
 void PipeDialect::initialize() {
   addAttributes<LayoutAttr, PlaceAttr>();
-  addTypes<BufferType, RingType, SlotType, StagingType, TensorMapType>();
+  addTypes<BufferType, RingType, SlotType, SortedType, StagingType, TensorMapType>();
   addOperations<
 #define GET_OP_LIST
 #include "dialects/Pipe/Ops.cpp.inc"
@@ -56,17 +56,19 @@ RoleOp pipe::getRole(Operation *op) {
 }
 
 int64_t pipe::getConsumerWarps(Operation *op) {
-  if (RoleOp role = getRole(op); role && role.isConsumer())
-    return role.getWarps();
+  int64_t warps = 0;
   // Roles come last in a kernel, so a search from its end is short.
   for (Operation &top : llvm::reverse(tile::getKernel(op).front().without_terminator())) {
     auto role = dyn_cast<RoleOp>(top);
     if (!role)
       break;
-    if (role.isConsumer())
-      return role.getWarps();
+    warps += role.isConsumer() ? role.getWarps() : 0;
   }
-  return tile::Schedule::of(op).getConsumerWarps();
+  return warps > 0 ? warps : tile::Schedule::of(op).getConsumerWarps();
+}
+
+int64_t pipe::getTileThreads(RoleOp role) {
+  return role.isConsumer() ? getConsumerWarps(role) * kWarpThreads : int64_t(role.getThreads());
 }
 
 int64_t pipe::getRegisterCount(Type type) {

@@ -2,6 +2,7 @@
 
 #include "dialects/Pipe/Pipe.h"
 
+#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace gemmc;
@@ -17,6 +18,33 @@ SmallVector<CopyOp> RingOp::getFills() {
         if (auto copy = dyn_cast<CopyOp>(access))
           fills[field.getIndex()] = copy;
   return fills;
+}
+
+SmallVector<Value> RingOp::getViews() {
+  SetVector<Value> views, fields, tiles;
+  tile::getKernel(*this).walk([&](FieldOp field) {
+    if (field.getRingOp() == *this)
+      fields.insert(field);
+  });
+  // Back from each write, through the tiles that it is made from, to the copies of their fields.
+  for (size_t next = 0, nextTile = 0; next < fields.size(); ++next) {
+    for (Operation *user : fields[next].getUsers())
+      if (auto copy = dyn_cast<CopyOp>(user))
+        views.insert(copy.getView());
+      else if (auto write = dyn_cast<WriteOp>(user))
+        tiles.insert(write.getValue());
+    for (; nextTile < tiles.size(); ++nextTile) {
+      Operation *op = tiles[nextTile].getDefiningOp();
+      for (Value operand : op ? ValueRange(op->getOperands()) : ValueRange()) {
+        auto field = isa<ReadOp>(op) ? operand.getDefiningOp<FieldOp>() : nullptr;
+        if (CopyOp copy = field ? field.getRingOp().getFills()[field.getIndex()] : nullptr)
+          fields.insert(copy.getBuffer());
+        else if (isa<TensorType>(operand.getType()))
+          tiles.insert(operand);
+      }
+    }
+  }
+  return views.takeVector();
 }
 
 SmallVector<CopyOp> RingOp::getForwardedFills() {
@@ -104,11 +132,12 @@ Footprint RingOp::getFootprint() {
 
 std::string RingOp::describeMemory() {
   SmallVector<std::string> names;
-  tile::getKernel(*this).walk([&](CopyOp copy) {
-    std::string name = tile::Argument(copy.getView()).getName();
-    if (copy.getField().getRingOp().getOwner() == *this && !llvm::is_contained(names, name))
-      names.push_back(name);
-  });
+  for (RingOp ring : tile::getKernel(*this).getOps<RingOp>())
+    for (Value view : ring.getOwner() == *this ? ring.getViews() : SmallVector<Value>())
+      if (std::string name = tile::Argument(view).getName(); !llvm::is_contained(names, name))
+        names.push_back(name);
+  if (names.empty())
+    names.emplace_back("tiles that one role hands to another");
   int64_t depth = getDepth().value_or(1);
   return llvm::formatv("{0} slot{1} of {2} bytes for {3}", depth, depth == 1 ? "" : "s",
                        getBufferBytes(*this), llvm::join(names, ", "));
@@ -143,3 +172,7 @@ Footprint ShareOp::getFootprint() {
 std::string ShareOp::describeMemory() {
   return getCounts() ? "the bins of a histogram" : "a tile that threads exchange";
 }
+
+Footprint SortOp::getFootprint() { return {kMostIndices * int64_t(sizeof(int16_t))}; }
+
+std::string SortOp::describeMemory() { return "the order of the items, for `balance`"; }

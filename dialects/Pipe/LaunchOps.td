@@ -32,6 +32,38 @@ def Pipe_ClusterRankOp : Pipe_PositionOp<"cluster_rank", "This CTA's coordinate 
   let hasVerifier = 1;
 }
 
+def Pipe_SortOp : Pipe_MemoryOwnerOp<"sort", [Pipe_Declares]> {
+  let summary = "Lists the first indices of a view in order of its elements, the largest first";
+  let description = [{
+    Every CTA sorts `count` indices for itself before its roles start, and after the previous kernel has
+    ended. `count` is at most 512. With `differences`, the key of index `i` is element `i + 1` less element `i`.
+    Equal keys keep their order.
+
+    ```mlir
+    %sorted = pipe.sort %lengths count %sequences : memref<?xi32>
+    ```
+  }];
+  let arguments = (ins MemRefRankOf<[I32], [1]>:$view, I32:$count, UnitAttr:$differences, Pipe_Place:$place);
+  let results = (outs Pipe_SortedType:$sorted);
+  let assemblyFormat = "$view (`differences` $differences^)? `count` $count attr-dict `:` type($view)";
+  let extraClassDeclaration = memoryMethods # "static constexpr int64_t kMostIndices = 512;";
+}
+
+def Pipe_SortedAtOp : Pipe_Op<"sorted_at", [Pure, PredOpTrait<"the list comes straight from a pipe.sort",
+    CPred<"$_op.getOperand(0).getDefiningOp<::gemmc::pipe::SortOp>()">>]> {
+  let summary = "The index at a position of a `pipe.sort`";
+  let description = [{
+    `count` is that of the sort. A position beyond it gives itself.
+
+    ```mlir
+    %sequence = pipe.sorted_at %sorted[%position] of %sequences
+    ```
+  }];
+  let arguments = (ins Pipe_SortedType:$sorted, I32:$position, I32:$count);
+  let results = (outs I32:$index);
+  let assemblyFormat = "$sorted `[` $position `]` `of` $count attr-dict";
+}
+
 def Pipe_WorkOp : Pipe_Op<"work", [
     RecursiveMemoryEffects, SingleBlockImplicitTerminator<"YieldOp">, Tile_HasSchedule,
     ParentOneOf<["::mlir::func::FuncOp", "RoleOp"]>,
@@ -80,33 +112,45 @@ def Pipe_RoleOp : Pipe_Op<"role", [NoTerminator, SingleBlock, NoRegionArguments,
     numbers. The role owns `threads` threads from `first_warp` on, and `registers` is the count that each
     of them takes with `setmaxnreg`.
 
-    - The consumer has whole warpgroups, and does all the arithmetic on tiles. A kernel has one, number 0.
+    - A consumer has whole warpgroups, and runs the MMAs and the arithmetic on their results. The consumers
+      take the first warps, in order of their numbers. Layouts count the warps of them all, so each consumer
+      computes its own warps' part of a tile. Where there are several, they meet only at rings.
     - A producer fills rings. One that issues TMA copies has one thread.
     - A forwarder has one thread. It follows the steps of the producer with its number, and passes that
       producer's `dsm` copies on to the other CTAs.
 
+    A role may stand on both sides of rings. A consumer that `fills` rings has that number among their
+    producers. A producer that `reads` rings has that number among their consumers: it is a *converter*, and
+    works on tiles whose layouts count its own warps.
+
     ```mlir
     pipe.role producer 0 threads 1 { ... }
+    pipe.role producer 4 reads 3 threads 64 { ... }
     pipe.role threads 256 { ... }
     ```
   }];
   let arguments = (ins OptionalAttr<Pipe_Within<0, 7>>:$producer, OptionalAttr<Pipe_Within<0, 7>>:$forwarder,
                        DefaultValuedOptionalAttr<Pipe_Within<0, 3>, "0">:$consumer,
                        Pipe_Within<1, 512>:$threads, OptionalAttr<Pipe_Within<0, 31>>:$first_warp,
-                       OptionalAttr<Pipe_Within<24, 256>>:$registers);
+                       OptionalAttr<Pipe_Within<24, 256>>:$registers, OptionalAttr<Pipe_Within<0, 7>>:$fills,
+                       OptionalAttr<Pipe_Within<0, 3>>:$reads);
   let regions = (region SizedRegion<1>:$region);
   let builders = [OpBuilder<(ins "int64_t":$threads), [{
     $_state.getOrAddProperties<Properties>().threads = $_builder.getI64IntegerAttr(threads);
     $_state.addRegion()->emplaceBlock();
   }]>];
   let assemblyFormat = [{
-    oilist(`producer` $producer | `forwarder` $forwarder | `consumer` $consumer) `threads` $threads
-    attr-dict-with-keyword $region
+    oilist(`producer` $producer | `forwarder` $forwarder | `consumer` $consumer | `fills` $fills | `reads` $reads)
+    `threads` $threads attr-dict-with-keyword $region
   }];
   let extraClassDeclaration = [{
     bool isConsumer() { return !getProducer() && !getForwarder(); }
+    bool isConverter() { return getReads().has_value(); }
+    /// The numbers by which rings name it among their producers, and among their consumers.
+    std::optional<uint64_t> getFillingNumber() { return isConsumer() ? getFills() : getProducer(); }
+    std::optional<uint64_t> getReadingNumber() { return isConsumer() ? getConsumer() : getReads(); }
     int64_t getWarps() { return (getThreads() + 31) / 32; }
-    /// "producer 0", "the forwarder of producer 0" or "the consumer".
+    /// "producer 0", "the forwarder of producer 0", "the converter", "the consumer" or "consumer 1".
     std::string describe();
   }];
   let hasVerifier = 1;

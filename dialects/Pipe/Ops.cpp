@@ -18,12 +18,19 @@ LogicalResult RoleOp::verify() {
     return emitOpError("is one of a producer, a forwarder and a consumer");
   if (getForwarder() && getThreads() != 1)
     return emitOpError("needs 1 thread to be a forwarder");
+  if ((getFills() && !isConsumer()) || (getReads() && !getProducer()))
+    return emitOpError("takes `fills` only as a consumer, and `reads` only as a producer");
+  if (isConverter() && getThreads() % kWarpThreads != 0)
+    return emitOpError("needs whole warps to be a converter");
   return success();
 }
 
 std::string RoleOp::describe() {
   if (isConsumer())
-    return "the consumer";
+    return getWarps() == getConsumerWarps(*this) ? "the consumer"
+                                                 : "consumer " + std::to_string(getConsumer());
+  if (isConverter())
+    return "the converter";
   return getProducer() ? "producer " + std::to_string(*getProducer())
                        : "the forwarder of producer " + std::to_string(*getForwarder());
 }
@@ -114,6 +121,27 @@ tile::Access CopyOp::getAccess() {
 }
 
 FieldOp CopyOp::getField() { return getBuffer().getDefiningOp<FieldOp>(); }
+
+LogicalResult ConvertOp::verify() {
+  if (getTiles().empty() || !llvm::equal(getOperandTypes(), getResultTypes()))
+    return emitOpError("gives one or more tiles, of its operands' types");
+  return success();
+}
+
+FieldOp WriteOp::getField() { return getBuffer().getDefiningOp<FieldOp>(); }
+
+LogicalResult WriteOp::verify() {
+  BufferType buffer = getBuffer().getType();
+  RankedTensorType part = getValue().getType();
+  if (!getField() || part.getElementType() != buffer.getElementType() ||
+      part.getRank() != buffer.getRank() || int64_t(getOffsets().size()) != buffer.getRank())
+    return emitOpError("must fill a pipe.field of the tile's rank and elements");
+  for (auto [offset, size, whole] :
+       llvm::zip_equal(getOffsets(), part.getShape(), buffer.getShape()))
+    if (size < 1 || offset < 0 || offset % size != 0 || offset > whole - size)
+      return emitOpError("needs offsets that are multiples of the tile's sizes, inside the field");
+  return success();
+}
 
 FieldOp ForwardOp::getField() { return getBuffer().getDefiningOp<FieldOp>(); }
 
@@ -248,8 +276,8 @@ std::optional<MmaTiling> MmaStartOp::getTiling() {
   SmallVector<int64_t, 2> shape(tile::getShape(getType()));
   auto parts = int64_t(getParts()), groups = int64_t(getKGroups());
   shape[!getSwap()] /= parts;
-  std::optional<MmaTiling> tiling =
-      MmaTiling::get(shape, getSwap(), std::max<int64_t>(getConsumerWarps(*this) / 4, 1));
+  int64_t warpgroups = getReplicated() ? 1 : std::max<int64_t>(getConsumerWarps(*this) / 4, 1);
+  std::optional<MmaTiling> tiling = MmaTiling::get(shape, getSwap(), warpgroups);
   if (!tiling || (parts > 1 && tiling->columnGroups * tiling->columnRepeats > 1) ||
       (groups > 1 && (tiling->rowRepeats > 1 || tiling->rowGroups % groups != 0)))
     return std::nullopt;

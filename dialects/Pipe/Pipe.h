@@ -19,6 +19,7 @@ namespace gemmc::pipe {
 class CopyOp;
 class FieldOp;
 class RingOp;
+class SortOp;
 class YieldOp;
 
 // An operation with none of the next three traits runs in the consumer if it works on tiles, and
@@ -58,9 +59,10 @@ namespace gemmc::pipe {
 
 /// The role that is, or holds, `op`; null in a program that is not yet split.
 RoleOp getRole(Operation *op);
-/// The warps that work on tiles at `op`: those of the consumer role, or the schedule's until there
-/// is one.
+/// The warps of all the consumer roles in the kernel of `op`, or the schedule's until there is one.
 int64_t getConsumerWarps(Operation *op);
+/// The threads that layouts count in `role`: a converter's own, or those of all the consumers.
+int64_t getTileThreads(RoleOp role);
 
 /// Whether `op` ends the body of a loop or a side of a branch.
 inline bool isYield(Operation *op) { return isa<scf::YieldOp, YieldOp>(op); }

@@ -42,6 +42,8 @@ def Pipe_RingOp : Pipe_MemoryOwnerOp<"ring", [Pipe_Declares]> {
     RingOp getOwner();
     /// For each field, a copy that fills it; null if there is none.
     ::llvm::SmallVector<CopyOp> getFills();
+    /// The views whose elements reach the ring, by copies or through a converter.
+    ::llvm::SmallVector<::mlir::Value> getViews();
     /// Those of the fills that go by dsm. Each has a third mbarrier in every slot, on which the CTA's
     /// own part lands.
     ::llvm::SmallVector<CopyOp> getForwardedFills();
@@ -86,14 +88,15 @@ def Pipe_PublishOp : Pipe_RingStepOp<"publish", [Pipe_InProducer, Pipe_InForward
   let summary = "A producer or a forwarder has issued its copies into a slot";
   let description = [{
     Each thread of the producer arrives on the full barrier once its copies have landed. If it has `dsm`
-    copies in this ring, its forwarder arrives in its place.
+    copies in this ring, its forwarder arrives in its place. `fence` makes what `pipe.write` put in the
+    slot visible to wgmma.
 
     ```mlir
     pipe.publish %ring[%slot]
     ```
   }];
-  let arguments = (ins Pipe_SteppedRing:$ring, Pipe_SlotType:$slot);
-  let assemblyFormat = "$ring `[` $slot `]` attr-dict";
+  let arguments = (ins Pipe_SteppedRing:$ring, Pipe_SlotType:$slot, UnitAttr:$fence);
+  let assemblyFormat = "$ring `[` $slot `]` (`fence` $fence^)? attr-dict";
 }
 
 def Pipe_FollowOp : Pipe_RingStepOp<"follow", [Pipe_InForwarder]> {

@@ -36,7 +36,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Count staging, Count ctasPerSm, Switch, Switch, Count prefetch,
                                    Switch, DictionaryAttr transfers, DictionaryAttr eviction,
                                    Switch, Switch, Switch, Switch, Switch, Switch, Switch, Switch,
-                                   Switch, Switch) {
+                                   Switch, Count converterWarps, Switch, Switch) {
   struct Range {
     StringRef name;
     Count value;
@@ -55,6 +55,9 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     if (range.value && (*range.value < range.low || *range.value > range.high))
       return emitError() << "`" << range.name << "` must be from " << range.low << " to "
                          << range.high << ", not " << *range.value;
+
+  if (!llvm::is_contained({0, 1, 2, 4}, converterWarps.value_or(0)))
+    return emitError() << "`converter_warps` must be 0, 1, 2 or 4, not " << *converterWarps;
 
   int64_t size = splitK.value_or(1);
   bool isPositive = true;
@@ -101,6 +104,8 @@ template <typename Visit> static void forEachField(Visit visit) {
   visit("rotate", &Schedule::rotate);
   visit("ping_pong", &Schedule::pingPong);
   visit("transpose_in_place", &Schedule::transposeInPlace);
+  visit("converter_warps", &Schedule::converterWarps);
+  visit("split_consumers", &Schedule::splitConsumers);
   visit("split_tail", &Schedule::splitTail);
 }
 
@@ -166,6 +171,8 @@ static Schedule read(Operation *owner, StringRef name) {
           attr.getRotate(),
           attr.getPingPong(),
           attr.getTransposeInPlace(),
+          attr.getConverterWarps(),
+          attr.getSplitConsumers(),
           attr.getSplitTail()};
 }
 
@@ -176,13 +183,13 @@ static void write(Operation *owner, StringRef name, const Schedule &s) {
     return void(owner->removeAttr(name));
   MLIRContext *context = owner->getContext();
   auto cluster = s.cluster.empty() ? nullptr : DenseI64ArrayAttr::get(context, s.cluster);
-  owner->setAttr(name, ScheduleAttr::get(context, s.warpgroups, cluster, s.splitK, s.swap, s.stages,
-                                         s.piece, s.inFlight, s.unroll, s.band, s.overlapEpilogue,
-                                         s.staging, s.ctasPerSm, s.dependentLaunch,
-                                         s.launchAfterWait, s.prefetch, s.timeline, s.transfers,
-                                         s.eviction, s.shiftEdges, s.lateScales, s.reassociate,
-                                         s.skipMasks, s.balance, s.splitRings, s.rotate, s.pingPong,
-                                         s.transposeInPlace, s.splitTail));
+  owner->setAttr(name, ScheduleAttr::get(
+                           context, s.warpgroups, cluster, s.splitK, s.swap, s.stages, s.piece,
+                           s.inFlight, s.unroll, s.band, s.overlapEpilogue, s.staging, s.ctasPerSm,
+                           s.dependentLaunch, s.launchAfterWait, s.prefetch, s.timeline,
+                           s.transfers, s.eviction, s.shiftEdges, s.lateScales, s.reassociate,
+                           s.skipMasks, s.balance, s.splitRings, s.rotate, s.pingPong,
+                           s.transposeInPlace, s.converterWarps, s.splitConsumers, s.splitTail));
 }
 
 /// Fills in `schedule` from the attribute `name` of each owner around `op`, the innermost first.

@@ -56,6 +56,8 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
     Tile_Switch<"Start each iteration's first dot before the previous iteration's second">:$rotate,
     Tile_Switch<"Have the warpgroups start their MMAs one after another">:$ping_pong,
     Tile_Switch<"Keep a 16-bit tile and its transpose in one buffer">:$transpose_in_place,
+    Tile_Count<"Warps that convert operands between two rings: 1, 2 or 4, or 0 to leave that to the consumer">:$converter_warps,
+    Tile_Switch<"Leave a chain's first dot to one warpgroup, which hands the result to the others">:$split_consumers,
     Tile_Switch<"Apply `split_k` only to the items of the last wave">:$split_tail
   );
   let assemblyFormat = "`<` struct(params) `>`";

@@ -127,6 +127,8 @@ struct Schedule {
   std::optional<bool> shiftEdges, lateScales;
   std::optional<bool> reassociate, skipMasks, balance, splitRings, rotate, pingPong,
       transposeInPlace;
+  std::optional<int64_t> converterWarps;
+  std::optional<bool> splitConsumers;
   std::optional<bool> splitTail;
 
   /// What holds at `op`: the author's requests and, where there is none, the compiler's choices.

@@ -85,6 +85,19 @@ def ExpandDots : KernelPass<"tile-expand-dots", "Turn dots into asynchronous MMA
   let statistics = [Statistic<"expanded", "dots", "Dots expanded">];
 }
 
+def PlanConsumers : KernelPass<"pipe-plan-consumers", "Leave a chain's narrow first dot to one warpgroup"> {
+  let description = [{
+    Where the warpgroups share out the columns of a chain's second dot, replicates the MMAs that make its
+    64-row operand, so that no barrier is needed between the dots.
+  }];
+}
+
+def PlanConversions : KernelPass<"pipe-plan-conversions", "Choose the operands that the converter makes"> {
+  let description = [{
+    Marks those that threads make from loads in every iteration, and that wgmma reads from shared memory.
+  }];
+}
+
 def PlanTransfers : KernelPass<"pipe-plan-transfers", "Choose how each load reaches its consumer"> {
   let description = [{
     Picks the legal transfer that the target's measurements make fastest.
@@ -185,6 +198,12 @@ def SplitRoles : KernelPass<"pipe-split-roles", "Split the kernel into producers
   let statistics = [Statistic<"roles", "roles", "Roles made">];
 }
 
+def CutConversions : KernelPass<"pipe-cut-conversions", "Cut the converter's tiles into parts, and lay them out"> {
+  let description = [{
+    Each part is read, converted and written in turn, so a converter needs few registers.
+  }];
+}
+
 def AddForwarders : KernelPass<"pipe-add-forwarders", "Give each producer with dsm copies a forwarder"> {
   let description = [{
     The forwarder follows its producer's steps, and copies each part that lands to the other CTAs.
@@ -193,7 +212,7 @@ def AddForwarders : KernelPass<"pipe-add-forwarders", "Give each producer with d
 
 def HoldIndices : KernelPass<"pipe-hold-indices", "Keep a gather's indices in registers"> {
   let description = [{
-    Computes index tiles that a loop does not change before that loop, spread over each warp's lanes.
+    Spreads each index tile over each warp's lanes, before the loop if that does not change it.
   }];
   let statistics = [Statistic<"held", "held", "Index tiles held">];
 }
@@ -212,6 +231,13 @@ def OrderUpdates : KernelPass<"pipe-order-updates", "Let threads load what an up
     sums.
   }];
   let statistics = [Statistic<"barriers", "barriers", "Barriers added">];
+}
+
+def SplitConsumers : KernelPass<"pipe-split-consumers", "Give the first warpgroup a job of its own"> {
+  let description = [{
+    It alone runs the replicated MMAs and the arithmetic on them, and hands the results to the other
+    warpgroups through rings.
+  }];
 }
 
 def AllocateSharedMemory : KernelPass<"pipe-allocate-shared-memory", "Choose each ring's depth, and every place in shared memory"> {

@@ -118,6 +118,9 @@ bool gemmc::syncsConsumerWarps(func::FuncOp kernel) {
 RegisterPlan RegisterPlan::get(const Target &target, const tile::Schedule &schedule,
                                int64_t producerWarps, int64_t wanted, int64_t producer) {
   int64_t ctas = schedule.ctasPerSm.value_or(1), consumerWarps = schedule.getConsumerWarps();
+  // Beside such a converter, the first warpgroup of producers has no room for any other.
+  if (schedule.converterWarps == 4)
+    producerWarps = std::max<int64_t>(producerWarps, 5);
   int64_t even = target.getRegisterLimit((consumerWarps + producerWarps) * ctas);
   RegisterPlan plain{consumerWarps + producerWarps, even, even, false};
   if (even >= wanted || producerWarps == 0)
@@ -138,6 +141,17 @@ int64_t gemmc::countWarps(func::FuncOp kernel) {
     warps = std::max<int64_t>(warps, llvm::alignTo(end, role.getRegisters() ? 4 : 1));
   }
   return warps;
+}
+
+int64_t gemmc::getInstructionWidth(MmaStartOp mma) {
+  func::FuncOp kernel = tile::getKernel(mma);
+  int64_t width = mma.getTiling()->width;
+  if (width != kMaxMmaColumns ||
+      llvm::none_of(kernel.getOps<RoleOp>(), [](RoleOp role) { return role.isConverter(); }))
+    return width;
+  int64_t warps = countWarps(kernel) * tile::Schedule::of(kernel).ctasPerSm.value_or(1);
+  return width / 2 + kSpareRegisters > getTarget(kernel).getRegisterLimit(warps) ? width / 2
+                                                                                 : width;
 }
 
 int64_t gemmc::getRegisterLimit(RoleOp role) {
@@ -171,7 +185,7 @@ std::string gemmc::adviseOnRegisters(RoleOp consumer) {
   if (schedule.piece.value_or(0) > 32)
     ways.push_back("lower `piece`");
   // Two warpgroups already have nearly all of an SM's registers between them.
-  if (consumer.getWarps() == 4)
+  if (getConsumerWarps(consumer) == 4)
     ways.push_back("set `warpgroups` to 2, which halves each thread's part");
   return llvm::join(ways, "; or ");
 }

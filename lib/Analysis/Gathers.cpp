@@ -59,3 +59,14 @@ bool gemmc::canFetchFromLanes(Value index, pipe::BufferType buffer) {
   return dim && (*dim == buffer.getMinor() ? buffer.getRows() == 1
                                            : buffer.getRows() == buffer.getShape()[*dim]);
 }
+
+bool gemmc::gathersBlocks(const tile::Access &access) {
+  for (auto [start, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
+    auto variesWithin = [&](Value index) {
+      return isTile(index) && tileDim >= 0 && tile::getShape(index.getType())[tileDim] > 1;
+    };
+    if (block != 1 && (isTile(start) || llvm::any_of(access.indices, variesWithin)))
+      return true;
+  }
+  return false;
+}

@@ -56,6 +56,9 @@ static size_t countDistinct(Cells cells) {
   return llvm::unique(cells) - cells.begin();
 }
 
+/// Its tiles are in other threads' registers than the consumers'.
+static bool isConverter(Operation &op) { return isa<RoleOp>(op) && cast<RoleOp>(op).isConverter(); }
+
 class gemmc::LivenessWalk {
 public:
   explicit LivenessWalk(Liveness &result) : result(result) {}
@@ -200,6 +203,8 @@ private:
     for (Value carried : block.getArguments())
       contents[carried] = makeRegisters(carried, /*isSum=*/true);
     for (Operation &op : block) {
+      if (isConverter(op))
+        continue;
       Extent extent{CellId(cells.size()), 0, uses.size(), 0};
       for (Region &region : op.getRegions())
         for (Block &body : region)
@@ -271,6 +276,8 @@ private:
 
   void scan(Block &block, LiveSet &live) {
     for (Operation &op : llvm::reverse(block)) {
+      if (isConverter(op))
+        continue;
       if (op.getNumRegions() > 0) {
         scanRegions(&op, live);
         continue;

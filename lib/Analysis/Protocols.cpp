@@ -9,15 +9,15 @@ using namespace gemmc::pipe;
 
 SmallVector<RoleOp> gemmc::getProducers(RingOp ring) {
   return llvm::filter_to_vector(tile::getKernel(ring).getOps<RoleOp>(), [&](RoleOp role) {
-    return role.getProducer() && ring.getProducers() &&
-           llvm::is_contained(*ring.getProducers(), int64_t(*role.getProducer()));
+    return role.getFillingNumber() && ring.getProducers() &&
+           llvm::is_contained(*ring.getProducers(), int64_t(*role.getFillingNumber()));
   });
 }
 
 SmallVector<RoleOp> gemmc::getConsumers(RingOp ring) {
   return llvm::filter_to_vector(tile::getKernel(ring).getOps<RoleOp>(), [&](RoleOp role) {
-    return role.isConsumer() && ring.getConsumers() &&
-           llvm::is_contained(*ring.getConsumers(), int64_t(role.getConsumer()));
+    return role.getReadingNumber() && ring.getConsumers() &&
+           llvm::is_contained(*ring.getConsumers(), int64_t(*role.getReadingNumber()));
   });
 }
 
@@ -39,6 +39,17 @@ bool gemmc::readsIntoRegisters(Operation *op) {
   return !usesTensorCores(op) && llvm::any_of(op->getOperands(), [&](Value operand) {
     return isa<BufferType>(operand.getType()) && hasEffect<MemoryEffects::Read>(op, operand);
   });
+}
+
+bool gemmc::needsWritersFence(RingOp ring) {
+  llvm::SmallDenseSet<uint64_t> written, multiplied;
+  for (Operation *user : llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<FieldOp>)) {
+    if (llvm::any_of(user->getUsers(), llvm::IsaPred<WriteOp>))
+      written.insert(cast<FieldOp>(user).getIndex());
+    if (llvm::any_of(user->getUsers(), usesTensorCores))
+      multiplied.insert(cast<FieldOp>(user).getIndex());
+  }
+  return llvm::any_of(written, [&](uint64_t field) { return multiplied.contains(field); });
 }
 
 /// TMA's loads are not among these: the consumer waits for them on a full barrier.

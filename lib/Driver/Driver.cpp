@@ -115,6 +115,8 @@ private:
     std::string crowd = "ctas_per_sm = " + std::to_string(fewer);
     lower(&tile::Schedule::ctasPerSm, fewer, crowd);
     lower(&tile::Schedule::balance, false, "balance = false");
+    lower(&tile::Schedule::converterWarps, 0, "converter_warps = 0");
+    lower(&tile::Schedule::splitConsumers, false, "split_consumers = false");
     if (change.empty() && planned.piece && !settings.has(Fallback::FreshSums)) {
       settings.fallback = settings.fallback | Fallback::FreshSums;
       change = "partial sums do not share registers";
@@ -143,6 +145,27 @@ private:
     return std::nullopt;
   }
 
+  /// Gives up a role, or a list, that has shared memory of its own.
+  std::optional<Step> saveSharedMemory(const Attempt &failed) {
+    Settings settings = failed.settings;
+    tile::Schedule requested = tile::Schedule::requested(kernel);
+    const tile::Schedule &planned = failed.planned.schedule;
+    StringRef change;
+    if (!requested.converterWarps && planned.converterWarps > 0) {
+      settings.chosen.converterWarps = 0;
+      change = "converter_warps = 0";
+    } else if (!requested.splitConsumers && planned.splitConsumers == true) {
+      settings.chosen.splitConsumers = false;
+      change = "split_consumers = false";
+    } else if (!requested.balance && planned.balance == true) {
+      settings.chosen.balance = false;
+      change = "balance = false";
+    } else {
+      return std::nullopt;
+    }
+    return makeStep(Step::GiveUpChoice, settings, change + ": otherwise " + failed.cause);
+  }
+
   std::optional<Step> getNextStep(const Attempt &failed, bool triedOtherSplit) {
     Settings settings = failed.settings;
     if (failed.injectedWait && !settings.has(Fallback::IsolatedSums) && settings.hasOwnMmas)
@@ -157,6 +180,9 @@ private:
     }
     if (std::optional<Step> step = lacksRegisters ? saveRegisters(failed) : reopenField(failed))
       return step;
+    if (failed.refusal->kind == Refusal::SharedMemory)
+      if (std::optional<Step> step = saveSharedMemory(failed))
+        return step;
     // A faster transfer may have taken registers or shared memory that the kernel needs. With the
     // preferred ones, every choice that was given up gets another chance.
     if (settings.has(Fallback::PreferredTransfers))

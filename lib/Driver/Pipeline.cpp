@@ -28,6 +28,8 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createSplitK());
   passes.addPass(createExpandDots());
   addVerifier(createVerifyAccumulators());
+  passes.addPass(createPlanConsumers());
+  passes.addPass(createPlanConversions());
   passes.addPass(createPlanTransfers());
   passes.addPass(createFormRings());
   passes.addPass(createReuseRings());
@@ -42,10 +44,12 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createPingPong());
   passes.addPass(createHoistLoads());
   passes.addPass(createSplitRoles());
+  passes.addPass(createCutConversions());
   passes.addPass(createAddForwarders());
   passes.addPass(createHoldIndices());
   passes.addPass(createPlaceSums());
   passes.addPass(createOrderUpdates());
+  passes.addPass(createSplitConsumers());
   passes.addPass(createAllocateSharedMemory());
   passes.addPass(createAllocateRegisters());
   passes.addPass(createDeriveCounts());

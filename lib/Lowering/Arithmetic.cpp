@@ -45,10 +45,17 @@ Value Arithmetic::widen(Value value, Type from) {
     wide = arith::BitcastOp::create(site, f32, (exponent * (1 << 23)).max(1 << 22));
     wide = site.compute("fma.rn.f32", f32, {wide, site.real(0), wide});
   } else if (isFp8(from)) {
+    // One instruction widens two bytes, so a byte from a word takes its neighbour along. The two
+    // conversions then merge.
+    auto [word, bit] = origins.unpackedFrom.lookup(value);
+    bool hasNeighbour = word && word.getType().isInteger(32);
+    Value bytes = hasNeighbour ? unpack(word, site.getI16Type())[bit / 16]
+                               : arith::ExtUIOp::create(site, site.getI16Type(), value);
     Value pair =
         site.compute(Twine("cvt.rn.f16x2.") + (isa<Float8E5M2Type>(from) ? "e5m2x2" : "e4m3x2"),
-                     site.getI32Type(), {arith::ExtUIOp::create(site, site.getI16Type(), value)});
-    wide = arith::ExtFOp::create(site, f32, unpack(pair, site.getF16Type()).front());
+                     site.getI32Type(), {bytes});
+    wide = arith::ExtFOp::create(site, f32,
+                                 unpack(pair, site.getF16Type())[hasNeighbour ? bit / 8 % 2 : 0]);
   } else {
     wide = arith::ExtFOp::create(site, f32, value);
   }
@@ -224,6 +231,10 @@ Value Arithmetic::packPair(Value low, Value high) {
     return convertPair(site, lowSource, highSource, lowType);
   low = asBits(low);
   unsigned bits = low.getType().getIntOrFloatBitWidth();
+  // Spelt so, ptxas has the second conversion write beside the first one's result.
+  if (bits == 16 && low.getDefiningOp<thread::ComputeOp>() &&
+      high.getDefiningOp<thread::ComputeOp>())
+    return site.compute("mov.b32", site.getI32Type(), {low, high});
   auto extend = [&](Value half) {
     return site.integer(arith::ExtUIOp::create(site, site.getIntegerType(2 * bits), half));
   };

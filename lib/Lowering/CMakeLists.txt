@@ -3,7 +3,7 @@ gemmc_mlir_library(GemmcLowering
   Launch.cpp LaunchPlan.cpp Mmas.cpp NvvmInstructions.cpp PackedArithmetic.cpp
   PipeToThread.cpp Ptxas.cpp Rings.cpp
   Roles.cpp SharedMemory.cpp Site.cpp ThreadToNvvm.cpp Tiles.cpp Timeline.cpp
-  Atomics.cpp Divisions.cpp Scans.cpp
+  Atomics.cpp Divisions.cpp Scans.cpp Sort.cpp
   LINK GemmcAnalysis GemmcLint GemmcLlvm GemmcThread GemmcVerify MLIRArithToLLVM
        MLIRBuiltinToLLVMIRTranslation MLIRControlFlowToLLVM MLIRLLVMIRTransforms
        MLIRLLVMToLLVMIRTranslation MLIRMathToLLVM MLIRNVVMDialect MLIRNVVMToLLVMIRTranslation

@@ -180,7 +180,7 @@ int64_t LaunchPlan::addTimelineLanes(pipe::RoleOp role) {
   if (!role.isConsumer())
     lanes.push_back(role.describe());
   for (int64_t group = 0; role.isConsumer() && group < role.getWarps() / 4; ++group)
-    lanes.push_back("consumer " + std::to_string(group));
+    lanes.push_back("consumer " + std::to_string(*role.getFirstWarp() / 4 + group));
   return first;
 }
 

@@ -3,6 +3,7 @@
 #include "Arithmetic.h"
 #include "PackedArithmetic.h"
 
+#include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Layouts.h"
 
 using namespace gemmc;
@@ -149,6 +150,14 @@ static Registers lowerMmaStart(MmaStartOp op, Site &site) {
   };
   Int rowLow = rows.buffer ? getLowWord(rows, rowOperand, rowGroup, kMmaRows) : site.integer(0);
   Int columnLow = getLowWord(columns, columnOperand, columnGroup, tiling.width);
+  // ptxas would compute the many descriptors of a deep operand that stays, such as the queries,
+  // ahead of the loop, and spill them. A ring has at most 32 slots, so this adds a zero.
+  constexpr int64_t manyDescriptors = 16;
+  if (rows.buffer && rowOperand.getParentBlock() != op->getBlock() &&
+      int64_t(op.getDepth()) * tile::getElementBytes(rows.buffer.getElementType()) >=
+          32 * manyDescriptors)
+    rowLow = rowLow + site.compute("shr.u32", site.getI32Type(),
+                                   {site.getBuffer(columnOperand).slot, site.integer(5)});
   auto depth = int64_t(op.getDepth()), parts = int64_t(op.getParts());
   if (auto groups = int64_t(op.getKGroups()); groups > 1) {
     // A group may start within a panel of the swizzle, so the offsets are not in proportion.
@@ -162,8 +171,9 @@ static Registers lowerMmaStart(MmaStartOp op, Site &site) {
   Type element = columns.buffer.getElementType();
   int64_t elementBytes = tile::getElementBytes(element), step = 32 / elementBytes;
   // For integers, wgmma has no widths above 32 that are odd multiples of 8.
-  int64_t width =
-      element.isInteger() && tiling.width > 32 && tiling.width % 16 != 0 ? 8 : tiling.width;
+  int64_t width = element.isInteger() && tiling.width > 32 && tiling.width % 16 != 0
+                      ? 8
+                      : getInstructionWidth(op);
   Registers descriptors, fragments;
   for (int64_t rowRepeat = 0; rowRepeat < tiling.rowRepeats; ++rowRepeat)
     for (int64_t repeat = 0; repeat < tiling.columnRepeats; ++repeat) {

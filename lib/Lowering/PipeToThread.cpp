@@ -120,8 +120,8 @@ static LogicalResult convertOperations(KernelState &kernel, const TypeConverter 
   Patterns patterns(set, types, kernel);
   for (auto add : {addAtomicPatterns, addClusterSumPatterns, addCopyPatterns, addDivisionPatterns,
                    addGatherPatterns, addGlobalMemoryPatterns, addLaunchPatterns, addMmaPatterns,
-                   addRingPatterns, addScanPatterns, addSharedMemoryPatterns, addTilePatterns,
-                   addTimelinePatterns})
+                   addRingPatterns, addScanPatterns, addSharedMemoryPatterns, addSortPatterns,
+                   addTilePatterns, addTimelinePatterns})
     add(patterns);
   // Scalar arithmetic is converted too, as some of it needs other instructions. So an operation's
   // name does not say whether it is done.

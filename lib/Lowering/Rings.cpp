@@ -67,6 +67,8 @@ static void lowerPublish(PublishOp op, Site &site) {
   if (!site.getRole().getForwarder() && usesOnlyTma(site, ring))
     return;
   Int barrier = getFullBarrier(site, ring, site.getInt(op.getSlot()));
+  if (op.getFence())
+    thread::FenceOp::create(site, thread::Fence::AsyncShared);
   Filling filling = getFilling(site, ring);
   bool onlyAsync = filling.byCpAsync && !filling.byStores;
   if (filling.byCpAsync)

@@ -100,14 +100,15 @@ private:
       thread::LaunchDependentsOp::create(*this);
 
     SmallVector<RoleOp> others(kernel.source.getOps<RoleOp>());
-    RoleOp *found = llvm::find_if(others, [](RoleOp role) { return role.isConsumer(); });
-    RoleOp consumer = *found;
-    others.erase(found);
+    SmallVector<RoleOp> consumers =
+        llvm::filter_to_vector(others, std::mem_fn(&RoleOp::isConsumer));
+    llvm::erase_if(others, std::mem_fn(&RoleOp::isConsumer));
+    sortItems();
     auto consume = [&] {
-      Frame frame = enterSide(consumer);
+      Frame frame = enterSide(consumers.front());
       if (inCluster && !multicasts)
         thread::ClusterWaitOp::create(*this);
-      moveRole(consumer, frame);
+      placeConsumers(consumers, frame);
       return Registers();
     };
     auto produce = [&] {
@@ -121,13 +122,36 @@ private:
     if (others.empty())
       consume();
     else
-      choose(integer(warp) < consumer.getWarps(), consume, produce);
+      choose(integer(warp) < getConsumerWarps(kernel.source), consume, produce);
+  }
+
+  /// All the CTA's threads do this together, before they part.
+  void sortItems() {
+    for (SortOp sort : kernel.source.getOps<SortOp>()) {
+      enterSide(nullptr);
+      moved.insert(clone(*sort, scalars));
+    }
+  }
+
+  /// Each keeps the numbers that its warps have in the CTA, which are those that layouts use.
+  void placeConsumers(ArrayRef<RoleOp> roles, Frame frame) {
+    RoleOp role = roles.front();
+    if (roles.size() == 1)
+      return moveRole(role, frame);
+    auto placeFirst = [&] {
+      moveRole(role, frame);
+      return Registers();
+    };
+    choose(integer(warp) < int64_t(*role.getFirstWarp()) + role.getWarps(), placeFirst, [&] {
+      placeConsumers(roles.drop_front(), frame);
+      return Registers();
+    });
   }
 
   /// The consumer and the producers each compute the kernel's scalars, as ptxas spills whatever
   /// lives across a setmaxnreg.
   Frame enterSide(RoleOp first) {
-    if (first.getRegisters())
+    if (first && first.getRegisters())
       thread::SetRegistersOp::create(*this, *first.getRegisters(), /*increase=*/first.isConsumer());
     Frame frame{nullptr, thread::SpecialOp::create(*this, getI32Type(), "ctaid.x"), warp,
                 integer(thread::SpecialOp::create(*this, getI32Type(), "laneid")) % kWarpThreads};

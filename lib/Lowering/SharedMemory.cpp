@@ -7,6 +7,8 @@
 #include "gemmc/Analysis/Operands.h"
 #include "gemmc/Analysis/Scalars.h"
 
+#include "llvm/ADT/SetVector.h"
+
 #include <numeric>
 
 using namespace gemmc;
@@ -31,18 +33,39 @@ Int gemmc::getBufferOffset(Emitter &emitter, BufferType buffer, ArrayRef<Int> co
                                        : swizzled + column / panel * (buffer.getRows() * panel);
 }
 
+/// The bits that may be set in a thread's coordinate, from the arithmetic that made it.
+static uint32_t getPossibleBits(Value value) {
+  if (std::optional<int64_t> known = getConstantIntValue(value))
+    return *known;
+  Operation *op = value.getDefiningOp();
+  if (auto select = dyn_cast_or_null<arith::SelectOp>(op))
+    return getPossibleBits(select.getTrueValue()) | getPossibleBits(select.getFalseValue());
+  if (isa_and_nonnull<arith::AddIOp>(op)) {
+    uint32_t a = getPossibleBits(op->getOperand(0)), b = getPossibleBits(op->getOperand(1));
+    return (a & b) == 0 ? a | b : ~0U;
+  }
+  if (!isa_and_nonnull<arith::MulIOp, arith::DivUIOp, arith::RemUIOp>(op))
+    return ~0U;
+  uint32_t bits = getPossibleBits(op->getOperand(0));
+  auto by = uint32_t(getConstantIntValue(op->getOperand(1)).value_or(0));
+  if (!llvm::isPowerOf2_32(by))
+    return ~0U;
+  return isa<arith::MulIOp>(op) ? bits * by : isa<arith::DivUIOp>(op) ? bits / by : bits % by;
+}
+
 namespace {
 /// Addresses in a buffer at a thread's own coordinates plus constants. Whole repeats of the swizzle
 /// pattern become constant offsets, so a tile needs only a few addresses.
 class Addresses {
 public:
-  Addresses(Site &site, BufferType buffer, Int base, ArrayRef<Int> own)
-      : site(site), buffer(buffer), base(base), own(own) {}
+  Addresses(Site &site, BufferType buffer, Int base, ArrayRef<Int> own, ArrayRef<int64_t> origin)
+      : site(site), buffer(buffer), base(base), own(own), origin(origin) {}
 
   Int at(ArrayRef<int64_t> offsets) {
     SmallVector<int64_t> inPattern;
-    SmallVector<Int> repeats, varying;
-    for (auto [dim, offset] : llvm::enumerate(offsets)) {
+    SmallVector<Int> repeats;
+    for (auto [dim, relative] : llvm::enumerate(offsets)) {
+      int64_t offset = relative + (origin.empty() ? 0 : origin[dim]);
       int64_t elementBytes = tile::getElementBytes(buffer.getElementType());
       int64_t period = buffer.getSwizzle() == 0            ? 1
                        : int64_t(dim) == buffer.getMinor() ? buffer.getSwizzle() / elementBytes
@@ -50,20 +73,37 @@ public:
       inPattern.push_back(offset % period);
       repeats.push_back(site.integer(offset - offset % period));
     }
-    Value &start = starts[inPattern];
-    if (!start) {
-      for (auto [coordinate, offset] : llvm::zip_equal(own, inPattern))
-        varying.push_back(coordinate + offset);
-      start = base + getBufferOffset(site, buffer, varying);
-    }
-    return site.integer(start) + getBufferOffset(site, buffer, repeats);
+    return getStart(inPattern) + getBufferOffset(site, buffer, repeats);
   }
 
 private:
+  Int getStart(const SmallVector<int64_t> &inPattern) {
+    if (Value known = starts.lookup(inPattern))
+      return site.integer(known);
+    SmallVector<Int> offsets, sums;
+    bool isApart = true;
+    for (auto [coordinate, offset] : llvm::zip_equal(own, inPattern)) {
+      isApart &= (getPossibleBits(coordinate) & offset) == 0;
+      offsets.push_back(site.integer(offset));
+      sums.push_back(coordinate + offset);
+    }
+    // ptxas would keep each start in a register for the whole loop, and a converter has few. A
+    // swizzle is linear in the bits, so one start gives the others by an XOR.
+    bool flips = isApart && buffer.getSwizzle() != 0 && buffer.getRank() == 2 &&
+                 site.getRole().isConverter();
+    Int start =
+        flips ? (base + getBufferOffset(site, buffer, own)) ^ getBufferOffset(site, buffer, offsets)
+              : base + getBufferOffset(site, buffer, sums);
+    starts[inPattern] = start;
+    return start;
+  }
+
   Site &site;
   BufferType buffer;
   Int base;
   SmallVector<Int> own;
+  /// Added to every offset; none is all zeros.
+  Coordinates origin;
   DenseMap<SmallVector<int64_t>, Value> starts;
 };
 } // namespace
@@ -90,6 +130,7 @@ struct Matrices {
 
   /// Visits up to four matrices at a time, with the address that this lane gives for them.
   void forEachGroup(Site &site, BufferType buffer, Int base, ArrayRef<Int> starts,
+                    ArrayRef<int64_t> origin,
                     function_ref<void(Int address, size_t first, size_t count)> visit) const;
 };
 } // namespace
@@ -108,7 +149,7 @@ std::optional<Matrices> Matrices::find(const Layout &layout, BufferType buffer) 
     return std::nullopt;
   for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
     int64_t run = layout.getRun(dim);
-    bool isPlain = endsWith(layout, minor, fours, 4 / bytes) && endsWith(layout, dim, eights, 1);
+    bool isPlain = endsWith(layout, minor, fours, 4 / bytes) && endsWith(layout, dim, eights, run);
     bool transposed = bytes <= 2 && endsWith(layout, minor, eights, 2 / bytes) && run % 2 == 0 &&
                       endsWith(layout, dim, fours, run);
     if (!isPlain && !transposed)
@@ -134,6 +175,7 @@ std::optional<Matrices> Matrices::find(const Layout &layout, BufferType buffer) 
 
 // Lane l gives the address of row l % 8 of matrix l / 8. Groups spaced alike share addresses.
 void Matrices::forEachGroup(Site &site, BufferType buffer, Int base, ArrayRef<Int> starts,
+                            ArrayRef<int64_t> origin,
                             function_ref<void(Int, size_t, size_t)> visit) const {
   DenseMap<SmallVector<int64_t>, std::unique_ptr<Addresses>> bySpacing;
   for (size_t first = 0, count = 0; first < corners.size(); first += count) {
@@ -154,8 +196,10 @@ void Matrices::forEachGroup(Site &site, BufferType buffer, Int base, ArrayRef<In
         own.push_back(start + shift);
       }
       Int row = site.lane() % 8;
-      own[rowDim] = own[rowDim] + (transposed && run > 2 ? row / 2 * run + row % 2 : row);
-      addresses = std::make_unique<Addresses>(site, buffer, base, own);
+      own[rowDim] = own[rowDim] + (!transposed ? row * run
+                                   : run > 2   ? row / 2 * run + row % 2
+                                               : row);
+      addresses = std::make_unique<Addresses>(site, buffer, base, own, origin);
     }
     visit(addresses->at(corners[first]), first, count);
   }
@@ -170,7 +214,8 @@ static SmallVector<Int> getWarpParts(Site &site, const Layout &layout, Int warp)
 }
 
 /// Writes by stmatrix, if the layout allows.
-static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
+static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam,
+                          ArrayRef<int64_t> origin) {
   Layout layout = getLayout(tile);
   std::optional<Matrices> matrices = Matrices::find(layout, buffer);
   if (!matrices)
@@ -178,7 +223,7 @@ static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address
   Registers values = site.get(tile), words;
   for (ArrayRef<int64_t> registers : matrices->registers)
     words.push_back(Arithmetic(site).pack(pick(values, registers)).front());
-  matrices->forEachGroup(site, buffer, address, getWarpParts(site, layout, warpInTeam),
+  matrices->forEachGroup(site, buffer, address, getWarpParts(site, layout, warpInTeam), origin,
                          [&](Int rows, size_t first, size_t count) {
                            thread::StoreMatricesOp::create(site, rows,
                                                            ValueRange(words).slice(first, count),
@@ -187,15 +232,16 @@ static bool writeMatrices(Site &site, Value tile, BufferType buffer, Int address
   return true;
 }
 
-void gemmc::writeTile(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam) {
+void gemmc::writeTile(Site &site, Value tile, BufferType buffer, Int address, Int warpInTeam,
+                      ArrayRef<int64_t> origin) {
   Layout layout = getLayout(tile);
   auto write = [&] {
-    if (writeMatrices(site, tile, buffer, address, warpInTeam))
+    if (writeMatrices(site, tile, buffer, address, warpInTeam, origin))
       return;
     SmallVector<Int> own;
     for (int64_t dim = 0; dim < layout.getRank(); ++dim)
       own.push_back(getThreadPart(site, layout.getDigits(dim), warpInTeam, site.lane()));
-    Addresses addresses(site, buffer, address, own);
+    Addresses addresses(site, buffer, address, own, origin);
     Registers values = site.get(tile);
     forEachRun(layout, buffer.getMinor(), getRunWidth(layout, buffer),
                [&](ArrayRef<int64_t> registers, const Coordinates &first) {
@@ -234,15 +280,47 @@ Int gemmc::getLaneAfterLoads(Site &site, Operation *owner) {
   return site.lane().within(atMostLane).select(site.integer(kWarpThreads), site.lane());
 }
 
+/// Whether all that comes of `read` is written before its slot is released, as in a converter.
+static bool isWrittenBeforeRelease(ReadOp read, Value slot) {
+  auto release = llvm::find_if(slot.getUsers(), llvm::IsaPred<ReleaseOp>);
+  if (release == slot.getUsers().end() || release->getBlock() != read->getBlock())
+    return false;
+  SetVector<Operation *> users(read->user_begin(), read->user_end());
+  for (size_t next = 0; next < users.size(); ++next) {
+    Operation *user = users[next];
+    if (user->getBlock() != read->getBlock() || isYield(user) ||
+        !(isa<WriteOp>(user) ? user->isBeforeInBlock(*release) : isPure(user)))
+      return false;
+    users.insert_range(user->getUsers());
+  }
+  return true;
+}
+
 /// The ring whose release must wait for this read. There is none if only MMAs that borrow the same
-/// slot use the tile: they have it before they start, and end before the release.
+/// slot use the tile: they have it before they start, and end before the release. Nor is there if
+/// the release follows stores that need the tile.
 static Operation *findWaitingRing(ReadOp op) {
   auto field = op.getBuffer().getDefiningOp<FieldOp>();
   auto borrowsSlot = [&](MmaStartOp mma) {
     auto other = mma.getColumnOperand().get().getDefiningOp<FieldOp>();
     return other && other.getSlot() == field.getSlot();
   };
-  return !field || feedsOnlyPackedOperands(op, borrowsSlot) ? nullptr : field.getRingOp();
+  if (!field || feedsOnlyPackedOperands(op, borrowsSlot) ||
+      isWrittenBeforeRelease(op, field.getSlot()))
+    return nullptr;
+  return field.getRingOp();
+}
+
+/// Adds a read's variable offsets to `starts`, and gives its constant ones. Kept apart from the
+/// swizzle, those let the reads of a buffer's parts share their addresses.
+static Coordinates splitOffsets(ReadOp op, Site &site, MutableArrayRef<Int> starts) {
+  Coordinates origin;
+  for (auto [start, offset] : llvm::zip_equal(starts, op.getOffsets())) {
+    std::optional<int64_t> known = getConstantIntValue(offset);
+    origin.push_back(known.value_or(0));
+    start = known ? start : start + site.getInt(offset);
+  }
+  return origin;
 }
 
 /// Reads by ldmatrix, if the layout allows; otherwise gives nothing.
@@ -255,8 +333,7 @@ static Registers readMatrices(ReadOp op, Site &site) {
       llvm::any_of(op.getBlock(), [](int64_t block) { return block != 1; }))
     return {};
   SmallVector<Int> starts = getWarpParts(site, layout, site.warp());
-  for (auto [start, offset] : llvm::zip_equal(starts, op.getOffsets()))
-    start = start + site.getInt(offset);
+  Coordinates origin = splitOffsets(op, site, starts);
   Operation *ring = findWaitingRing(op);
   Registers results(layout.getRegisterCount());
   auto load = [&](Int address, size_t first, size_t count) {
@@ -269,7 +346,8 @@ static Registers readMatrices(ReadOp op, Site &site) {
                                                    Arithmetic(site).unpack(word, op.getType())))
         results[index] = element;
   };
-  matrices->forEachGroup(site, buffer, site.getBuffer(op.getBuffer()).address, starts, load);
+  matrices->forEachGroup(site, buffer, site.getBuffer(op.getBuffer()).address, starts, origin,
+                         load);
   return results;
 }
 
@@ -282,19 +360,20 @@ static Registers lowerRead(ReadOp op, Site &site) {
   ArrayRef<int64_t> blocks = op.getBlock();
   SmallVector<Int> starts;
   Coordinates granules = *getLoadGranules(op);
-  for (auto [dim, offset] : llvm::enumerate(op.getOffsets()))
-    starts.push_back(site.getInt(offset) + getThreadPart(site, layout, dim, granules[dim]));
+  for (auto [dim, granule] : llvm::enumerate(granules))
+    starts.push_back(getThreadPart(site, layout, dim, granule));
+  Coordinates origin = splitOffsets(op, site, starts);
   int64_t minor = buffer.getMinor();
   int64_t width = blocks[minor] == 1
                       ? std::gcd(getRunWidth(layout, buffer), getDivisor(op.getOffsets()[minor]))
                       : 1;
   bool isBlocked = llvm::any_of(blocks, [](int64_t block) { return block != 1; });
   Int base = site.getBuffer(op.getBuffer()).address;
-  Addresses addresses(site, buffer, base, starts);
+  Addresses addresses(site, buffer, base, starts, origin);
   auto locateBlock = [&](ArrayRef<int64_t> offsets) {
     SmallVector<Int> place;
-    for (auto [start, offset, block] : llvm::zip_equal(starts, offsets, blocks))
-      place.push_back((start + offset) / block);
+    for (auto [start, first, offset, block] : llvm::zip_equal(starts, origin, offsets, blocks))
+      place.push_back((start + (first + offset)) / block);
     return base + getBufferOffset(site, buffer, place);
   };
 
@@ -323,8 +402,9 @@ void gemmc::syncTeam(Site &site, int64_t warps) {
     thread::SyncWarpOp::create(site);
     return;
   }
-  Int barrier = warps == site.getRole().getWarps() ? site.integer(kConsumerBarrier)
-                                                   : site.warp() / warps + (kConsumerBarrier + 1);
+  Int barrier = warps == getConsumerWarps(site.getRole())
+                    ? site.integer(kConsumerBarrier)
+                    : site.warp() / warps + (kConsumerBarrier + 1);
   thread::SyncThreadsOp::create(site, barrier, warps * kWarpThreads);
 }
 
@@ -345,7 +425,13 @@ static Registers lowerShare(ShareOp op, Site &site) {
   return site.makeBuffer(op.getPlaceAttr().getBuffers(), site.integer(0), 0);
 }
 
+static void lowerWrite(WriteOp op, Site &site) {
+  writeTile(site, op.getValue(), op.getBuffer().getType(), site.getBuffer(op.getBuffer()).address,
+            site.warp(), op.getOffsets());
+}
+
 void gemmc::addSharedMemoryPatterns(Patterns &patterns) {
+  patterns.add(lowerWrite);
   patterns.add(lowerRead);
   patterns.add(lowerShare);
 }

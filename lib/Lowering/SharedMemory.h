@@ -8,8 +8,10 @@ namespace gemmc {
 /// The byte offset in `buffer` of the element at these coordinates.
 Int getBufferOffset(Emitter &emitter, pipe::BufferType buffer, ArrayRef<Int> coordinates);
 
-/// Writes the part of `tile` that a team of warps holds to the buffer at `address`.
-void writeTile(Site &site, Value tile, pipe::BufferType buffer, Int address, Int warpInTeam);
+/// Writes the part of `tile` that a team of warps holds to the buffer at `address`, from the
+/// coordinates `origin` on.
+void writeTile(Site &site, Value tile, pipe::BufferType buffer, Int address, Int warpInTeam,
+               ArrayRef<int64_t> origin = {});
 
 /// Waits for this warp's team of `warps` neighbouring warps.
 void syncTeam(Site &site, int64_t warps);

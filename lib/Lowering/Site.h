@@ -182,6 +182,7 @@ void addMmaPatterns(Patterns &patterns);
 void addRingPatterns(Patterns &patterns);
 void addScanPatterns(Patterns &patterns);
 void addSharedMemoryPatterns(Patterns &patterns);
+void addSortPatterns(Patterns &patterns);
 void addTilePatterns(Patterns &patterns);
 void addTimelinePatterns(Patterns &patterns);
 

@@ -161,6 +161,13 @@ static Registers lowerCopy(CopyOp op, Nvvm &nvvm) {
   return nvvm.assemble(llvm::join(lines, "\n\t"), op.getResultTypes(), operands);
 }
 
+static Value joinHalves(ValueRange halves, Nvvm &nvvm) {
+  Value pair = LLVM::PoisonOp::create(nvvm, VectorType::get(2, nvvm.getI16Type()));
+  for (auto [index, half] : llvm::enumerate(halves))
+    pair = LLVM::InsertElementOp::create(nvvm, pair, half, nvvm.integer(int64_t(index)));
+  return LLVM::BitcastOp::create(nvvm, nvvm.getI32Type(), pair);
+}
+
 static void addAssemblyPatterns(NvvmPatterns &patterns) {
   patterns.add<SpecialOp>([](SpecialOp op, Nvvm &nvvm) {
     return nvvm.assemble(
@@ -246,6 +253,9 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   });
   patterns.add<CopyOp>(lowerCopy);
   patterns.add<ComputeOp>([](ComputeOp op, Nvvm &nvvm) {
+    // A move from two halves takes them as a vector.
+    if (op.getInstruction() == "mov.b32" && op.getInputs().size() == 2)
+      return joinHalves(op.getInputs(), nvvm);
     // The truth table of a lop3 cannot be in a register.
     if (op.getInstruction() == "lop3.b32" && op.getInputs().size() == 4)
       if (std::optional<int64_t> table = getConstantIntValue(op.getInputs().back()))

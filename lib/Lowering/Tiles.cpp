@@ -28,14 +28,14 @@ Int gemmc::getThreadPart(Site &site, ArrayRef<Digit> digits, Int warp, Int lane)
     if (digit.isRegister())
       continue;
     Int number = digit.isWarp() ? warp / (digit.stride / kWarpThreads) : lane / digit.stride;
-    bool isOutermost = digit.stride * digit.size == int64_t(site.getRole().getThreads());
+    bool isOutermost = digit.stride * digit.size == getTileThreads(site.getRole());
     part = part + (isOutermost ? number : number % digit.size) * digit.step;
   }
   return part;
 }
 
 Int gemmc::holdsFirstCopy(Site &site, const Layout &layout) {
-  if (layout.getDistinctThreads() == int64_t(site.getRole().getThreads()))
+  if (layout.getDistinctThreads() == getTileThreads(site.getRole()))
     return site.always();
   SmallVector<Digit> digits;
   for (int64_t dim = 0; dim < layout.getRank(); ++dim)

@@ -17,9 +17,9 @@ static void writeRecord(Site &site, Value log, Int position, Value record, Value
   // A consumer has a lane for each warpgroup, and a producer one.
   RoleOp role = site.getRole();
   int64_t warpsPerLane = role.isConsumer() ? 4 : role.getWarps();
-  GlobalPlace place =
-      locate(site, tile::Access{log},
-             {site.cta(), site.warp() / warpsPerLane + site.getTimelineLane(), position});
+  Int warp = site.warp() - int64_t(role.isConsumer() ? *role.getFirstWarp() : 0);
+  GlobalPlace place = locate(site, tile::Access{log},
+                             {site.cta(), warp / warpsPerLane + site.getTimelineLane(), position});
   Int isScribe = (site.warp() % warpsPerLane | site.lane()).equals(0);
   thread::StoreGlobalOp::create(site, place.address, place.inside & isScribe & when,
                                 Arithmetic(site).pack(record));

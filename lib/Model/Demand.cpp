@@ -1,6 +1,7 @@
 // What a candidate asks of one SM. This foresees what planning will make of the schedule, closely
 // enough to rank candidates. Planning has the last word on what fits.
 
+#include "gemmc/Analysis/Conversions.h"
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Model/Estimate.h"
 
@@ -35,10 +36,11 @@ int64_t Gpu::countUsableSms(int64_t clusterSize) const {
 namespace {
 class Measurer {
 public:
-  Measurer(const Workload &workload, const Candidate &candidate, const Gpu &gpu)
+  Measurer(const Workload &workload, const Candidate &candidate, const Gpu &gpu,
+           int64_t converterWarps)
       : workload(workload), sizes(candidate.sizes), schedule(candidate.schedule), gpu(gpu),
         warpgroups(*schedule.warpgroups), threads(warpgroups * pipe::kWarpgroupThreads),
-        swap(*schedule.swap) {}
+        swap(*schedule.swap), converterWarps(converterWarps) {}
 
   std::variant<Demand, Misfit> run() {
     if (gpu.countUsableSms(schedule.getClusterSize()) == 0)
@@ -49,6 +51,7 @@ public:
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
       for (const Access &access : body.accesses)
         access.isStore ? addStore(access, iteration) : addLoad(access, body, iteration);
+      iteration.hasLead = hasLead(body);
       for (const Dot &dot : body.dots) {
         addDot(dot, iteration);
         if (int64_t elements = countGroupSums(dot)) {
@@ -80,6 +83,17 @@ private:
   }
 
   bool convertsRows(const Dot &dot) const { return dot.origins[swap] == Origin::Converted; }
+
+  /// See pipe-plan-consumers.
+  bool hasLead(const Body &body) const {
+    auto suits = [&](const Dot &dot) {
+      return dot.sides[0].at(sizes) == pipe::kMmaRows &&
+             (dot.origins[0] == Origin::Computed || dot.sides[1].at(sizes) <= kMostLeadColumns);
+    };
+    return !swap && warpgroups > 1 && *schedule.splitK == 1 && schedule.splitConsumers != false &&
+           schedule.pingPong != true && body.parent != kNone && body.dots.size() > 1 &&
+           body.dots.back().origins[0] == Origin::Computed && llvm::all_of(body.dots, suits);
+  }
 
   int64_t countRegisters(const Shape &shape) const {
     return int64_t(llvm::divideCeil(shape.count(sizes), threads));
@@ -125,8 +139,9 @@ private:
     for (const Body *outer = &body; outer->parent != kNone; outer = &workload.bodies[outer->parent])
       for (const Shape &shape : outer->carried)
         live += countRegisters(shape);
+    int64_t holders = hasLead(body) ? pipe::kWarpgroupThreads : threads;
     for (const Dot &dot : body.dots)
-      live += dot.isFresh ? dot.sides[0].at(sizes) * dot.sides[1].at(sizes) / threads : 0;
+      live += dot.isFresh ? dot.sides[0].at(sizes) * dot.sides[1].at(sizes) / holders : 0;
     for (const Dot &dot : body.dots)
       if (int64_t elements = countGroupSums(dot))
         live += (elements - dot.sides[0].at(sizes) * dot.sides[1].at(sizes)) / threads;
@@ -158,6 +173,7 @@ private:
             gpu.target.threadsPerSm ||
         (schedule.piece && (widest == 0 || widest % *schedule.piece != 0)))
       return Misfit{Misfit::Kind::Shape};
+    producerWarps += converterWarps == 4 ? converterWarps : 0;
     limit = RegisterPlan::get(gpu.target, schedule, producerWarps, /*wanted=*/255).consumer;
     auto need = [&](int64_t width) {
       return demand.sumRegisters + countPartialRegisters(width, schedule.inFlight.value_or(1)) +
@@ -185,13 +201,16 @@ private:
 
   void addDot(const Dot &dot, Demand::Iteration &iteration) const {
     MmaTiling tiling = *tile(dot);
+    bool isHanded = iteration.hasLead && dot.origins[0] == Origin::Computed;
+    if (iteration.hasLead && !isHanded)
+      tiling.width *= std::exchange(tiling.columnGroups, 1);
     int64_t depth = dot.depth.at(sizes), columns = dot.sides[!swap].at(sizes);
     int64_t elements = dot.sides[swap].at(sizes) * columns;
     int64_t width = dot.isScaled ? std::min(tiling.width, piece) : tiling.width;
     double pieces = double(elements) / double(pipe::kMmaRows * width);
     iteration.tensorNs += double(elements * depth * dot.elementBytes) / gpu.target.productsPerNs;
-    bool inRegisters =
-        convertsRows(dot) || (dot.origins[swap] == Origin::Computed && tiling.columnGroups == 1);
+    bool inRegisters = convertsRows(dot) || isHanded ||
+                       (dot.origins[swap] == Origin::Computed && tiling.columnGroups == 1);
     // Threads still read what they convert from shared memory, though it is often narrower.
     int64_t sharedRows = !inRegisters ? pipe::kMmaRows : convertsRows(dot) ? pipe::kMmaRows / 2 : 0;
     iteration.operandRows +=
@@ -205,6 +224,10 @@ private:
       if (side == swap && inRegisters) {
         // Like a promotion, this runs under other MMAs.
         iteration.promotions += instructions * double(tiling.columnGroups);
+      } else if (converterWarps > 0 && dot.suitsConverter[side]) {
+        iteration.converting +=
+            dot.conversion[side] * count / double(converterWarps * pipe::kWarpThreads);
+        iteration.convertedBytes += count * double(dot.elementBytes);
       } else if (dot.origins[side] != Origin::Stored || dot.isStoredForTwo[side]) {
         iteration.instructions += instructions;
         iteration.exchanges += 1;
@@ -352,9 +375,11 @@ private:
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
       // Loops that run in turn share their slots.
       if (getDepth(body) == deepest)
-        slot = std::max(slot, int64_t(iteration.ringBytes));
+        slot = std::max(slot, int64_t(iteration.ringBytes + iteration.convertedBytes));
       else
-        fixed += int64_t(iteration.ringBytes);
+        fixed += int64_t(iteration.ringBytes + iteration.convertedBytes);
+      if (const Dot *last = iteration.hasLead ? &body.dots.back() : nullptr)
+        fixed += pipe::kMmaRows * last->depth.at(sizes) * last->elementBytes;
       fixed += int64_t(iteration.exchangedBytes);
       stored += workload.hasDots() ? int64_t(iteration.storedBytes) : 0;
       if (*schedule.splitK > 1 && body.onlyAccumulates)
@@ -409,9 +434,14 @@ private:
     if (schedule.splitRings != false && llvm::count_if(body.accesses, isOperand) > 1)
       iteration.slots = 2 * iteration.slots - 1;
     iteration.unroll = double(workload.schedule.unroll.value_or(1));
+    bool onlyFeedsTma = iteration.threadNs + iteration.smallCopies + iteration.converting == 0;
+    int64_t most = !onlyFeedsTma ? limit
+                                 : RegisterPlan::get(gpu.target, schedule, 4, /*wanted=*/255,
+                                                     RegisterPlan::kLeanProducer)
+                                       .consumer;
     iteration.isRotated = schedule.rotate != false && !body.hasLoops && iteration.exchanges == 0 &&
                           iteration.storedBytes == 0 && demand.slots > 1 &&
-                          demand.registers + words + kRegistersBetweenDots <= limit;
+                          demand.registers + words + kRegistersBetweenDots <= most;
   }
 
   void settleOverlaps() {
@@ -442,14 +472,36 @@ private:
   const Gpu &gpu;
   int64_t warpgroups, threads;
   bool swap, hasColumnScales = false;
-  int64_t limit = 0, piece = 0;
+  int64_t converterWarps, limit = 0, piece = 0;
   /// The dots whose 64-row operand is converted in registers.
   SmallVector<const Dot *, 2> converted;
   Demand demand;
 };
 } // namespace
 
+/// What pipe-plan-conversions will choose, if the converter's rings have room.
+static int64_t foreseeConverterWarps(const Workload &workload, const Candidate &candidate) {
+  const tile::Schedule &schedule = candidate.schedule;
+  int64_t warps = 0;
+  for (const Body &body : workload.bodies)
+    for (const Dot &dot : body.dots)
+      for (bool side : {false, true}) {
+        int64_t bytes =
+            dot.sides[side].at(candidate.sizes) * dot.depth.at(candidate.sizes) * dot.elementBytes;
+        if (dot.suitsConverter[side] && (side != *schedule.swap || dot.isStoredForTwo[side]) &&
+            bytes > kSmallOperandBytes && *schedule.ctasPerSm == 1)
+          warps = std::max(warps,
+                           chooseConverterWarps(dot.conversion[side] >= 1, *schedule.warpgroups));
+      }
+  return schedule.converterWarps.value_or(warps);
+}
+
 std::variant<Demand, Misfit> Demand::of(const Workload &workload, const Candidate &candidate,
                                         const Gpu &gpu) {
-  return Measurer(workload, candidate, gpu).run();
+  int64_t warps = foreseeConverterWarps(workload, candidate);
+  std::variant<Demand, Misfit> result = Measurer(workload, candidate, gpu, warps).run();
+  auto *demand = std::get_if<Demand>(&result);
+  if (warps == 0 || candidate.schedule.converterWarps || (demand && demand->slots > 1))
+    return result;
+  return Measurer(workload, candidate, gpu, /*converterWarps=*/0).run();
 }

@@ -112,7 +112,8 @@ private:
     double exchanges = d.exchanges * c.exchange + d.exchangedBytes * c.exchangeByte;
     double path = (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box +
                   missingRows * c.missingRow + d.scatteredStores * c.scatteredStore;
-    double threads = d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy;
+    double threads = std::max(d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy,
+                              d.converting * c.instruction * (1 + c.dependent));
 
     // A warpgroup waits for its own MMAs, and then works on their results.
     double mmas = overlap<3>(tensor, shared);
@@ -126,9 +127,10 @@ private:
     // the loop is rotated, under its own last one.
     bool overlapsArithmetic = d.isChain && d.exchanges == 0;
     if (overlapsArithmetic)
-      pipeline = overlap<2>(mmas, c.chainIssue * (arithmetic + promoting) * warpgroups,
-                            (mmas / warpgroups + c.chainWait) / (d.isRotated ? 2 : 1) +
-                                c.chainLatency * (arithmetic + promoting));
+      pipeline =
+          overlap<2>(mmas, c.chainIssue * (arithmetic + promoting) * warpgroups,
+                     (d.hasLead ? mmas : mmas / warpgroups + c.chainWait) / (d.isRotated ? 2 : 1) +
+                         c.chainLatency * (arithmetic + promoting));
     // The warpgroups do the rest in step with one another, while the tensor cores are idle.
     double serial = !overlapsArithmetic * arithmetic * (warpgroups + c.dependent) + stores +
                     exchanges + d.storedBytes / warpgroups * c.warpStoreByte;

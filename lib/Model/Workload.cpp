@@ -5,6 +5,7 @@
 #include "Blocks.h"
 #include "Scalars.h"
 
+#include "gemmc/Analysis/Conversions.h"
 #include "gemmc/Analysis/RunningMaximum.h"
 #include "gemmc/Analysis/Scalars.h"
 
@@ -42,6 +43,14 @@ static bool isOnlyMasked(Value matrix, Operation *dot) {
                     }) &&
          matchPattern(select.getFalseValue(), m_PosZeroFloat()) &&
          tile::Schedule::of(dot).skipMasks != false;
+}
+
+/// Whether threads store that side in each iteration, for `dot` and for one that transposes it.
+static bool isStoredForTwo(Operation *dot, bool side) {
+  Value matrix = getMatrices(dot)[side];
+  Operation *source = matrix.getDefiningOp();
+  return source && source->getBlock() == dot->getBlock() && !isa<tile::TransposeOp>(source) &&
+         isReadBothWays(matrix) && !getSource(matrix, dot).getDefiningOp<tile::LoadOp>();
 }
 
 /// Issue slots for each element. The special-function unit has an eighth of the lanes.
@@ -149,7 +158,8 @@ private:
   void noteOperand(Operation *dot, bool side) {
     Value matrix = getMatrices(dot)[side];
     matrices.insert(getSource(matrix, dot));
-    if (getOrigin(dot, side) != Origin::Converted)
+    if (getOrigin(dot, side) != Origin::Converted &&
+        !(isStoredForTwo(dot, side) && Conversion::find(matrix)))
       return;
     for (Operation *op : findConversion(matrix)) {
       conversions.insert(op);
@@ -269,12 +279,12 @@ private:
     for (bool side : {false, true}) {
       dot.isRagged[side] = isOnlyMasked(operands[side], op);
       dot.origins[side] = dot.isRagged[side] ? Origin::Stored : getOrigin(op, side);
-      Operation *source = operands[side].getDefiningOp();
-      dot.isStoredForTwo[side] = source && source->getBlock() == op->getBlock() &&
-                                 !isa<tile::TransposeOp>(source) &&
-                                 isReadBothWays(operands[side]) &&
-                                 !getSource(operands[side], op).getDefiningOp<tile::LoadOp>();
-      if (dot.origins[side] != Origin::Converted)
+      dot.isStoredForTwo[side] = isStoredForTwo(op, side);
+      bool isConverted = dot.origins[side] == Origin::Converted;
+      dot.suitsConverter[side] = (isConverted || dot.isStoredForTwo[side]) &&
+                                 op->getParentOfType<scf::ForOp>() &&
+                                 Conversion::find(operands[side]);
+      if (!isConverted && !dot.suitsConverter[side])
         continue;
       // How such a dot groups its partial sums depends on its tiles.
       workload.sumsAcrossTiles = true;

@@ -12,6 +12,7 @@
 
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Liveness.h"
+#include "gemmc/Analysis/Operands.h"
 
 namespace gemmc {
 #define GEN_PASS_DEF_ALLOCATEREGISTERS
@@ -36,16 +37,35 @@ static bool carriesLargeResults(func::FuncOp kernel) {
   return registers >= 128;
 }
 
+/// Whether a rotated loop needs more registers than producers usually leave.
+static bool rotatesTightly(func::FuncOp kernel) {
+  if (!contains<AnchorOp>(kernel))
+    return false;
+  int64_t need = Liveness(kernel).getSumPeak().registers + kSpareRegisters + kRegistersBetweenDots;
+  return need > RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer;
+}
+
 /// A lone thread that feeds TMA may do with fewer than usual, and threads that copy may need more.
 static int64_t getProducerRegisters(func::FuncOp kernel) {
   bool onlyFeedsTma = llvm::all_of(kernel.getOps<RoleOp>(), [](RoleOp role) {
     return role.isConsumer() || role.getThreads() == 1;
   });
   // The fallback takes whichever split the first attempt did not.
-  bool startsLean = onlyFeedsTma && carriesLargeResults(kernel);
+  bool startsLean = onlyFeedsTma && (carriesLargeResults(kernel) || rotatesTightly(kernel));
   if (tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit) == startsLean)
     return RegisterPlan::kUsualProducer;
-  return onlyFeedsTma ? 24 : 56;
+  return onlyFeedsTma ? RegisterPlan::kLeanProducer : 56;
+}
+
+/// A converter holds tiles, so it gets whatever the consumer can spare of `wanted`. After a spill,
+/// which may have been either's, the fallback takes another split.
+static int64_t getConverterRegisters(func::FuncOp kernel, int64_t producerWarps, int64_t wanted) {
+  constexpr int64_t least = RegisterPlan::kUsualProducer;
+  int64_t most = producerWarps > 4 ? 48 : 56;
+  bool canSpare =
+      RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), producerWarps, wanted, most)
+          .consumer >= wanted;
+  return canSpare != tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit) ? most : least;
 }
 
 namespace {
@@ -55,10 +75,12 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
     tile::Schedule schedule = tile::Schedule::of(kernel);
     SmallVector<RoleOp> roles(kernel.getOps<RoleOp>());
     int64_t consumerWarps = getConsumerWarps(kernel), next = consumerWarps, warps = next;
+    int64_t nextConsumer = 0;
     for (RoleOp role : roles) {
+      int64_t &first = role.isConsumer() ? nextConsumer : next;
       if (!role.getFirstWarp())
-        role.setFirstWarp(role.isConsumer() ? 0 : std::min<int64_t>(next, 31));
-      next += role.isConsumer() ? 0 : role.getWarps();
+        role.setFirstWarp(std::min<int64_t>(first, 31));
+      first += role.getWarps();
       warps = std::max<int64_t>(warps, *role.getFirstWarp() + role.getWarps());
     }
 
@@ -67,11 +89,14 @@ struct AllocateRegisters : gemmc::impl::AllocateRegistersBase<AllocateRegisters>
       live += liveness.getPeak().registers;
       int64_t wanted = std::max(liveness.getSumPeak().registers + kComfortableSpare,
                                 liveness.getPeak().registers + kSpareRegisters);
+      int64_t producer = llvm::any_of(roles, std::mem_fn(&RoleOp::isConverter))
+                             ? getConverterRegisters(kernel, warps - consumerWarps, wanted)
+                             : getProducerRegisters(kernel);
       // After a spill, the consumer gets all that the producers can spare.
       if (tile::fallsBack(kernel, tile::Fallback::OtherRegisterSplit))
         wanted = getTarget(kernel).getRegisterLimit(1);
-      auto plan = RegisterPlan::get(getTarget(kernel), schedule, warps - consumerWarps, wanted,
-                                    getProducerRegisters(kernel));
+      auto plan =
+          RegisterPlan::get(getTarget(kernel), schedule, warps - consumerWarps, wanted, producer);
       for (RoleOp role : plan.traded ? roles : SmallVector<RoleOp>())
         role.setRegisters(role.isConsumer() ? plan.consumer : plan.producer);
       explain(kernel, "{0} consumer warps with up to {1} registers, {2} producer warps with {3}",

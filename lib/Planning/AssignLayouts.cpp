@@ -4,13 +4,14 @@
 //                                                              [warp:4, reg:2, lane:8/4], []>>
 //
 // Needs: rings formed.
-// Leaves: a layout in the type of every tile but a gather's indices, and each reduction as
-// pipe.warp_reduce, with an exchange between two of them if it crosses warps.
+// Leaves: a layout in the type of every tile but a gather's indices and the converter's, and each
+// reduction as pipe.warp_reduce, with an exchange between two of them if it crosses warps.
 //
 // Layouts spread outwards from the MMAs, or from the largest memory access where there is no MMA.
 // Where two meet, a tile that is cheap to make again is made again; any other is exchanged through
 // shared memory, once, and --explain says so.
 
+#include "Converter.h"
 #include "Rewriting.h"
 #include "Scans.h"
 
@@ -110,6 +111,7 @@ public:
         for (OpOperand &use : llvm::make_early_inc_range(llvm::drop_begin(op->getUses())))
           use.set(OpBuilder(op).clone(*op)->getResult(0));
     addressing = findAddressOps(kernel);
+    addressing.insert_range(findUncutConversions(kernel));
     for (Operation *op : collect<Operation *>(kernel)) {
       if (addressing.contains(op))
         continue;

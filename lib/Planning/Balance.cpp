@@ -54,3 +54,42 @@ std::optional<UnevenAxis> gemmc::findUnevenAxis(tile::WorkOp work) {
   }
   return std::nullopt;
 }
+
+/// How far `index` lies beyond `coordinate`, if that is 0 or 1.
+static std::optional<int64_t> findDistance(Value index, Value coordinate) {
+  auto sum = index.getDefiningOp<arith::AddIOp>();
+  if (sum && sum.getLhs() == coordinate && isOneInteger(sum.getRhs()))
+    return 1;
+  return index == coordinate ? std::optional<int64_t>(0) : std::nullopt;
+}
+
+// Any order of the items is correct, so it is enough that the larger key is likely to mean the
+// longer loop. That holds if the loop's stop depends on it.
+static std::optional<RaggedAxis> findRaggedAxis(scf::ForOp loop, BlockArgument coordinate) {
+  auto findView = [&](Value bound, int64_t distance) {
+    Value view;
+    dependsOn(bound, [&](Operation *op) {
+      auto load = dyn_cast<tile::LoadOp>(op);
+      if (load && load.getType().isInteger(32) && load.getIndices().size() == 1 &&
+          !load.getAccess().isBlocked() && !isWritten(load.getView()) &&
+          findDistance(load.getIndices()[0], coordinate) == distance)
+        view = load.getView();
+      return bool(view);
+    });
+    return view;
+  };
+  if (Value ends = findView(loop.getUpperBound(), 1))
+    return RaggedAxis{coordinate.getArgNumber(), ends, /*differences=*/true};
+  if (Value lengths = findView(loop.getUpperBound(), 0))
+    return RaggedAxis{coordinate.getArgNumber(), lengths, /*differences=*/false};
+  return std::nullopt;
+}
+
+std::optional<RaggedAxis> gemmc::findRaggedAxis(tile::WorkOp work) {
+  for (BlockArgument coordinate : work.getBody()->getArguments())
+    for (scf::ForOp loop : collect<scf::ForOp>(work))
+      if (contains<tile::DotOp, tile::ScaledDotOp, tile::DotStartOp>(loop))
+        if (std::optional<RaggedAxis> found = ::findRaggedAxis(loop, coordinate))
+          return found;
+  return std::nullopt;
+}

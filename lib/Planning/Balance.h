@@ -14,4 +14,15 @@ struct UnevenAxis {
 /// The last axis on which the length of a loop with a dot depends, and in one direction only.
 std::optional<UnevenAxis> findUnevenAxis(tile::WorkOp work);
 
+/// An axis of the work loop whose items load their lengths, as ragged sequences do.
+struct RaggedAxis {
+  size_t axis;
+  /// It has a length for each coordinate or, with `differences`, the offsets between which they
+  /// lie.
+  Value view;
+  bool differences;
+};
+
+std::optional<RaggedAxis> findRaggedAxis(tile::WorkOp work);
+
 } // namespace gemmc

@@ -1,5 +1,7 @@
 #include "Buffers.h"
 
+#include "Converter.h"
+
 #include "gemmc/Analysis/Operands.h"
 #include "gemmc/Analysis/Scalars.h"
 
@@ -23,7 +25,7 @@ bool gemmc::loadsMatrix(tile::LoadOp load) {
   constexpr int64_t leastBytes = 64 * 32;
   int64_t bytes =
       computeProduct(getBufferType(load).getShape()) * tile::getElementBytes(load.getType());
-  return bytes >= leastBytes && feedsOnlyPackedOperands(load);
+  return bytes >= leastBytes && (feedsOnlyPackedOperands(load) || feedsConverter(load));
 }
 
 /// The widest panel that serves every MMA if dimension `minor` of a 16-bit tile is contiguous.

@@ -9,4 +9,5 @@ gemmc_mlir_library(GemmcPlanning
   HoistLoads.cpp OrderStores.cpp Overlaps.cpp Races.cpp Reductions.cpp Scans.cpp
   Balance.cpp Chains.cpp Masks.cpp PingPong.cpp Reassociate.cpp RotateLoops.cpp SkipMasks.cpp
   Orientations.cpp WarnOfSlowPaths.cpp
+  Converter.cpp CutConversions.cpp Handovers.cpp PlanConsumers.cpp PlanConversions.cpp SplitConsumers.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

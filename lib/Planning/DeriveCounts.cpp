@@ -45,7 +45,7 @@ static void nameRoles(RingOp ring) {
 static void deriveCounts(RingOp ring) {
   llvm::SmallDenseSet<int64_t> writtenByThreads, readByMmas;
   DenseMap<std::pair<Operation *, int64_t>, int64_t> tmaBytesByField;
-  bool isReadByThreads = false;
+  DenseSet<Operation *> readingRoles;
   for (Operation *user : ring->getUsers()) {
     RoleOp role = getRole(user);
     auto field = dyn_cast<FieldOp>(user);
@@ -53,7 +53,8 @@ static void deriveCounts(RingOp ring) {
       continue;
     if (feedsMma(field))
       readByMmas.insert(field.getIndex());
-    isReadByThreads |= llvm::any_of(field->getUsers(), readsIntoRegisters);
+    if (llvm::any_of(field->getUsers(), readsIntoRegisters))
+      readingRoles.insert(role);
     for (Operation *access : field->getUsers()) {
       if (auto copy = dyn_cast<CopyOp>(access); copy && copy.usesTma())
         tmaBytesByField[{role, field.getIndex()}] = field.getType().getBytes();
@@ -69,7 +70,9 @@ static void deriveCounts(RingOp ring) {
   for (Operation *user : ring->getUsers()) {
     if (auto wait = dyn_cast<WaitOp>(user); wait && isOurs && needsFence)
       wait.setFence(true);
-    if (auto release = dyn_cast<ReleaseOp>(user); release && isReadByThreads)
+    if (auto publish = dyn_cast<PublishOp>(user); publish && isOurs && needsWritersFence(ring))
+      publish.setFence(true);
+    if (auto release = dyn_cast<ReleaseOp>(user); release && readingRoles.contains(getRole(user)))
       release.setAfterReads(true);
     if (auto acquire = dyn_cast<AcquireOp>(user); acquire && !acquire.getBytes()) {
       int64_t bytes = 0;

@@ -7,7 +7,8 @@
 //                                                     }
 //
 // Needs: a resolved schedule.
-// Leaves: a pipe.grid, and a pipe.work that has taken over the schedule's fields for the loop.
+// Leaves: a pipe.grid, a pipe.work that has taken over the schedule's fields for the loop, and a
+// pipe.sort if the items load their lengths.
 //
 // A CTA whose item lies past the edge repeats the last one with its stores switched off. Every CTA
 // of a cluster therefore makes the same iterations, and the others still get their multicast loads.
@@ -62,17 +63,21 @@ static SmallVector<Int> locate(Int number, ArrayRef<Int> counts, Int band) {
   return position;
 }
 
-/// The same where the items' lengths change along one axis. The other axes make the rows of a
-/// plane.
-///
-/// Bands cross that axis forwards and backwards in turn, so the length changes smoothly, and ends
-/// on the shortest items. The clusters take each round of items in the opposite order to the last,
-/// so one that had a longer item than the others next has a shorter one.
-static SmallVector<Int> locateBalanced(Int item, Int total, Int clusters, ArrayRef<Int> counts,
-                                       UnevenAxis uneven, Int band) {
+/// Has the clusters take each round of items in the opposite order to the last, so that one that
+/// had a longer item than the others next has a shorter one.
+static Int mirrorRounds(Int item, Int total, Int clusters) {
   // Counted from the end, since only the last round may be short.
   Int round = item / clusters, isMirrored = (((total - 1) / clusters - round) & 1).equals(1);
-  Int number = isMirrored.select((round * 2 + 1) * clusters - 1 - item, item).max(0);
+  return isMirrored.select((round * 2 + 1) * clusters - 1 - item, item).max(0);
+}
+
+/// The same as locate(), where the items' lengths change along one axis. The other axes make the
+/// rows of a plane.
+///
+/// Bands cross that axis forwards and backwards in turn, so the length changes smoothly, and ends
+/// on the shortest items.
+static SmallVector<Int> locateBalanced(Int number, Int total, ArrayRef<Int> counts,
+                                       UnevenAxis uneven, Int band) {
   Int columns = counts[uneven.axis], rows = (total / columns).max(0);
   SmallVector<Int> place = locateInPlane(number, rows, columns, band);
   Int row = place[0].max(0), column = place[1], lastBand = getLastBand(rows, band);
@@ -86,17 +91,34 @@ static SmallVector<Int> locateBalanced(Int item, Int total, Int clusters, ArrayR
   return position;
 }
 
-/// An author who sets `band` has chosen the order of the items.
-static std::optional<UnevenAxis> chooseBalance(tile::WorkOp work) {
-  tile::Schedule requested = tile::Schedule::requested(work);
-  if (!tile::Schedule::of(work).balance.value_or(!requested.band))
-    return std::nullopt;
-  std::optional<UnevenAxis> uneven = findUnevenAxis(work);
-  if (!uneven && requested.balance)
-    warnOfNoEffect(tile::getKernel(work), "`balance`",
-                   "no loop with a dot grows or shrinks steadily along an axis of the work");
-  return uneven;
+/// The coordinate at `position` of an axis of `count`, of which `sort` orders some. The others come
+/// first, so that the shortest items are last.
+static Int locateSorted(ImplicitLocOpBuilder &builder, pipe::SortOp sort, Int position, Int count) {
+  Int unsorted = count - sort.getCount();
+  position = (position < unsorted).select(position + sort.getCount(), position - unsorted);
+  return Int(builder, pipe::SortedAtOp::create(builder, sort, position, sort.getCount())).max(0);
 }
+
+namespace {
+struct Balance {
+  std::optional<UnevenAxis> uneven;
+  std::optional<RaggedAxis> ragged;
+
+  /// An author who sets `band` has chosen the order of the items.
+  static Balance choose(tile::WorkOp work, Value total) {
+    tile::Schedule requested = tile::Schedule::requested(work);
+    if (!tile::Schedule::of(work).balance.value_or(!requested.band))
+      return {};
+    // The sort comes before the roles, where only what the host knows can be computed.
+    Balance found{findUnevenAxis(work), isKnownToHost(total) ? findRaggedAxis(work) : std::nullopt};
+    if (!found.uneven && !found.ragged && requested.balance)
+      warnOfNoEffect(tile::getKernel(work), "`balance`",
+                     "no loop with a dot grows or shrinks steadily along an axis of the work, or "
+                     "loads its length by a coordinate");
+    return found;
+  }
+};
+} // namespace
 
 static LogicalResult distribute(tile::WorkOp work) {
   tile::Schedule schedule = tile::Schedule::of(work);
@@ -121,14 +143,25 @@ static LogicalResult distribute(tile::WorkOp work) {
       band > 1 && blocks.size() == 1)
     emitWarning(work.getLoc(), "`band` has no effect: the work loop has only one axis");
   bool isBandRequested = tile::Schedule::requested(work).band.has_value();
-  std::optional<UnevenAxis> uneven = chooseBalance(work);
-  Value clusters = uneven ? Value(pipe::ClusterCountOp::create(builder)) : nullptr;
-  if (uneven) {
+  auto [uneven, ragged] = Balance::choose(work, total);
+  Value clusters = uneven || ragged ? Value(pipe::ClusterCountOp::create(builder)) : nullptr;
+  if (clusters) {
     tile::Schedule chosen = tile::Schedule::chosenFor(tile::getKernel(work));
     chosen.balance = true;
     chosen.attachTo(tile::getKernel(work));
+  }
+  if (uneven)
     explain(work, "balance = true: items {0} along axis {1}, so each CTA takes long and short ones",
             uneven->grows ? "grow" : "shrink", uneven->axis);
+  pipe::SortOp sort;
+  if (ragged) {
+    // In a single round, the order makes no difference.
+    Int count = Int(builder, work.getCounts()[ragged->axis]).min(pipe::SortOp::kMostIndices).max(0);
+    count = (Int(builder, clusters) < total).select(count, Int(builder, 0));
+    sort = pipe::SortOp::create(builder, ragged->view, count, ragged->differences, nullptr);
+    explain(work,
+            "balance = true: each CTA sorts axis {0} by `{1}`, and takes long and short items",
+            ragged->axis, tile::Argument(ragged->view).getName());
   }
   auto loop = pipe::WorkOp::create(builder, total, ValueRange());
   tile::Schedule::moveLoopFields(tile::getKernel(work), loop);
@@ -139,9 +172,16 @@ static LogicalResult distribute(tile::WorkOp work) {
   Int band(builder, schedule.band.value_or(1));
   if (uneven && !isBandRequested)
     band = ((Int(builder, clusters) * kRoundsPerBand - 1) / blocks[uneven->axis].max(1) + 1).max(1);
+  if (clusters)
+    number = mirrorRounds(number, total, Int(builder, clusters));
+  // A sorted axis must change slowly, or a round would hold items of all lengths.
+  size_t slowest = ragged && !uneven ? ragged->axis : 0;
+  if (ragged && !uneven && blocks.size() == 2)
+    band = Int(builder, 1);
+  std::rotate(blocks.begin(), blocks.begin() + slowest, blocks.begin() + slowest + 1);
   SmallVector<Int> position =
-      uneven ? locateBalanced(number, total, Int(builder, clusters), blocks, *uneven, band)
-             : locate(number, blocks, band);
+      uneven ? locateBalanced(number, total, blocks, *uneven, band) : locate(number, blocks, band);
+  std::rotate(position.begin(), position.begin() + 1, position.begin() + slowest + 1);
   Int live(builder, 1, /*bits=*/1);
   for (auto [axis, ctas] : llvm::enumerate(schedule.cluster)) {
     Int item = position[axis], count(builder, work.getCounts()[axis]);
@@ -152,6 +192,8 @@ static LogicalResult distribute(tile::WorkOp work) {
         item = item.unsignedMin(count - 1);
       }
     }
+    if (ragged && ragged->axis == axis)
+      item = locateSorted(builder, sort, item, count);
     work.getBody()->getArgument(axis).replaceAllUsesWith(item);
   }
   loop.getBody()->getOperations().splice(builder.getInsertionPoint(),

@@ -16,9 +16,12 @@
 
 #include "Buffers.h"
 #include "Chains.h"
+#include "Converter.h"
 #include "Producers.h"
 #include "Relays.h"
 #include "Rewriting.h"
+
+#include "llvm/ADT/SetVector.h"
 
 #include <map>
 #include <set>
@@ -282,6 +285,80 @@ static SmallVector<SmallVector<tile::LoadOp>> groupLoads(Block *block) {
   return groups;
 }
 
+/// The loads behind a pipe.convert, in program order.
+static SmallVector<tile::LoadOp> findLoads(ConvertOp convert) {
+  SetVector<Operation *> steps;
+  steps.insert(convert);
+  SmallVector<tile::LoadOp> loads;
+  for (size_t next = 0; next < steps.size(); ++next) {
+    if (auto load = dyn_cast<tile::LoadOp>(steps[next])) {
+      loads.push_back(load);
+      continue;
+    }
+    for (Value operand : llvm::make_filter_range(steps[next]->getOperands(), isTile))
+      if (Operation *step = operand.getDefiningOp())
+        steps.insert(step);
+  }
+  llvm::stable_sort(loads, [](tile::LoadOp a, tile::LoadOp b) {
+    return a->getBlock() == b->getBlock() && a->isBeforeInBlock(b);
+  });
+  return loads;
+}
+
+/// Gives a conversion one ring from the producers to the converter, and one from there to the
+/// consumer.
+static LogicalResult formConverterRings(ConvertOp convert) {
+  Block *block = convert->getBlock();
+  SmallVector<tile::LoadOp> loads = findLoads(convert);
+  auto suits = [&](tile::LoadOp load) {
+    return goesThroughRing(load) && load->getBlock() == block;
+  };
+  auto endsHere = [&](OpOperand &use) {
+    return isMmaOperand(use) && findEnd(use.getOwner()->getResult(0), block);
+  };
+  if (loads.empty() || !llvm::all_of(loads, suits) || !llvm::all_of(convert->getUses(), endsHere) ||
+      failed(hoistAbove(llvm::to_vector_of<Operation *>(llvm::drop_begin(loads)), loads.front())))
+    return convert.emitOpError("needs loads that go through rings, and only MMAs as its users, all "
+                               "in its own block");
+  SmallVector<Type> fields;
+  for (auto [tile, result] : llvm::zip_equal(convert.getTiles(), convert.getResults()))
+    fields.push_back(getOperandBufferType(result, findSourceOrder(tile).first));
+  RingOp in = declareRing(loads);
+  in.setConsumers(ArrayRef(kConverterReads));
+  ImplicitLocOpBuilder builder(convert.getLoc(), in);
+  auto out = RingOp::create(builder, builder.getTypeArrayAttr(fields));
+  out.setProducers(ArrayRef(kConverterFills));
+  out.setConsumers(ArrayRef<int64_t>{0});
+  produce(in, loads, loads.front());
+
+  builder.setInsertionPoint(convert);
+  Value empty = AcquireOp::create(builder, out, kConverterFills, nullptr);
+  for (auto [field, tile] : llvm::enumerate(convert.getTiles()))
+    WriteOp::create(builder, tile, FieldOp::create(builder, fields[field], out, empty, field),
+                    ArrayRef<int64_t>{0, 0});
+  auto publish = PublishOp::create(builder, out, empty);
+  builder.setInsertionPoint(findFirstUser(llvm::to_vector_of<Value>(convert.getResults()), block));
+  auto full = WaitOp::create(builder, out);
+  Operation *last = full;
+  for (auto [field, result] : llvm::enumerate(convert.getResults())) {
+    for (Operation *mma : result.getUsers())
+      if (Operation *end = findEnd(mma->getResult(0), block); last->isBeforeInBlock(end))
+        last = end;
+    result.replaceAllUsesWith(FieldOp::create(builder, fields[field], out, full, field));
+  }
+  builder.setInsertionPointAfter(last);
+  ReleaseOp::create(builder, out, full);
+  convert.erase();
+
+  if (failed(consume(in, loads)))
+    return failure();
+  // The reads will be cut into parts, and go on until the last write.
+  for (Operation *user : in->getUsers())
+    if (isa<ReleaseOp>(user))
+      user->moveBefore(publish);
+  return success();
+}
+
 /// An operand that was computed, or loaded directly, reaches wgmma through a buffer of its own.
 static void shareComputedOperands(MmaStartOp mma) {
   for (Value operand : {mma.getLhs(), mma.getRhs()}) {
@@ -303,6 +380,11 @@ struct FormRings : gemmc::impl::FormRingsBase<FormRings> {
     for (MmaStartOp mma : collect<MmaStartOp>(getOperation()))
       if (!findEnd(mma, mma->getBlock()))
         formRelayRing(mma);
+    for (ConvertOp convert : collect<ConvertOp>(getOperation())) {
+      formed += 2;
+      if (failed(formConverterRings(convert)))
+        return signalPassFailure();
+    }
     SmallVector<Block *> blocks;
     getOperation().walk([&](Block *block) { blocks.push_back(block); });
     for (Block *block : blocks)

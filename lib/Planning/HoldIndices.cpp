@@ -7,7 +7,7 @@
 //
 // Needs: roles split.
 // Leaves: a pipe.hold for each index tile that a loop does not change, as far as the producer's
-// registers allow.
+// registers allow. One that is loaded anew in each iteration is held for that iteration.
 
 #include "Rewriting.h"
 
@@ -65,6 +65,14 @@ static HoldOp findHold(Value index, ArrayRef<HoldOp> holds) {
   return found == holds.end() ? nullptr : *found;
 }
 
+static bool shouldHold(Value index, CopyOp copy, ArrayRef<HoldOp> holds) {
+  int64_t registers = countRegisters(index);
+  for (HoldOp hold : holds)
+    registers += countRegisters(hold);
+  return registers <= kMaxHeldRegisters && canFetchFromLanes(index, copy.getBuffer().getType()) &&
+         canComputePointwise(index) && !findHold(index, holds);
+}
+
 /// Adds to `holds` the indices by which the copies directly in `loop` gather in every iteration.
 static void holdBefore(LoopLikeOpInterface loop, SmallVector<HoldOp> &holds) {
   Region &body = loop->getRegion(0);
@@ -73,12 +81,8 @@ static void holdBefore(LoopLikeOpInterface loop, SmallVector<HoldOp> &holds) {
     return;
   for (CopyOp copy : body.getOps<CopyOp>())
     for (Value index : llvm::make_filter_range(copy.getIndices(), isTile)) {
-      int64_t registers = countRegisters(index);
-      for (HoldOp hold : holds)
-        registers += countRegisters(hold);
       SetVector<Operation *> work;
-      if (registers > kMaxHeldRegisters || !canFetchFromLanes(index, copy.getBuffer().getType()) ||
-          !canComputePointwise(index) || findHold(index, holds) || !isInvariant(index, loop, work))
+      if (!shouldHold(index, copy, holds) || !isInvariant(index, loop, work))
         continue;
       OpBuilder builder(loop);
       IRMapping mapping;
@@ -86,6 +90,20 @@ static void holdBefore(LoopLikeOpInterface loop, SmallVector<HoldOp> &holds) {
         builder.clone(*op, mapping);
       holds.push_back(HoldOp::create(builder, copy.getLoc(), mapping.lookupOrDefault(index)));
     }
+}
+
+/// Otherwise each vector of `copy` would wait for a load of its own index.
+static void holdLoadedIndices(CopyOp copy, SmallVector<HoldOp> &holds) {
+  auto isTileLoad = [](Operation *op) { return isa<tile::LoadOp>(op) && isTile(op->getResult(0)); };
+  for (Value index : llvm::make_filter_range(copy.getIndices(), isTile)) {
+    if (!copy->getParentOfType<scf::ForOp>() || index.getParentBlock() != copy->getBlock() ||
+        !dependsOn(index, isTileLoad) || !shouldHold(index, copy, holds))
+      continue;
+    // Before the wait for an empty slot, which then hides the load.
+    OpBuilder builder(copy.getContext());
+    builder.setInsertionPointAfterValue(index);
+    holds.push_back(HoldOp::create(builder, copy.getLoc(), index));
+  }
 }
 
 /// `holds` are those that stand before the loops around `op`.
@@ -97,9 +115,14 @@ static void holdWithin(Operation *op, SmallVector<HoldOp> holds) {
       if (isTile(index.get()) && canFetchFromLanes(index.get(), copy.getBuffer().getType()))
         if (HoldOp hold = findHold(index.get(), holds))
           index.set(hold);
-  for (Region &region : op->getRegions())
-    for (Operation &nested : region.getOps())
-      holdWithin(&nested, holds);
+  for (Region &region : op->getRegions()) {
+    SmallVector<HoldOp> inside = holds;
+    for (Operation &nested : region.getOps()) {
+      if (auto copy = dyn_cast<CopyOp>(nested))
+        holdLoadedIndices(copy, inside);
+      holdWithin(&nested, inside);
+    }
+  }
 }
 
 namespace {

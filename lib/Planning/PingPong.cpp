@@ -16,6 +16,7 @@
 // finish together, and do their arithmetic while the tensor cores are idle.
 
 #include "Chains.h"
+#include "Converter.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Protocols.h"
@@ -43,7 +44,7 @@ static SmallVector<Burst> findBursts(scf::ForOp loop) {
       if (!std::exchange(isOpen, true))
         bursts.push_back({&op, nullptr});
       bursts.back().last = &op;
-    } else if (usesTensorCores(&op) || !(mayHoldBaton(&op) || op.hasTrait<InProducer>())) {
+    } else if (usesTensorCores(&op) || !(mayHoldBaton(&op) || feedsConsumer(&op))) {
       isOpen = false;
     }
   }
@@ -51,12 +52,15 @@ static SmallVector<Burst> findBursts(scf::ForOp loop) {
 }
 
 /// With one burst in each iteration, a warpgroup has the whole of the others' bursts for its
-/// arithmetic. Barriers among the warpgroups would hold them in step whatever the baton does.
+/// arithmetic. A pair of warpgroups also gains with two. Barriers among the warpgroups would hold
+/// them in step whatever the baton does.
 static bool gains(scf::ForOp loop) {
   auto stopAtSync = [](Operation *op) {
     return WalkResult(failure(op->hasTrait<SyncsConsumer>()));
   };
-  return findBursts(loop).size() == 1 && isChain(loop) && !loop.walk(stopAtSync).wasInterrupted();
+  size_t mostBursts = tile::Schedule::of(loop).warpgroups == 2 ? 2 : 1;
+  return findBursts(loop).size() <= mostBursts && isChain(loop) &&
+         !loop.walk(stopAtSync).wasInterrupted();
 }
 
 namespace {
@@ -66,7 +70,8 @@ struct PingPong : gemmc::impl::PingPongBase<PingPong> {
     if (!work || contains<BatonTakeOp>(work))
       return;
     tile::Schedule schedule = tile::Schedule::of(work);
-    if (schedule.pingPong == false)
+    // Consumers with different jobs take turns by their rings.
+    if (!schedule.pingPong.value_or(schedule.splitConsumers != true))
       return;
     SmallVector<scf::ForOp> loops =
         llvm::filter_to_vector(collect<scf::ForOp>(work), [&](scf::ForOp loop) {

@@ -10,6 +10,7 @@
 // Leaves: at most two MMAs in flight, and none across a back edge: ptxas would serialize those.
 
 #include "Chains.h"
+#include "Converter.h"
 #include "Masks.h"
 #include "Rewriting.h"
 
@@ -71,7 +72,7 @@ static std::optional<SmallVector<Operation *>> findFeeders(MmaStartOp next, MmaA
     if (op->getNumRegions() > 0 || isa<SharedMemoryOpInterface>(op))
       return std::nullopt;
     // With `swap`, the scales of the dot's rows are those of wgmma's columns.
-    if (op->hasTrait<InProducer>() || isa<WaitOp>(op) ||
+    if (feedsConsumer(op) || isa<WaitOp>(op) ||
         (isa<ReadOp>(op) && !next.getSwap() && !feeders.empty() && isSmall(cast<ReadOp>(op))))
       feeders.push_back(op);
   }
@@ -83,8 +84,8 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
   std::optional<SmallVector<Operation *>> feeders = findFeeders(next, await);
   if (!feeders)
     return;
-  SmallVector<Operation *> moving =
-      llvm::filter_to_vector(*feeders, [](Operation *op) { return !isa<ReadOp>(op); });
+  SmallVector<Operation *> moving = llvm::filter_to_vector(
+      *feeders, [](Operation *op) { return !isa<ReadOp>(op) || feedsConsumer(op); });
   moving.push_back(next);
   // An MMA that only adds to the previous one joins its chain, and needs no result in between.
   bool chains = next.getAcc() == await.getResult() && await->hasOneUse();
@@ -98,6 +99,13 @@ static void startAhead(MmaStartOp next, MmaAwaitOp await) {
     MmaRetireOp::create(builder, await.getLoc());
     await.erase();
   }
+}
+
+/// The other warpgroups have nothing to multiply while the first one waits between two parts of a
+/// replicated sum, so it starts them back to back.
+static void chainReplicated(MmaStartOp next, MmaAwaitOp await) {
+  if (next.getReplicated() && next.getAcc() == await.getResult() && await->hasOneUse())
+    startAhead(next, await);
 }
 
 /// Moves the wait for `next`'s slot, and the reads of its scales, under the MMA that `await` ends.
@@ -117,6 +125,54 @@ static bool hasSlotsToSpare(func::FuncOp kernel) {
   }
   bool threeFit = SharedMemoryMap(kernel).layOut() + 2 * slotBytes <= getSharedMemoryLimit(kernel);
   return threeFit && tile::Schedule::of(kernel).stages.value_or(3) >= 3;
+}
+
+/// Makes `value` again at the builder, for the iteration that `mapping` gives. Null if it needs
+/// more of an iteration than its number. With no builder, it only tests that.
+static Value remake(Value value, scf::ForOp loop, OpBuilder *builder, IRMapping &mapping) {
+  Operation *op = value.getDefiningOp();
+  if (mapping.contains(value) || loop.isDefinedOutsideOfLoop(value))
+    return mapping.lookupOrDefault(value);
+  if (!op || !isMovable(op) || isTile(value) || !llvm::all_of(op->getOperands(), [&](Value each) {
+        return remake(each, loop, builder, mapping);
+      }))
+    return nullptr;
+  if (builder)
+    builder->clone(*op, mapping);
+  else
+    mapping.map(value, value);
+  return mapping.lookup(value);
+}
+
+/// In a chain, a warpgroup has nothing else to do while it waits for a scalar, such as a block's
+/// scale. Each iteration therefore loads those of the next. A load beyond a view is harmless.
+static scf::ForOp loadScalarsAhead(scf::ForOp loop) {
+  SmallVector<tile::LoadOp> loads =
+      llvm::filter_to_vector(loop.getOps<tile::LoadOp>(), [&](tile::LoadOp load) {
+        IRMapping known;
+        known.map(loop.getInductionVar(), loop.getInductionVar());
+        return load.getType().isF32() && remake(load, loop, nullptr, known);
+      });
+  if (loads.empty())
+    return loop;
+  ImplicitLocOpBuilder builder(loop.getLoc(), loop);
+  auto loadAt = [&](Value position) {
+    IRMapping mapping;
+    mapping.map(loop.getInductionVar(), position);
+    return llvm::map_to_vector(
+        loads, [&](tile::LoadOp load) { return remake(load, loop, &builder, mapping); });
+  };
+  SmallVector<Value> first = loadAt(loop.getLowerBound());
+  builder.setInsertionPointToStart(loop.getBody());
+  SmallVector<Value> next = loadAt(Int(builder, loop.getInductionVar()) + loop.getStep());
+  IRRewriter rewriter(loop);
+  loop = cast<scf::ForOp>(*loop.replaceWithAdditionalYields(
+      rewriter, first, /*replaceInitOperandUsesInLoop=*/false,
+      [&](OpBuilder &, Location, ArrayRef<BlockArgument>) { return next; }));
+  for (auto [load, carried] :
+       llvm::zip_equal(loads, loop.getRegionIterArgs().take_back(loads.size())))
+    rewriter.replaceOp(load, carried);
+  return loop;
 }
 
 static void overlapMmas(Block *block, void (*overlap)(MmaStartOp, MmaAwaitOp)) {
@@ -143,6 +199,8 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
       int64_t mmas = llvm::range_size(loop.getOps<MmaStartOp>());
       if (mmas == 0 || contains<scf::ForOp>(loop))
         continue;
+      if (isChain(loop))
+        loop = loadScalarsAhead(loop);
       std::optional<int64_t> iterations = getTripCount(loop);
       int64_t factor = schedule.unroll.value_or(chooseFactor(loop, mmas, iterations));
       // In a chain each MMA waits for the one before, so a longer body would overlap nothing more.
@@ -161,6 +219,8 @@ struct PipelineMmas : gemmc::impl::PipelineMmasBase<PipelineMmas> {
     tile::Schedule chosen = tile::Schedule::chosenFor(work);
     chosen.unroll = schedule.unroll.value_or(largest);
     chosen.attachTo(work);
+    if (tile::Schedule::requested(work).inFlight != 1 && schedule.stages != 1)
+      work.walk([](Block *block) { overlapMmas(block, chainReplicated); });
     if (schedule.inFlight == 2)
       work.walk([](Block *block) { overlapMmas(block, startAhead); });
     else if (hasSlotsToSpare(kernel))

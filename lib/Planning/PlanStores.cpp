@@ -17,6 +17,7 @@
 // stores without meeting any other, so it is preferred wherever its rows are long enough.
 
 #include "Chunks.h"
+#include "Handovers.h"
 #include "Overlaps.h"
 #include "Rewriting.h"
 #include "SumOwners.h"
@@ -246,7 +247,8 @@ private:
                tile::getElementBytes(store.getValue().getType());
     int64_t warps = getConsumerWarps(kernel);
     whole = llvm::alignTo(whole / warps, 1024);
-    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut();
+    int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut() -
+                   Handovers(kernel).countBytes();
     // Where not every ring can have a second slot, the innermost ones still may.
     if (free < slotBytes + least * warps)
       slotBytes = innermostBytes;

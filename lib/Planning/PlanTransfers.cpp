@@ -8,6 +8,7 @@
 // Warns: where a matrix goes a slow way.
 
 #include "Buffers.h"
+#include "Converter.h"
 #include "Rewriting.h"
 #include "TransferCosts.h"
 
@@ -30,13 +31,13 @@ static constexpr double kMargin = 1.03;
 static std::string findObstacle(tile::LoadOp load, Transfer transfer) {
   tile::Access access = load.getAccess();
   if (transfer == Transfer::Direct)
-    return "";
+    return feedsConverter(load) ? "the converter takes its tiles from a ring" : "";
   if (load->getParentOfType<pipe::RoleOp>())
     return "the kernel is already split into roles";
   auto isOutOfReach = [](Value index) {
     return isa<TensorType>(index.getType()) && !canComputePointwise(index);
   };
-  if (access.isGather() && (usesTma(transfer) || access.isBlocked()))
+  if (access.isGather() && (usesTma(transfer) || gathersBlocks(access)))
     return "it is indexed by a tile";
   if (llvm::any_of(access.indices, isOutOfReach))
     return "a producer cannot compute its index tile, which needs more than loads and elementwise "
@@ -102,7 +103,13 @@ static SmallVector<Transfer> getCandidates(tile::LoadOp load) {
   auto isLegal = [&](Transfer transfer) { return findObstacle(load, transfer).empty(); };
   if (std::optional<Transfer> requested = getRequest(load); requested && isLegal(*requested))
     return {*requested};
-  return llvm::filter_to_vector(getPreferences(load), isLegal);
+  SmallVector<Transfer> legal = llvm::filter_to_vector(getPreferences(load), isLegal);
+  // An operand that is loaded directly would bring back the barriers that other roles have spared.
+  tile::Schedule schedule = tile::Schedule::of(load);
+  if (legal.size() > 1 && feedsMma(load) &&
+      (schedule.converterWarps > 0 || schedule.splitConsumers == true))
+    llvm::erase(legal, Transfer::Direct);
+  return legal;
 }
 
 static std::string getName(tile::LoadOp load) { return tile::Argument(load.getView()).getName(); }

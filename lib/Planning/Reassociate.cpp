@@ -6,12 +6,16 @@
 //
 //     arith.truncf (%dot / %rows) to bf16   =>   arith.truncf (%dot * (1 / %rows)) to bf16
 //
+// A running sum of a dot's rows is also kept in four parts, one for each lane that holds some of a
+// row, and those are added only after the loop.
+//
 // Needs: a simplified kernel.
 // Leaves: a simplified kernel.
 //
-// Both forms change the last bit or two of an f32. They are kept to the results of dots, whose last
-// bits the tensor cores leave undefined anyway.
+// These forms change the last bit or two of an f32. They are kept to the results of dots, whose
+// last bits the tensor cores leave undefined anyway.
 
+#include "Parts.h"
 #include "Rewriting.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -152,6 +156,121 @@ static bool multiplyByReciprocal(arith::DivFOp quotient) {
 }
 
 namespace {
+/// A loop's variable of one column, to which each iteration adds the sums of a tile's rows:
+/// `total * a + sum(tile) * b`, where either product may be missing.
+class RowSum {
+public:
+  static std::optional<RowSum> find(scf::ForOp loop, BlockArgument total) {
+    auto sum = loop.getTiedLoopYieldedValue(total)->get().getDefiningOp<arith::AddFOp>();
+    if (!sum || !sum->hasOneUse() || sum->getParentOp() != loop ||
+        !getElementTypeOrSelf(total).isF32())
+      return std::nullopt;
+    for (unsigned side : {0, 1}) {
+      RowSum found(loop, total, sum);
+      auto isTotal = [&](Value value) { return value == total; };
+      if (found.findTerm(sum->getOperand(side), isTotal) &&
+          found.findTerm(sum->getOperand(1 - side), sumsRowsOfDot))
+        return found;
+    }
+    return std::nullopt;
+  }
+
+  void keepInParts() {
+    int64_t rows = tile::getShape(total.getType())[0];
+    auto column = cast<RankedTensorType>(total.getType());
+    SmallVector<int64_t> shape{rows, kLanes};
+    RankedTensorType parts = column.clone(shape);
+
+    // Column 8a + 2b + c of an accumulator lies in lane b of each four.
+    auto reduce = leaves[1].getDefiningOp<tile::ReduceOp>();
+    TileBuilder builder(reduce);
+    Value part = builder.reshape(reduce.getSource(),
+                                 {rows, reduce.getSource().getType().getDimSize(1) / 8, kLanes, 2});
+    for (int64_t dim : {3, 1}) {
+      SmallVector<int64_t> less(tile::getShape(part.getType()));
+      less[dim] = 1;
+      part = tile::ReduceOp::create(builder, column.clone(less), part, tile::Combiner::Sum, dim);
+    }
+    reduce.replaceAllUsesWith(builder.reshape(part, shape));
+    reduce.erase();
+    for (OpOperand *factor : factors) {
+      builder.setInsertionPoint(factor->getOwner());
+      factor->set(builder.broadcast(factor->get(), shape));
+      factor->getOwner()->getResult(0).setType(parts);
+    }
+
+    OpOperand *init = loop.getTiedLoopInit(total);
+    Value result = loop.getTiedLoopResult(total);
+    builder.setInsertionPoint(loop);
+    Value start = builder.broadcast(init->get(), shape);
+    init->set(arith::MulFOp::create(builder, start, makeConstant(builder, start, 1.0F / kLanes)));
+    for (Value value : {Value(total), result, Value(sum)})
+      value.setType(parts);
+    builder.setInsertionPointAfter(loop);
+    auto whole = tile::ReduceOp::create(builder, column, result, tile::Combiner::Sum, 1);
+    result.replaceAllUsesExcept(whole, whole);
+  }
+
+private:
+  static constexpr int64_t kLanes = 4;
+
+  RowSum(scf::ForOp loop, BlockArgument total, arith::AddFOp sum)
+      : loop(loop), total(total), sum(sum) {}
+
+  /// Whether `value` sums the rows of an exponential that lies as a dot's result does.
+  static bool sumsRowsOfDot(Value value) {
+    auto reduce = value.getDefiningOp<tile::ReduceOp>();
+    if (!reduce || reduce.getCombiner() != tile::Combiner::Sum || reduce.getDim() != 1)
+      return false;
+    ArrayRef<int64_t> shape = reduce.getSource().getType().getShape();
+    auto isDotOfShape = [&](Operation *op) {
+      return op->hasTrait<tile::Dot>() && tile::getShape(op->getResult(0).getType()) == shape;
+    };
+    return shape.size() == 2 && shape[0] % pipe::kMmaRows == 0 && shape[1] % 8 == 0 &&
+           dependsOn(value, isDotOfShape) &&
+           dependsOn(value, llvm::IsaPred<math::ExpOp, math::Exp2Op>);
+  }
+
+  /// Whether `term` is a leaf or a multiple of one, that nothing else uses.
+  bool findTerm(Value term, function_ref<bool(Value)> isLeaf) {
+    auto suits = [&](Value value) {
+      return value.hasOneUse() && value.getParentBlock() == loop.getBody();
+    };
+    Value leaf = term;
+    if (auto product = term.getDefiningOp<arith::MulFOp>()) {
+      unsigned side = isLeaf(product.getLhs()) ? 0 : 1;
+      leaf = product->getOperand(side);
+      factors.push_back(&product->getOpOperand(1 - side));
+    }
+    leaves.push_back(leaf);
+    return suits(term) && suits(leaf) && isLeaf(leaf);
+  }
+
+  scf::ForOp loop;
+  BlockArgument total;
+  arith::AddFOp sum;
+  /// The variable and the reduction, and what either is multiplied by.
+  SmallVector<Value, 2> leaves;
+  SmallVector<OpOperand *, 2> factors;
+};
+} // namespace
+
+/// That spares two shuffles for each row in each iteration, on which the next MMA waits.
+static bool keepRowSumsInParts(scf::ForOp loop) {
+  // A swapped dot's rows lie across lanes in another way, and a split needs whole sums.
+  tile::Schedule schedule = tile::Schedule::of(loop);
+  if (schedule.swap == true || schedule.splitK > 1)
+    return false;
+  bool changed = false;
+  for (BlockArgument total : loop.getRegionIterArgs())
+    if (std::optional<RowSum> sum = RowSum::find(loop, total)) {
+      sum->keepInParts();
+      changed = true;
+    }
+  return changed;
+}
+
+namespace {
 struct Reassociate : gemmc::impl::ReassociateBase<Reassociate> {
   void runOnOperation() override {
     func::FuncOp kernel = getOperation();
@@ -169,6 +288,11 @@ struct Reassociate : gemmc::impl::ReassociateBase<Reassociate> {
         changed = true;
       }
     }
+    for (scf::ForOp loop : collect<scf::ForOp>(kernel))
+      if (keepRowSumsInParts(loop)) {
+        explain(loop, "reassociate = true: lanes add up their parts of a row's sum after the loop");
+        changed = true;
+      }
     if (changed)
       simplifyTiles(kernel);
     else if (tile::Schedule::requested(kernel).reassociate == true)

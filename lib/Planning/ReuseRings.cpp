@@ -11,6 +11,7 @@
 // The producers still run ahead, from one loop into the next, and need no new barrier: to them and
 // to the consumer it is one queue, whose turns they take in the same order.
 
+#include "Converter.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Liveness.h"
@@ -44,14 +45,16 @@ static bool areAlike(RingOp a, RingOp b) {
   };
   return a.getFields() == b.getFields() &&
          llvm::all_of_zip(a.getFills(), b.getFills(), [&](CopyOp x, CopyOp y) {
-           return x.getTransfer() == y.getTransfer() && x.getAxis() == y.getAxis() &&
-                  getProducer(x) == getProducer(y);
+           // The converter's fields have no copies.
+           return x == y || (x && y && x.getTransfer() == y.getTransfer() &&
+                             x.getAxis() == y.getAxis() && getProducer(x) == getProducer(y));
          });
 }
 
 static bool isOpen(RingOp ring) {
-  auto isPlain = [](CopyOp fill) {
-    return fill && fill.getField().getSlot().getDefiningOp<AcquireOp>();
+  auto isPlain = [&](CopyOp fill) {
+    return fill ? bool(fill.getField().getSlot().getDefiningOp<AcquireOp>())
+                : ring.getProducers() == ArrayRef(kConverterFills);
   };
   return !ring.getDepth() && !ring.getReuses() && ring.getProducers() && getOnlyLoop(ring) &&
          llvm::all_of(ring.getFills(), isPlain);

@@ -17,6 +17,7 @@
 // iteration ahead. What the early stage hands to the late one goes round the loop.
 
 #include "Chains.h"
+#include "Converter.h"
 #include "Masks.h"
 #include "Rewriting.h"
 
@@ -51,7 +52,7 @@ static bool isConversion(Operation *op) {
 /// that an earlier read gave, and carrying them would overwrite what an MMA is still reading.
 static bool makesNewWords(PackOp pack) {
   Operation *source = pack.getSource().getDefiningOp();
-  while (isa_and_nonnull<tile::SliceOp>(source))
+  while (isa_and_nonnull<tile::SliceOp, tile::ReshapeOp, tile::TransposeOp>(source))
     source = source->getOperand(0).getDefiningOp();
   return isa_and_nonnull<arith::TruncFOp>(source);
 }
@@ -60,6 +61,8 @@ static bool makesNewWords(PackOp pack) {
 static RingOp getRing(Operation *op) {
   if (auto copy = dyn_cast<CopyOp>(op))
     return copy.getField().getRingOp();
+  if (auto write = dyn_cast<WriteOp>(op))
+    return write.getField().getRingOp();
   return op->getNumOperands() > 0 ? op->getOperand(0).getDefiningOp<RingOp>() : nullptr;
 }
 
@@ -84,10 +87,13 @@ public:
         }))
       return "its first dot needs the result of the previous iteration's last";
     findPacking();
-    // The second round brings along the indices of the copies that the first one delayed.
+    // The second round brings along the indices of the copies that the first one delayed, and
+    // the ring from which a delayed conversion reads.
     delayPreparations();
-    delayRings();
-    delayPreparations();
+    for (int round = 0; round < 2; ++round) {
+      delayRings();
+      delayPreparations();
+    }
     for (Operation &op : body->without_terminator())
       if (late.contains(&op))
         for (Value input : getInputs(&op))
@@ -107,7 +113,12 @@ public:
       need += getRegisterCount(carried);
     for (PackOp words : body->getOps<PackOp>())
       need += getRegisterCount(words.getType());
-    if (need > RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need).consumer)
+    // A lone thread that feeds TMA can give up some more.
+    bool onlyFeedsTma = !contains<WriteOp, PrefetchOp>(kernel) &&
+                        llvm::all_of(collect<CopyOp>(kernel), std::mem_fn(&CopyOp::usesTma));
+    int64_t producer = onlyFeedsTma ? RegisterPlan::kLeanProducer : RegisterPlan::kUsualProducer;
+    if (need > RegisterPlan::get(getTarget(kernel), tile::Schedule::of(kernel), 4, need, producer)
+                   .consumer)
       return "the results of both dots would leave too few registers";
     int64_t bytes = SharedMemoryMap(kernel).layOut();
     for (Value slot : handed) {
@@ -219,8 +230,9 @@ private:
   /// stays early, to be hidden.
   void delayPreparations() {
     for (Operation &op : llvm::reverse(*body)) {
-      bool usesMemory = isa<ReadOp, ShareOp>(op);
-      bool mayMove = usesMemory ? lastEarly->isBeforeInBlock(&op) : isMovable(&op);
+      bool mayMove = isMovable(&op);
+      if (isa<ReadOp, ShareOp>(op))
+        mayMove = lastEarly->isBeforeInBlock(&op) || readsForConverter(&op);
       if (mayMove && !packing.contains(&op) && (!computed.contains(&op) || isConversion(&op)) &&
           isUsedOnlyLate(&op))
         late.insert(&op);
@@ -233,7 +245,7 @@ private:
     DenseSet<Operation *> readEarly, readLate;
     for (FieldOp field : body->getOps<FieldOp>())
       for (Operation *user : getUsersIn(body, field))
-        if (!isa<CopyOp>(user))
+        if (!isa<CopyOp, WriteOp>(user))
           (late.contains(user) ? readLate : readEarly).insert(field.getRingOp());
     for (Operation &op : *body)
       if (RingOp ring = getRing(&op);

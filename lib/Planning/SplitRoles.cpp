@@ -12,6 +12,7 @@
 // Leaves: pipe.role regions, each a copy of the program with only its own effects and what they
 // need. Scalars that several need are computed by each, rather than sent.
 
+#include "Converter.h"
 #include "Rewriting.h"
 
 #include "gemmc/Analysis/Footprint.h"
@@ -31,6 +32,8 @@ using namespace gemmc::pipe;
 
 /// The producer that runs `op`; none for the consumer.
 static std::optional<int64_t> getProducer(Operation *op) {
+  if (readsForConverter(op))
+    return kConverterFills;
   std::optional<int64_t> producer;
   auto namesProducer = [&](Operation *candidate) {
     if (auto named = dyn_cast<NamesProducerOpInterface>(candidate))
@@ -140,8 +143,14 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
 
     ImplicitLocOpBuilder builder(kernel.getLoc(), kernel.front().getTerminator());
     // The producers keep within one warpgroup, which is what the schedule's registers allow for.
-    int64_t spareWarps = 4 - (int64_t(effects.size()) - 1) -
-                         llvm::count_if(llvm::make_second_range(effects), needsForwarder);
+    // Only a converter makes them take a second.
+    int64_t converterWarps =
+        std::max<int64_t>(tile::Schedule::of(kernel).converterWarps.value_or(1), 1);
+    int64_t taken = int64_t(effects.size()) - 1 +
+                    llvm::count_if(llvm::make_second_range(effects), needsForwarder);
+    bool converts = effects.contains(kConverterFills);
+    taken += converts ? converterWarps - 1 : 0;
+    int64_t spareWarps = (converts && taken > 4 ? 8 : 4) - taken;
     for (auto &[producer, own] : effects) {
       ProgramSlice unwaited(own);
       auto needsWait = [&](Operation *op) {
@@ -153,10 +162,13 @@ struct SplitRoles : gemmc::impl::SplitRolesBase<SplitRoles> {
 
       int64_t threads = producer ? countThreads(own, std::max<int64_t>(spareWarps, 0) + 1)
                                  : tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
-      auto role = RoleOp::create(builder, threads);
+      bool isConverter = producer == kConverterFills;
+      auto role = RoleOp::create(builder, isConverter ? converterWarps * kWarpThreads : threads);
       role.setProducer(producer);
+      if (isConverter)
+        role.setReads(kConverterReads);
       ++roles;
-      spareWarps -= producer ? role.getWarps() - 1 : 0;
+      spareWarps -= producer && !isConverter ? role.getWarps() - 1 : 0;
       OpBuilder body = OpBuilder::atBlockEnd(role.getBody());
       ProgramSlice slice(own);
       IRMapping mapping;

@@ -8,6 +8,9 @@
 #include "Masks.h"
 #include "Rewriting.h"
 
+#include "gemmc/Analysis/Conversions.h"
+#include "gemmc/Analysis/Protocols.h"
+
 #include "llvm/ADT/SetVector.h"
 
 namespace gemmc {
@@ -30,6 +33,11 @@ static std::string spell(ArrayRef<Value> views) {
       ", ");
 }
 
+static SmallVector<Value> findViews(FieldOp field) {
+  CopyOp copy = field.getRingOp().getFills()[field.getIndex()];
+  return copy ? SmallVector<Value>{copy.getView()} : field.getRingOp().getViews();
+}
+
 /// The views from which threads compute `tile`, and whether they use an MMA's result too.
 static std::pair<SetVector<Value>, bool> findSources(Value tile) {
   SetVector<Value> views, needed;
@@ -43,7 +51,7 @@ static std::pair<SetVector<Value>, bool> findSources(Value tile) {
     if (auto load = dyn_cast<tile::LoadOp>(op))
       views.insert(load.getView());
     else if (auto field = dyn_cast<FieldOp>(op))
-      views.insert(field.getRingOp().getFills()[field.getIndex()].getView());
+      views.insert_range(findViews(field));
     else if (isa<MmaAwaitOp>(op))
       usesMma = true;
     else
@@ -57,12 +65,11 @@ static std::pair<SetVector<Value>, bool> findSources(Value tile) {
 /// A copy costs little if it is small, by itself or beside the MMA's other operand, or if an inner
 /// loop uses it many times.
 static bool isCostlyOperand(ShareOp share) {
-  constexpr int64_t fewBytes = 4096;
   int64_t bytes = share.getType().getBytes();
   auto isMuchLarger = [&](Type type) {
     return isa<BufferType>(type) && cast<BufferType>(type).getBytes() > 4 * bytes;
   };
-  return bytes > fewBytes && llvm::any_of(share->getUsers(), [&](Operation *user) {
+  return bytes > kSmallOperandBytes && llvm::any_of(share->getUsers(), [&](Operation *user) {
            return isa<MmaStartOp>(user) && countLoopsAround(user) == countLoopsAround(share) &&
                   llvm::none_of(user->getOperandTypes(), isMuchLarger);
          });
@@ -83,13 +90,17 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
       return;
     auto [views, usesMma] = findSources(share.getValue());
     std::string origin = usesMma ? "another dot's result" : spell(views.getArrayRef());
+    StringRef advice = "compute only one operand of a dot, with a multiple of 64 rows, or store "
+                       "this one in the form that the dot takes";
+    if (tile::fallsBack(share, tile::Fallback::SharedOperands))
+      advice = "use smaller tiles, so that it fits in registers";
+    else if (usesMma)
+      advice = "make it the left operand, with 64 rows for each warpgroup";
     warn(share.getLoc(),
          llvm::formatv("threads copy this operand{0}{1} to shared memory in every iteration, which "
                        "is slow; {2}",
                        origin.empty() ? "" : ", made from ", origin.empty() ? "" : origin + ",",
-                       usesMma ? "make it the left operand, with 64 rows for each warpgroup"
-                               : "compute only one operand of a dot, with a multiple of 64 rows, "
-                                 "or store this one in the form that the dot takes"));
+                       advice));
   }
 
   void checkDepth(RingOp ring) {
@@ -99,15 +110,14 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
       return isa<WaitOp>(user) && repeats(user) && !contains<scf::ForOp>(user->getParentOp()) &&
              contains<MmaStartOp>(user->getParentOp());
     };
-    if (llvm::none_of(ring->getUsers(), isInInnermostLoop))
+    // One slot is all that a consumer needs to hand its results to another.
+    if (llvm::none_of(ring->getUsers(), isInInnermostLoop) ||
+        llvm::any_of(getProducers(ring), std::mem_fn(&RoleOp::isConsumer)))
       return;
-    SetVector<Value> views;
-    for (CopyOp copy : ring.getFills())
-      views.insert(copy.getView());
     warn(ring.getLoc(),
          llvm::formatv("shared memory has room for only one stage of {0}, so the loop waits for "
                        "each load; use smaller tiles, or set `stages` to 1 to accept that",
-                       spell(views.getArrayRef())));
+                       spell(ring.getViews())));
   }
 
   void runOnOperation() override {

@@ -1,4 +1,5 @@
 gemmc_mlir_library(GemmcVerify
-  Baton.cpp Flights.cpp Progress.cpp Roles.cpp Turns.cpp VerifyAccumulators.cpp VerifyBudget.cpp
+  Baton.cpp Cycles.cpp Flights.cpp Progress.cpp Roles.cpp Turns.cpp Twins.cpp
+  VerifyAccumulators.cpp VerifyBudget.cpp
   VerifyHeadroom.cpp VerifyLowerable.cpp VerifyRings.cpp
   LINK GemmcAnalysis)

@@ -1,7 +1,7 @@
-// Proves that a producer and the consumer never wait for each other at once.
+// Proves that a role that fills rings and one that reads them never wait for each other at once.
+// Cycles.cpp does the same for longer cycles of waits.
 //
-// A producer waits only for consumers, so every wait cycle is the consumer and one producer, and
-// each pair can be proved alone. No step disables another, so if one order of steps completes, all
+// No step disables another, so if one order of steps completes, all
 // do. The order tried here keeps the two in step: they enter each loop iteration and branch
 // together. If an iteration leaves each ring as full as it found it, induction covers every
 // iteration count, zero included. The CTAs of a multicast ring take the same steps, so the same
@@ -11,10 +11,9 @@
 // both roles, or the consumer would read fields that the producer did not lay out.
 
 #include "Rings.h"
+#include "Twins.h"
 
 #include "gemmc/Analysis/Scalars.h"
-
-#include "llvm/ADT/SetVector.h"
 
 #include <deque>
 
@@ -37,65 +36,6 @@ struct Step {
   RingOp getRing() const { return cast<RingStepOpInterface>(op).getRingOp(); }
 };
 using Steps = std::vector<Step>;
-
-/// Decides whether values of two roles are equal because they are computed alike.
-class Twins {
-public:
-  /// Records that two loops are at the same iteration.
-  void pair(Operation *a, Operation *b) { loops.insert({a, b}); }
-
-  bool areEqual(ValueRange a, ValueRange b) {
-    // Pairs under comparison count as equal, which is induction over the iterations that carry
-    // them.
-    pairs.clear();
-    add(a, b);
-    for (size_t next = 0; next < pairs.size(); ++next)
-      if (auto [x, y] = pairs[next]; x != y && !compare(x, y))
-        return false;
-    return true;
-  }
-
-private:
-  void add(ValueRange a, ValueRange b) {
-    for (auto [x, y] : llvm::zip_equal(a, b))
-      pairs.insert({x, y});
-  }
-
-  bool compare(BlockArgument a, BlockArgument b) {
-    Operation *x = a.getOwner()->getParentOp(), *y = b.getOwner()->getParentOp();
-    if (!isa<LoopLikeOpInterface>(x) || (x != y && !loops.contains({x, y})) ||
-        (a.getArgNumber() == 0) != (b.getArgNumber() == 0))
-      return false;
-    add(getIncomingValues(a), getIncomingValues(b));
-    return true;
-  }
-
-  bool compare(Value a, Value b) {
-    if (a.getType() != b.getType() || isa<BlockArgument>(a) != isa<BlockArgument>(b))
-      return false;
-    if (isa<BlockArgument>(a))
-      return compare(cast<BlockArgument>(a), cast<BlockArgument>(b));
-    Operation *x = a.getDefiningOp(), *y = b.getDefiningOp();
-    unsigned aIndex = cast<OpResult>(a).getResultNumber(),
-             bIndex = cast<OpResult>(b).getResultNumber();
-    if (x->getName() != y->getName())
-      return false;
-    if (x->getNumRegions() > 0) {
-      pair(x, y);
-      add(getControls(x), getControls(y));
-      add(getIncomingValues(a), getIncomingValues(b));
-      return true;
-    }
-    if (!isMovable(x) || aIndex != bIndex || x->getNumOperands() != y->getNumOperands() ||
-        x->getAttrDictionary() != y->getAttrDictionary())
-      return false;
-    add(x->getOperands(), y->getOperands());
-    return true;
-  }
-
-  DenseSet<std::pair<Operation *, Operation *>> loops;
-  SetVector<std::pair<Value, Value>> pairs;
-};
 
 /// How many slots of a ring have passed each stage.
 struct Counts {
@@ -307,12 +247,12 @@ private:
   LogicalResult refuseCycle(ArrayRef<Step> producing, ArrayRef<Step> consuming) {
     RingOp empty = consuming.front().getRing().getOwner(),
            full = producing.front().getRing().getOwner();
-    InFlightDiagnostic error =
-        consuming.front().op->emitError("deadlock: the consumer waits here for ")
-        << producer.describe() << " to publish a slot of " << describe(empty);
+    InFlightDiagnostic error = consuming.front().op->emitError("deadlock: ")
+                               << consumer.describe() << " waits here for " << producer.describe()
+                               << " to publish a slot of " << describe(empty);
     error.attachNote(producing.front().op->getLoc())
-        << producer.describe() << " waits here for the consumer to release a slot of "
-        << describe(full);
+        << producer.describe() << " waits here for " << consumer.describe()
+        << " to release a slot of " << describe(full);
     error.attachNote(full.getLoc())
         << "that ring has " << full.getDepth().value_or(1) << " slot(s); add more, or "
         << (empty == full ? "hold fewer at once" : "use the rings in the same order in both roles");

@@ -3,8 +3,6 @@
 #include "gemmc/Analysis/Gathers.h"
 #include "gemmc/Analysis/Scalars.h"
 
-#include "llvm/ADT/StringSet.h"
-
 using namespace gemmc;
 using namespace gemmc::pipe;
 
@@ -28,18 +26,32 @@ static LogicalResult verifyPlace(Operation *op, RoleOp role, bool makesAddresses
     return op->emitOpError("cannot stand in a role; write it with pipe operations");
   if (op->getNumRegions() > 0 && !isa<scf::ForOp, scf::IfOp, WorkOp>(op))
     return op->emitOpError("is not part of the tile language");
-  bool consumes = op->hasTrait<InConsumer>() || (!namesRole(op) && touchesTiles(op) &&
-                                                 !isa<arith::ConstantOp>(op) && !makesAddresses);
-  if (consumes && !role.isConsumer())
-    return op->emitOpError("can run only in the consumer");
-  bool suitsRole = (op->hasTrait<InProducer>() && role.getProducer()) ||
-                   (op->hasTrait<InForwarder>() && role.getForwarder());
-  if (namesRole(op) && !consumes && !suitsRole)
+  bool worksOnTiles = isa<WriteOp>(op) || (!namesRole(op) && touchesTiles(op) &&
+                                           !isa<arith::ConstantOp>(op) && !makesAddresses);
+  // A converter reads, computes and writes. What involves other warps or a view is the consumer's.
+  bool mayConvert = isa<WaitOp, ReleaseOp, ReadOp, WriteOp>(op) || op->getNumRegions() > 0 ||
+                    (isPure(op) && !namesRole(op));
+  if ((worksOnTiles || op->hasTrait<InConsumer>()) && !role.isConsumer() &&
+      !(role.isConverter() && mayConvert))
+    return op->emitOpError(isa<WriteOp>(op) ? "can run only in a consumer or a converter"
+                                            : "can run only in the consumer");
+  bool copies = op->hasTrait<InProducer>() && !isa<AcquireOp, PublishOp, WriteOp, DrainOp>(op);
+  bool suitsRole = op->hasTrait<InConsumer>() ||
+                   (op->hasTrait<InForwarder>() && role.getForwarder()) ||
+                   (op->hasTrait<InProducer>() && role.getFillingNumber() &&
+                    !(copies && role.getReadingNumber()));
+  if (namesRole(op) && !suitsRole)
     return op->emitOpError("can run only in a ")
            << (op->hasTrait<InProducer>() ? "producer" : "forwarder");
   if (auto named = dyn_cast<NamesProducerOpInterface>(op);
-      named && role.getProducer() != named.getProducer())
+      named && role.getFillingNumber() != named.getProducer())
     return op->emitOpError("can run only in producer ") << named.getProducer();
+  auto store = dyn_cast<StagedStoreOp>(op);
+  if (role.isConsumer() && role.getWarps() != getConsumerWarps(role) &&
+      (op->hasTrait<SyncsConsumer>() || isa<BatonTakeOp, BatonPassOp, ClusterSumOp>(op) ||
+       (store && 4 % store.getStaging().getDefiningOp<StagingOp>().getWarps() != 0)))
+    return op->emitOpError(
+        "needs all the consumer warps in one role; consumers meet only at rings");
   return success();
 }
 
@@ -68,28 +80,40 @@ static LogicalResult verifyConvergence(Operation *op) {
 FailureOr<RoleOp> gemmc::verifyRoles(func::FuncOp kernel) {
   if (!kernel.getBody().hasOneBlock())
     return kernel.emitError("a kernel has a body of one block");
-  llvm::StringSet<> names;
-  RoleOp consumer;
+  DenseSet<uint64_t> filling, reading, forwarding;
+  SmallVector<RoleOp> consumers;
+  bool rolesHaveBegun = false;
   for (Operation &op : kernel.front().without_terminator()) {
     auto role = dyn_cast<RoleOp>(op);
     if (!role && !mayStandAbove(&op))
       return op.emitOpError("must be inside a role");
-    if (!role && !names.empty())
+    if (!role && rolesHaveBegun)
       return op.emitOpError("must come before the roles");
     if (failed(verifyResults(&op)))
       return failure();
     if (!role)
       continue;
-    if (!names.insert(role.describe()).second || role.getConsumer() != 0)
-      return role.emitError(role.isConsumer() ? "a kernel has only one consumer role, number 0"
-                                              : "two roles have this producer number");
-    consumer = role.isConsumer() ? role : consumer;
+    rolesHaveBegun = true;
+    auto isNew = [](DenseSet<uint64_t> &numbers, std::optional<uint64_t> number) {
+      return !number || numbers.insert(*number).second;
+    };
+    if (!isNew(filling, role.getFillingNumber()) || !isNew(forwarding, role.getForwarder()))
+      return role.emitError("two roles have this producer number");
+    if (!isNew(reading, role.getReadingNumber()) ||
+        (role.isConsumer() && role.getConsumer() != consumers.size()))
+      return role.emitError("consumers are numbered from 0, in order, and no two alike");
+    if (role.isConsumer())
+      consumers.push_back(role);
   }
-  if (!consumer)
+  if (consumers.empty())
     return kernel.emitError("this kernel has no consumer role");
+  RoleOp consumer = consumers.front();
   int64_t threads = tile::Schedule::of(kernel).getConsumerWarps() * kWarpThreads;
-  if (int64_t(consumer.getThreads()) != threads)
-    return consumer.emitError("the consumer needs ")
+  if (getTileThreads(consumer) != threads || llvm::any_of(consumers, [](RoleOp role) {
+        return role.getThreads() % kWarpgroupThreads != 0;
+      }))
+    return consumer.emitError(consumers.size() == 1 ? "the consumer needs "
+                                                    : "the consumers need whole warpgroups, and ")
            << threads << " threads, 128 for each of the schedule's `warpgroups`";
 
   for (RoleOp role : kernel.getOps<RoleOp>()) {

@@ -6,7 +6,7 @@
 namespace gemmc {
 
 /// Checks that each operation stands in a role that can run it, and that only values with a place
-/// in registers pass through loops and branches. Gives the consumer.
+/// in registers pass through loops and branches. Gives the first consumer.
 FailureOr<pipe::RoleOp> verifyRoles(func::FuncOp kernel);
 
 } // namespace gemmc

@@ -7,6 +7,7 @@
 #include "gemmc/Analysis/Effects.h"
 #include "gemmc/Analysis/Protocols.h"
 
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "llvm/ADT/SmallBitVector.h"
 
 using namespace gemmc;
@@ -24,6 +25,8 @@ struct Turn {
   Operation *unfenced;
   /// A read of it by the role's threads, on one of the paths.
   Operation *read = nullptr;
+  /// The parts written so far of the fields that are not yet filled.
+  SmallVector<WriteOp, 0> parts = {};
 
   bool operator==(const Turn &) const = default;
 };
@@ -92,10 +95,12 @@ public:
   }
 
 private:
-  StringRef givenUp() { return role.isConsumer() ? "released" : "published"; }
+  StringRef givenUp(RingOp ring) {
+    return llvm::is_contained(getConsumers(ring), role) ? "released" : "published";
+  }
 
   LogicalResult refuseKept(const Turn &turn) {
-    return turn.taken->emitError("this slot is not ") << givenUp() << " on every path";
+    return turn.taken->emitError("this slot is not ") << givenUp(turn.ring) << " on every path";
   }
 
   static LogicalResult refuseLoan(InFlightDiagnostic error, const Loan &loan) {
@@ -111,7 +116,7 @@ private:
       return turn;
     InFlightDiagnostic error = op->emitError();
     if (turn == holdings.turns.end())
-      error << "this uses a slot outside its turn: it was " << givenUp()
+      error << "this uses a slot outside its turn: it was " << givenUp(ring.getDefiningOp<RingOp>())
             << ", or passed on to a loop or branch";
     else
       error << "this uses a slot of another ring";
@@ -128,11 +133,35 @@ private:
   }
 
   /// Whether the role makes `fill`, or forwards it.
-  bool hasPartIn(CopyOp fill) {
+  bool hasPartIn(Operation *fill) {
     if (!fill || !role.getForwarder())
-      return role->isAncestor(fill);
-    return fill.getTransfer() == tile::Transfer::Dsm &&
+      return fill && role->isAncestor(fill);
+    auto copy = dyn_cast<CopyOp>(fill);
+    return copy && copy.getTransfer() == tile::Transfer::Dsm &&
            getRole(fill).getProducer() == role.getForwarder();
+  }
+
+  /// Notes one more part of a field, which is filled once its parts cover it.
+  static LogicalResult addPart(WriteOp write, Turn &turn) {
+    uint64_t field = write.getField().getIndex();
+    auto isOfField = [&](WriteOp part) { return part.getField().getIndex() == field; };
+    int64_t elements = write.getValue().getType().getNumElements();
+    for (WriteOp part : llvm::make_filter_range(turn.parts, isOfField)) {
+      bool meets = true;
+      for (auto [start, size, otherStart, otherSize] :
+           llvm::zip_equal(write.getOffsets(), write.getValue().getType().getShape(),
+                           part.getOffsets(), part.getValue().getType().getShape()))
+        meets &= start < otherStart + otherSize && otherStart < start + size;
+      if (meets)
+        return write.emitError("this fills a part of field ") << field << " twice in one turn";
+      elements += part.getValue().getType().getNumElements();
+    }
+    turn.parts.push_back(write);
+    if (elements == computeProduct(write.getBuffer().getType().getShape())) {
+      turn.filled.set(field);
+      llvm::erase_if(turn.parts, isOfField);
+    }
+    return success();
   }
 
   LogicalResult giveUp(Operation *op, Value ring, Value slot, Holdings &holdings) {
@@ -140,7 +169,8 @@ private:
     if (!turn)
       return failure();
     if (const Turn *oldest = holdings.getTurns(turn->ring).front(); oldest != turn) {
-      InFlightDiagnostic error = op->emitError("slots must be ") << givenUp() << " in order";
+      InFlightDiagnostic error = op->emitError("slots must be ")
+                                 << givenUp(turn->ring) << " in order";
       error.attachNote(oldest->taken->getLoc()) << "this older slot is still held";
       return error;
     }
@@ -165,20 +195,25 @@ private:
     Turn *turn = findTurn(op, field.getRing(), field.getSlot(), holdings);
     if (!turn)
       return failure();
-    CopyOp fill = fills.at(turn->ring)[field.getIndex()];
+    Operation *fill = fills.at(turn->ring)[field.getIndex()];
+    if (!isa<WaitOp>(turn->taken) && !hasEffect<MemoryEffects::Write>(op, field.getResult()))
+      return op->emitError("this reads a slot that its role is still filling");
     if (hasEffect<MemoryEffects::Write>(op, field.getResult())) {
       if (!hasPartIn(fill))
         return op->emitError("field ") << field.getIndex() << " is not this role's to write";
       if (turn->filled[field.getIndex()])
         return op->emitError("this fills field ") << field.getIndex() << " twice in one turn";
+      if (auto write = dyn_cast<WriteOp>(op))
+        return addPart(write, *turn);
       turn->filled.set(field.getIndex());
     }
     if (!turn->read && readsIntoRegisters(op))
       turn->read = op;
-    if (usesTensorCores(op) && turn->unfenced && fill && !fill.usesTma()) {
+    if (auto copy = dyn_cast_or_null<CopyOp>(fill);
+        usesTensorCores(op) && turn->unfenced && copy && !copy.usesTma()) {
       InFlightDiagnostic error = turn->unfenced->emitError(
           "this wait needs a `fence`, or wgmma may not see what threads wrote to the slot");
-      error.attachNote(fill.getLoc()) << "threads write it here";
+      error.attachNote(copy.getLoc()) << "threads write it here";
       error.attachNote(op->getLoc()) << "the MMA starts here";
       return error;
     }
@@ -293,7 +328,7 @@ private:
       const Turn *twin = findTwin(turn, holdings, others);
       if (!twin)
         return refuseJoin(op, turn, "held in the same place");
-      if (twin->filled != turn.filled)
+      if (twin->filled != turn.filled || twin->parts != turn.parts)
         return refuseJoin(op, turn, "filled to the same point");
       turn.unfenced = turn.unfenced ? turn.unfenced : twin->unfenced;
       turn.read = turn.read ? turn.read : twin->read;

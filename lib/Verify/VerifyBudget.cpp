@@ -102,8 +102,7 @@ static LogicalResult verifyInstructionsFit(func::FuncOp kernel) {
   int64_t warps = countWarps(kernel) * getCtasPerSm(kernel);
   int64_t limit = getTarget(kernel).getRegisterLimit(warps);
   auto verify = [&](MmaStartOp mma) -> WalkResult {
-    std::optional<MmaTiling> tiling = mma.getTiling();
-    int64_t own = tiling ? tiling->width * kMmaRows / kWarpgroupThreads : 0;
+    int64_t own = mma.getTiling() ? getInstructionWidth(mma) * kMmaRows / kWarpgroupThreads : 0;
     if (own + kSpareRegisters <= limit)
       return success();
     InFlightDiagnostic error = refuse(mma, {Refusal::Registers, own + kSpareRegisters, limit})

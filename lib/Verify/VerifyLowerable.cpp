@@ -27,9 +27,12 @@ using namespace gemmc::pipe;
 
 static LogicalResult verifyWarps(func::FuncOp kernel) {
   DenseSet<int64_t> taken;
+  uint64_t nextConsumer = 0;
   for (RoleOp role : kernel.getOps<RoleOp>()) {
-    if (!role.getFirstWarp() || (role.isConsumer() && role.getFirstWarp() != 0))
-      return role.emitError("each role needs a `first_warp`, and the consumer's is 0");
+    if (!role.getFirstWarp() || (role.isConsumer() && role.getFirstWarp() != nextConsumer))
+      return role.emitError("each role needs a `first_warp`, and the consumer's is ")
+             << nextConsumer;
+    nextConsumer += role.isConsumer() ? role.getWarps() : 0;
     for (int64_t warp = 0; warp < role.getWarps(); ++warp)
       if (!taken.insert(*role.getFirstWarp() + warp).second)
         return role.emitError("warp ") << *role.getFirstWarp() + warp << " belongs to two roles";
@@ -53,6 +56,8 @@ static LogicalResult verifyRegisters(func::FuncOp kernel, RoleOp consumer) {
       return role.emitError("`registers` must be a multiple of 8");
     if (!role.isConsumer() && producers && own != producers)
       return role.emitError("all producers must have the same `registers`");
+    if (role.isConsumer() && own != consumer.getRegisters())
+      return role.emitError("all consumers must have the same `registers`");
     producers = role.isConsumer() ? producers : own;
   }
   if (!consumer.getRegisters())
@@ -63,10 +68,10 @@ static LogicalResult verifyRegisters(func::FuncOp kernel, RoleOp consumer) {
   if (own < even)
     return consumer.emitError("the consumer starts with ")
            << even << " registers, and `registers` can only raise that";
-  int64_t others = warps - consumer.getWarps();
-  if (own * consumer.getWarps() + producers.value_or(even) * others > even * warps)
+  int64_t consumerWarps = getConsumerWarps(kernel), others = warps - consumerWarps;
+  if (own * consumerWarps + producers.value_or(even) * others > even * warps)
     return consumer.emitError("the roles ask for more registers than the CTA has: ")
-           << consumer.getWarps() << " warps of " << own << " and " << others << " of "
+           << consumerWarps << " warps of " << own << " and " << others << " of "
            << producers.value_or(even) << ", against " << warps << " of " << even;
   return success();
 }
@@ -305,7 +310,33 @@ static LogicalResult verifyClusterSum(ClusterSumOp sum) {
   return success();
 }
 
-static LogicalResult verifyOperation(Operation *op, int64_t threads, int64_t sumOwners) {
+/// The first of the threads that hold an element writes it, so that one must be in the role.
+static LogicalResult verifyWrite(WriteOp write) {
+  RoleOp role = getRole(write);
+  if ((role.isConsumer() && role.getConsumer() != 0) ||
+      getLayout(write.getValue()).getThreadSpan() > int64_t(role.getThreads()))
+    return write.emitOpError("needs a tile that lies whole in a converter, or in consumer 0");
+  return success();
+}
+
+static LogicalResult verifySortedAt(SortedAtOp op) {
+  if (!isEqualConstantIntOrValue(op.getCount(),
+                                 op.getSorted().getDefiningOp<SortOp>().getCount()) ||
+      !getRole(op))
+    return op.emitOpError("must stand in a role, with the `count` of its pipe.sort");
+  return success();
+}
+
+static LogicalResult verifySort(SortOp sort) {
+  if (!isa<BlockArgument>(sort.getView()) || isWritten(sort.getView()))
+    return sort.emitOpError("needs an argument that the kernel does not write");
+  return success();
+}
+
+static LogicalResult verifyOperation(Operation *op, int64_t sumOwners) {
+  RoleOp role = getRole(op);
+  int64_t threads =
+      role && role.isConverter() ? getTileThreads(role) : getConsumerWarps(op) * kWarpThreads;
   auto lacksLayout = [](Value value) { return isTile(value) && !getLayoutAttr(value.getType()); };
   if (!isa<CopyOp, MmaStartOp>(op) && llvm::any_of(op->getOperands(), lacksLayout))
     return op->emitOpError("takes a tile with no layout");
@@ -316,11 +347,16 @@ static LogicalResult verifyOperation(Operation *op, int64_t threads, int64_t sum
       return op->emitOpError("gives a tile with no layout of its shape");
     if (layout.getLayout().getThreadSpan() > threads)
       return op->emitOpError("gives a tile whose layout needs ")
-             << layout.getLayout().getThreadSpan() << " threads, but the consumer has " << threads;
+             << layout.getLayout().getThreadSpan() << " threads, but "
+             << (role && role.isConverter() ? "the converter" : "the consumer") << " has "
+             << threads;
   }
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
       .Case<MmaStartOp>(verifyMma)
       .Case<CopyOp>(verifyCopy)
+      .Case<WriteOp>(verifyWrite)
+      .Case<SortOp>(verifySort)
+      .Case<SortedAtOp>(verifySortedAt)
       .Case<StagedStoreOp>(verifyStagedStore)
       .Case([&](ClusterSumOp sum) {
         return success(succeeded(verifyClusterSum(sum)) &&
@@ -369,7 +405,7 @@ struct VerifyLowerable : gemmc::impl::VerifyLowerableBase<VerifyLowerable> {
       // A producer computes an index tile an element at a time, with no layout.
       if (addressing.contains(op) && !getLayoutAttr(op->getResult(0).getType()))
         return success();
-      return verifyOperation(op, consumer->getThreads(), sumOwners);
+      return verifyOperation(op, sumOwners);
     };
     if (failed(consumer) || failed(verifyWarps(kernel)) ||
         failed(verifyRegisters(kernel, *consumer)) ||

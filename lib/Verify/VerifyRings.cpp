@@ -7,7 +7,8 @@
 // Needs: roles split, counts derived.
 // Leaves: the same IR.
 // Refuses: counts that do not match the copies and roles, multicast that differs among the CTAs of
-// a cluster, and whatever Turns.cpp (one role) and Progress.cpp (each pair of roles) cannot prove.
+// a cluster, and whatever Turns.cpp (one role), Progress.cpp (each pair of roles) and Cycles.cpp
+// (more) cannot prove.
 
 #include "Rings.h"
 #include "Roles.h"
@@ -30,7 +31,9 @@ using namespace gemmc::pipe;
 static SmallVector<Operation *> getUsers(RingOp ring) {
   SmallVector<Operation *> users;
   tile::getKernel(ring).walk([&](Operation *op) {
-    Operation *user = isa<CopyOp>(op) ? cast<CopyOp>(op).getField() : op;
+    Operation *user = isa<CopyOp>(op)    ? cast<CopyOp>(op).getField()
+                      : isa<WriteOp>(op) ? cast<WriteOp>(op).getField()
+                                         : op;
     if (!isa<RingOp>(op) && llvm::is_contained(user->getOperands(), ring.getResult()))
       users.push_back(op);
   });
@@ -38,14 +41,12 @@ static SmallVector<Operation *> getUsers(RingOp ring) {
 }
 
 std::string gemmc::describe(RingOp ring) {
-  SmallVector<std::string> names;
-  for (Operation *user : getUsers(ring))
-    if (auto copy = dyn_cast<CopyOp>(user)) {
-      std::string name = "`" + tile::Argument(copy.getView()).getName() + "`";
-      if (!llvm::is_contained(names, name))
-        names.push_back(name);
-    }
-  return names.empty() ? "the ring" : "the ring of " + llvm::join(names, ", ");
+  SmallVector<std::string> names = llvm::map_to_vector(
+      ring.getViews(), [](Value view) { return "`" + tile::Argument(view).getName() + "`"; });
+  if (names.empty())
+    return "the ring";
+  bool isConverted = llvm::any_of(getProducers(ring), std::mem_fn(&RoleOp::isConverter));
+  return (isConverted ? "the ring of converted " : "the ring of ") + llvm::join(names, ", ");
 }
 
 /// Checks that the roles that use a ring are those that it names.
@@ -58,16 +59,26 @@ static LogicalResult verifyRolesOf(RingOp ring) {
     RoleOp role = getRole(user);
     if (!isa<RingStepOpInterface>(user) || role.getForwarder())
       continue;
-    if (!llvm::is_contained(role.isConsumer() ? consumers : producers, role))
+    bool reads = user->hasTrait<InConsumer>();
+    if (auto publish = dyn_cast<PublishOp>(user); publish && !publish.getFence() &&
+                                                  needsWritersFence(ring) &&
+                                                  (role.isConsumer() || role.isConverter()))
+      return user->emitError("this needs a `fence`, or wgmma may not see what threads wrote");
+    if (llvm::is_contained(consumers, role) && llvm::is_contained(producers, role))
+      return user->emitError("a role cannot both fill and read one ring");
+    if (!llvm::is_contained(reads ? consumers : producers, role))
       return user->emitError("the ring does not name ") << role.describe() << " among its roles";
-    if (role.isConsumer() && ring.getProducers()->empty())
-      return user->emitError("deadlock: the consumer waits here on a ring that no producer fills");
+    if (reads && ring.getProducers()->empty())
+      return user->emitError("deadlock: ")
+             << role.describe() << " waits here on a ring that no producer fills";
     active.insert(role);
   }
   if (producers.size() != ring.getProducers()->size() ||
       consumers.size() != ring.getConsumers()->size() ||
       llvm::any_of(producers, [&](RoleOp role) { return !active.contains(role); }))
     return ring.emitError("deadlock: this ring names a role that never uses it");
+  if (consumers.empty() && !producers.empty())
+    return ring.emitError("deadlock: no role reads this ring");
   RingOp owner = ring.getOwner();
   if (owner != ring && (producers != getProducers(owner) || consumers != getConsumers(owner) ||
                         !ring.getForwardedFills().empty() || !owner.getForwardedFills().empty()))
@@ -75,32 +86,34 @@ static LogicalResult verifyRolesOf(RingOp ring) {
   return success();
 }
 
-static FailureOr<SmallVector<CopyOp>> findFills(RingOp ring) {
-  SmallVector<CopyOp> fills(ring.getFields().size());
-  for (Operation *user : getUsers(ring)) {
-    auto copy = dyn_cast<CopyOp>(user);
-    if (!copy)
-      continue;
-    int64_t field = copy.getField().getIndex();
-    CopyOp &first = fills[field];
-    first = first ? first : copy;
-    if (getRole(first) != getRole(copy) || first.usesTma() != copy.usesTma()) {
-      InFlightDiagnostic error = copy.emitError("field ") << field;
+static bool usesTma(Operation *fill) { return isa<CopyOp>(fill) && cast<CopyOp>(fill).usesTma(); }
+
+static FailureOr<SmallVector<Operation *>> findFills(RingOp ring) {
+  SmallVector<Operation *> fills(ring.getFields().size());
+  for (Operation *fill : llvm::make_filter_range(getUsers(ring), llvm::IsaPred<CopyOp, WriteOp>)) {
+    int64_t field =
+        (isa<CopyOp>(fill) ? cast<CopyOp>(fill).getField() : cast<WriteOp>(fill).getField())
+            .getIndex();
+    Operation *&first = fills[field];
+    first = first ? first : fill;
+    if (getRole(first) != getRole(fill) || usesTma(first) != usesTma(fill)) {
+      InFlightDiagnostic error = fill->emitError("field ") << field;
       error << " must always be filled by one producer, and either by TMA or by threads";
-      error.attachNote(first.getLoc()) << "it is also filled here";
+      error.attachNote(first->getLoc()) << "it is also filled here";
       return error;
     }
-    auto getDsmAxis = [](CopyOp each) {
-      return each.getTransfer() == tile::Transfer::Dsm ? each.getAxis() : std::nullopt;
+    auto getDsmAxis = [](Operation *each) {
+      auto copy = dyn_cast<CopyOp>(each);
+      return copy && copy.getTransfer() == tile::Transfer::Dsm ? copy.getAxis() : std::nullopt;
     };
-    if (getDsmAxis(first) != getDsmAxis(copy)) {
-      InFlightDiagnostic error = copy.emitError("field ") << field;
+    if (getDsmAxis(first) != getDsmAxis(fill)) {
+      InFlightDiagnostic error = fill->emitError("field ") << field;
       error << " must be filled by dsm along one axis every time, or never";
-      error.attachNote(first.getLoc()) << "it is also filled here";
+      error.attachNote(first->getLoc()) << "it is also filled here";
       return error;
     }
   }
-  if (CopyOp *missing = llvm::find(fills, CopyOp());
+  if (Operation **missing = llvm::find(fills, nullptr);
       !ring.getProducers()->empty() && missing != fills.end())
     return ring.emitError("no producer fills field ") << missing - fills.begin();
   return fills;
@@ -118,7 +131,7 @@ static LogicalResult verifyCount(Operation *op, StringRef name, std::optional<in
   return error;
 }
 
-static LogicalResult verifyCounts(RingOp ring, ArrayRef<CopyOp> fills) {
+static LogicalResult verifyCounts(RingOp ring, ArrayRef<Operation *> fills) {
   if (!ring.getOwner().getDepth())
     return ring.emitError("this ring has no `depth`");
   if (ring.getProducers()->empty())
@@ -133,9 +146,9 @@ static LogicalResult verifyCounts(RingOp ring, ArrayRef<CopyOp> fills) {
     if (!acquire)
       continue;
     int64_t bytes = 0;
-    for (CopyOp fill : fills)
-      if (fill.usesTma() && getRole(fill) == getRole(acquire))
-        bytes += fill.getBuffer().getType().getBytes();
+    for (Operation *fill : fills)
+      if (usesTma(fill) && getRole(fill) == getRole(acquire))
+        bytes += cast<CopyOp>(fill).getBuffer().getType().getBytes();
     if (failed(verifyCount(acquire, "bytes", acquire.getBytes(), bytes,
                            "the size of the fields that this producer's TMA copies fill")))
       return failure();
@@ -210,14 +223,14 @@ static LogicalResult verifyForwarder(RoleOp producer, ArrayRef<RingOp> rings) {
 }
 
 static LogicalResult verifyRings(func::FuncOp kernel) {
-  FailureOr<RoleOp> consumer = verifyRoles(kernel);
-  if (failed(consumer) || failed(verifyBaton(*consumer)))
+  FailureOr<RoleOp> first = verifyRoles(kernel);
+  if (failed(first) || failed(verifyBaton(*first)))
     return failure();
   RingFills fills;
   for (RingOp ring : kernel.getOps<RingOp>()) {
     if (failed(verifyRolesOf(ring)))
       return failure();
-    FailureOr<SmallVector<CopyOp>> own = findFills(ring);
+    FailureOr<SmallVector<Operation *>> own = findFills(ring);
     if (failed(own) || failed(verifyCounts(ring, *own)) || failed(verifyMulticast(ring)) ||
         failed(verifyDrains(ring)))
       return failure();
@@ -238,20 +251,23 @@ static LogicalResult verifyRings(func::FuncOp kernel) {
       return role.emitError("this forwarder has no producer");
   }
   for (RoleOp role : kernel.getOps<RoleOp>()) {
-    if (!role.getProducer())
-      continue;
-    SmallVector<RingOp> rings = llvm::filter_to_vector(kernel.getOps<RingOp>(), [&](RingOp ring) {
+    SmallVector<RingOp> filled = llvm::filter_to_vector(kernel.getOps<RingOp>(), [&](RingOp ring) {
       return !ring.getReuses() && llvm::is_contained(getProducers(ring), role);
     });
-    // On a single ring both roles can wait at once only if, between them, they hold every slot.
-    bool cannotBlock =
-        rings.size() == 1 && held.at(role).lookup(rings[0]) + held.at(*consumer).lookup(rings[0]) <
-                                 int64_t(*rings[0].getDepth());
-    if (failed(verifyProgress(role, *consumer, rings, cannotBlock)) ||
-        failed(verifyForwarder(role, rings)))
+    for (RoleOp consumer : kernel.getOps<RoleOp>()) {
+      SmallVector<RingOp> rings = llvm::filter_to_vector(
+          filled, [&](RingOp ring) { return llvm::is_contained(getConsumers(ring), consumer); });
+      // On a single ring both roles can wait at once only if, between them, they hold every slot.
+      bool cannotBlock =
+          rings.size() == 1 && held.at(role).lookup(rings[0]) + held.at(consumer).lookup(rings[0]) <
+                                   int64_t(*rings[0].getDepth());
+      if (!rings.empty() && failed(verifyProgress(role, consumer, rings, cannotBlock)))
+        return failure();
+    }
+    if (role.getProducer() && failed(verifyForwarder(role, filled)))
       return failure();
   }
-  return success();
+  return verifyCycles(kernel);
 }
 
 namespace {

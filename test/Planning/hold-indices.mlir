@@ -30,8 +30,9 @@ func.func @same_rows_in_every_iteration(%a: !a {tile.name = "a"}, %ids: memref<?
 !a = memref<128x256xbf16>
 !x = !pipe.buffer<64x32xbf16, minor 1, swizzle 64>
 // CHECK-LABEL: @other_rows_in_each
-// CHECK-NOT: pipe.hold
-// CHECK: return
+// CHECK: scf.for
+// CHECK: %[[HELD:.*]] = pipe.hold
+// CHECK-NEXT: pipe.copy cp_async %{{.*}}[%[[HELD]]
 func.func @other_rows_in_each(%a: !a {tile.name = "a"}, %ids: memref<?xi32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32
@@ -54,7 +55,7 @@ func.func @other_rows_in_each(%a: !a {tile.name = "a"}, %ids: memref<?xi32>, %n:
 !x = !pipe.buffer<64x32xbf16, minor 1, swizzle 64>
 // CHECK-LABEL: @previous_kernel_may_be_writing_them
 // CHECK-NOT: pipe.hold
-// CHECK: return
+// CHECK: pipe.grid_wait
 func.func @previous_kernel_may_be_writing_them(%a: !a {tile.name = "a"}, %ids: memref<?xi32>, %n: i32) {
   %c0 = arith.constant 0 : i32
   %c1 = arith.constant 1 : i32

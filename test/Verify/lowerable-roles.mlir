@@ -22,11 +22,24 @@ func.func @no_consumer() {
 
 // -----
 
-func.func @two_consumers() {
+func.func @consumers_at_a_barrier() attributes {tile.schedule = #tile.schedule<warpgroups = 2>} {
+  pipe.grid
+  pipe.role threads 128 attributes {first_warp = 0} {
+    // expected-error @below {{consumers meet only at rings}}
+    pipe.barrier
+  }
+  pipe.role consumer 1 threads 128 attributes {first_warp = 4} {
+  }
+  return
+}
+
+// -----
+
+func.func @two_consumers_of_one_number() {
   pipe.grid
   pipe.role threads 128 attributes {first_warp = 0} {
   }
-  // expected-error @below {{a kernel has only one consumer role}}
+  // expected-error @below {{consumers are numbered from 0, in order}}
   pipe.role threads 128 attributes {first_warp = 4} {
   }
   return

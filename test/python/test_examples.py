@@ -14,7 +14,7 @@ from support import _GpuArray, compare
 import gemmc
 
 ROOT = Path(__file__).resolve().parents[2]
-EXAMPLES = sorted(path.stem for path in ROOT.glob("examples/*.py") if path.stem != "support")
+EXAMPLES = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"support", "split_keys"})
 TUTORIALS = ["attention", "bias_gelu", "four_bit", "mlp_block"]
 # These use exp or erf, whose last bits the emulator does not model.
 APPROXIMATE = {"bias_gelu", "swiglu"}

@@ -62,6 +62,8 @@ struct RegisterPlan {
 
   /// What a producer that only issues copies usually needs for its address arithmetic.
   static constexpr int64_t kUsualProducer = 40;
+  /// What a lone thread that feeds TMA can often do with.
+  static constexpr int64_t kLeanProducer = 24;
 
   /// Reallocates only where the consumer cannot otherwise have `wanted`.
   static RegisterPlan get(const Target &target, const tile::Schedule &schedule,
@@ -70,6 +72,9 @@ struct RegisterPlan {
 
 /// The warps that a CTA of a kernel with roles launches with.
 int64_t countWarps(func::FuncOp kernel);
+/// The columns of each wgmma of `mma`, which has a tiling. One wgmma must fit in the registers that
+/// a thread starts with, so where a converter's warps leave too few, the widest is cut in two.
+int64_t getInstructionWidth(pipe::MmaStartOp mma);
 /// The most registers that a thread of `role` can use.
 int64_t getRegisterLimit(pipe::RoleOp role);
 /// The changes that would leave the consumer more registers, as a sentence for its author.

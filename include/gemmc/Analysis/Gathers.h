@@ -22,4 +22,8 @@ std::optional<int64_t> getLongDim(Value tile);
 /// at once must all need elements from the same register.
 bool canFetchFromLanes(Value index, pipe::BufferType buffer);
 
+/// Whether an index tile addresses, or varies within, a block that the load repeats. A ring holds
+/// one element for each block, so it cannot carry such a load.
+bool gathersBlocks(const tile::Access &access);
+
 } // namespace gemmc

@@ -18,6 +18,9 @@ int64_t countEmptyArrivals(pipe::RingOp ring);
 /// Whether `op` reads a buffer with the threads' own loads, as opposed to wgmma's.
 bool readsIntoRegisters(Operation *op);
 
+/// Whether wgmma reads a field of `ring` that a pipe.write fills.
+bool needsWritersFence(pipe::RingOp ring);
+
 /// Whether a warpgroup may run `op` while it holds the baton, for which the others are waiting.
 bool mayHoldBaton(Operation *op);
 

@@ -75,6 +75,10 @@ struct Demand {
     /// Whether the loop chains dots, and whether it will be rotated so that its arithmetic runs
     /// under MMAs.
     bool isChain = false, isRotated = false;
+    /// Whether one warpgroup runs the chain's first dot alone.
+    bool hasLead = false;
+    /// The operands that a converter makes, and the instructions of each of its threads.
+    double convertedBytes = 0, converting = 0;
   };
 
   SmallVector<Iteration, 3> bodies;

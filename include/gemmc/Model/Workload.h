@@ -93,6 +93,8 @@ struct Dot {
   std::array<bool, 2> isRagged{};
   /// For a converted operand, the instructions for each element.
   std::array<double, 2> conversion{};
+  /// Whether a converter could make that side; see Conversions.h.
+  std::array<bool, 2> suitsConverter{};
   /// Whether an operand is unpacked from 4 bits.
   bool isPacked = false;
   /// Whether its loop does nothing with the result but add to it.

@@ -116,7 +116,7 @@ FAMILIES = {
     "rope": Family(_rope, (_WEIGHTS[4], _WEIGHTS[8], _MORE[1]), _FEW),
     "lora": Family(_lora, (_WEIGHTS[4], _WEIGHTS[5], _MORE[1]), _FEW),
     "cross_entropy": Family(_cross_entropy, ((32768, 2048), (65536, 1024)), _FEW),
-    "attention": Family(_attention, ((32, 128), (64, 64)), (512, 4096)),
+    "attention": Family(_attention, ((32, 128), (64, 64), (16, 256)), (512, 4096)),
     "weight_gradient": Family(_weight_gradient, (*_WEIGHTS[4:6], (2048, 2048)), (4096,)),
     "quantize": Family(_quantize, _QUANTIZED, (16, 512, 4096, 16384)),
     "grouped": Family(_experts.grouped_product, _GROUPED, (20, 64, 192, 256, 1024)),

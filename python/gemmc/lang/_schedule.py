@@ -23,6 +23,7 @@ _COUNTS = {
     "staging": (0, 65536),
     "ctas_per_sm": (1, 16),
     "prefetch": (0, 1024),
+    "converter_warps": (0, 4),
 }
 _SWITCHES = (
     "swap",
@@ -38,6 +39,7 @@ _SWITCHES = (
     "rotate",
     "ping_pong",
     "transpose_in_place",
+    "split_consumers",
     "split_tail",
 )
 _PER_ARGUMENT = {
@@ -128,6 +130,10 @@ class Schedule:
     """Have the warpgroups start their MMAs one after another."""
     transpose_in_place: bool | None = None
     """Keep a 16-bit tile and its transpose in one buffer."""
+    converter_warps: int | None = None
+    """Warps that convert operands between two rings: 1, 2 or 4. With 0 the consumer does that."""
+    split_consumers: bool | None = None
+    """Leave a chain's first dot to one warpgroup, which hands the result to the others."""
     split_tail: bool | None = None
     """Apply `split_k` only to the items of the last wave."""
 

@@ -148,6 +148,21 @@ class Writer:
         text = f"tile.load %{name}[{self.constant(0)}] : memref<1xi32> -> i32"
         return self.emit(text, (), "i32", number, lambda: number)
 
+    def loaded_length(self, item):
+        """A count of iterations for each item, from its length or from the offsets around it."""
+        lengths = self.rng.integers(0, MAX_TRIPS + 1, item.bound + 1)
+        has_offsets = self.chance(0.5)
+        array = (np.cumsum([0, *lengths]) if has_offsets else lengths).astype(np.int32)
+        name = self.argument("memref<?xi32>", array, ", tile.align = 4")
+
+        def at(index):
+            text = f"tile.load %{name}[{index}] : memref<?xi32> -> i32"
+            return self.emit(text, (), "i32", MAX_TRIPS, lambda i: array[int(i)], index)
+
+        if not has_offsets:
+            return at(item)
+        return self.binary("sub", at(self.binary("add", item, 1)), at(item))
+
     def view(self, sizes, dtype, minor, *, tidy, reads):
         """A tensor with padding and garbage around it, and its memref type."""
         order = self.random.sample(range(len(sizes)), len(sizes))
@@ -286,9 +301,9 @@ class Writer:
         x, y = self.pick(*self.scalars), self.pick(*self.scalars, self.constant(1))
         return self.emit(f"arith.cmpi sle, {x}, {y} : i32", (), "i1", 1, np.less_equal, x, y)
 
-    def loop(self, initial, body, growth):
+    def loop(self, initial, body, growth, end=None):
         """`body(position, carried)` gives the next values, at most `growth` larger."""
-        end = self.count(self.pick(0, 1, 2, 3, 4, MAX_TRIPS))
+        end = end or self.count(self.pick(0, 1, 2, 3, 4, MAX_TRIPS))
         if self.chance(0.2):
             end = self.binary("min", end, self.pick(*self.scalars))
         low, step = self.pick(0, 0, 0, 1), self.pick(1, 1, 1, 2)

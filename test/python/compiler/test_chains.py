@@ -1,17 +1,21 @@
 """Each step on a chain of dots keeps attention right, and the overlap reaches the machine code."""
 
+import json
 import re
 import subprocess
+from collections import Counter
 
 import numpy as np
 import pytest
 from attention import attention
+from attention_fp8 import attention_fp8
 from dsl_support import BF16, K, M, N, assert_exact, matrices, unwritten
 from mla_decode import mla_decode
+from mla_sparse import mla_sparse
 from support import attend, check_overall
 
 import gemmc as g
-from gemmc import Schedule, bf16, f32, i32
+from gemmc import Schedule, bf16, e4m3, f32, i32
 from gemmc.compiler import _tools
 
 STEPS = ("reassociate", "skip_masks", "balance", "split_rings", "rotate", "ping_pong")
@@ -73,9 +77,26 @@ def test_the_overlap_survives_ptxas(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_keys_that_are_also_values_are_loaded_once():
     tensors = bf16[4, 64, 576], bf16[9, 64, 576], i32[4, 2], i32[4], bf16[4, 64, 512]
-    explanation = mla_decode.compile(*tensors).explanation
-    assert "transpose_in_place = true" in explanation
+    explanation = mla_decode.compile(*tensors, BH=64).explanation
+    assert "transpose_in_place = true" in explanation and "split_consumers = true" in explanation
     assert explanation.count("`cache` loads by") == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_gathered_keys_are_widened_by_a_converter():
+    cache = e4m3[9999, 512], f32[9999, 4], bf16[9999, 64]
+    compiled = mla_sparse.compile(bf16[64, 128, 576], *cache, i32[64, 2048], bf16[64, 128, 512])
+    assert "converter_warps = 4" in compiled.explanation
+    assert "split_consumers = true" in compiled.explanation
+
+
+@pytest.mark.filterwarnings("error")
+def test_row_major_values_of_8_bits_take_no_shuffle():
+    x, by_token, by_block = e4m3[4, 16, 4096, 128], f32[4, 16, 4096, 1], f32[4, 16, 32, 1]
+    compiled = attention_fp8.compile(x, by_token, x, by_block, x, by_block, bf16[4, 16, 4096, 128])
+    assert "converter_warps = 2" in compiled.explanation and "rotate = true" in compiled.explanation
+    # The one that is left gives each warp its number.
+    assert compiled.ptx.count("shfl.sync.idx") == 1
 
 
 @g.kernel
@@ -116,3 +137,41 @@ def test_balanced_work_reaches_every_item_once(device):
         device(triangle, a, rows, columns, visits, num_sms=sms)
         np.testing.assert_array_equal(visits, expected)
     assert "balance = true" in triangle.compile(a, 1, 1, visits).explanation
+
+
+SEQUENCES = g.Size("SEQUENCES", dynamic=True)
+
+
+@g.kernel
+def sequences(a: bf16[64, 64], lengths: i32[SEQUENCES], visits: f32[SEQUENCES, 2, 1, 1]):
+    for b, head in g.work(SEQUENCES, 2):
+        acc = g.accumulator(64, 64)
+        for _ in g.steps(lengths[b]):
+            acc += g.dot(a[:, :], a[:, :].T)
+        visits[b, head, :, :] = visits[b, head, :, :] + acc[:1, :1] + 1
+
+
+def test_sorted_work_reaches_every_item_once(device):
+    a, rng = np.eye(64).astype(BF16), np.random.default_rng(0)
+    # One round, which is not sorted; several; and more sequences than a CTA sorts.
+    for count, sms in ((2, 4), (37, 5), (530, 3)):
+        lengths = rng.choice(np.int32([-3, 0, 0, 0, 1, 2]), count)
+        visits = np.zeros((count, 2, 1, 1), np.float32)
+        device(sequences, a, lengths, visits, num_sms=sms)
+        np.testing.assert_array_equal(visits[:, :, 0, 0].T, [lengths.clip(0) + 1] * 2)
+    assert "sorts axis 0 by `lengths`" in sequences.compile(a, lengths, visits).explanation
+
+
+def test_each_cta_gets_long_and_short_sequences(tmp_path):
+    a, lengths = np.eye(64).astype(BF16), np.int32([9, 1, 8, 2, 7, 3, 6, 4])
+
+    def count_mmas(**fields):
+        visits = np.zeros((8, 2, 1, 1), np.float32)
+        schedule = Schedule(unroll=1, **fields)
+        with g.emulate(), g.timeline(tmp_path / "trace.json"):
+            sequences(a, lengths, visits, schedule=schedule, num_sms=4)
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        return Counter(event["tid"] for event in events if event["name"] == "start MMAs")
+
+    assert set(count_mmas().values()) == {20}
+    assert max(count_mmas(band=1).values()) == 30

@@ -1,4 +1,4 @@
-"""Random kernels whose loops chain two dots, under random masks, rotations and ping-pongs."""
+"""Random kernels whose loops chain two dots, under random masks, turns and divisions into roles."""
 
 from collections import Counter
 
@@ -35,6 +35,23 @@ class Chain(Program):
         spread = self.rearrange("broadcast", rows, "", x.shape, lambda x: x)
         return self.binary("sub", x, spread)
 
+    def key(self, shape, dtype, positions):
+        """It may be widened from FP8, gathered, and scaled by the row: work for a converter."""
+        if dtype.startswith("f8") or self.chance(0.6):
+            return self.operand(shape, dtype, positions, 0)
+        gathers = self.chance(0.4)
+        codes = self.load(shape, "f8E4M3FN", tidy=True, positions=positions, gathers=gathers)
+        scales = self.load((shape[0], 1), "f32", tidy=True, positions=positions, gathers=gathers)
+        spread = self.rearrange("broadcast", scales, "", shape, lambda x: np.broadcast_to(x, shape))
+        return self.convert(self.binary("mul", self.convert(codes, "f32"), spread), dtype)
+
+    def value(self, shape, dtype, item, step):
+        """It may be contiguous across K, so that at 8 bits a converter transposes it."""
+        if self.chance(0.5):
+            return self.operand(shape, dtype, (item, step), 0)
+        rows = self.load(shape[::-1], dtype, tidy=True, positions=(step, item))
+        return self.rearrange("transpose", rows, [1, 0], shape, np.transpose)
+
     def product(self, depth):
         (rows, width), keys = self.dot_shape, self.pick(32, 64, 64, 128)
         dtype = self.pick("bf16", "bf16", "f16", "f8E4M3FN")
@@ -47,7 +64,7 @@ class Chain(Program):
             acc, top = carried
             zero = self.constant(0, (rows, keys), "f32")
             if reads_twice or self.chance(0.7):
-                key = self.operand((keys, k), dtype, (step, item), 0)
+                key = self.key((keys, k), dtype, (step, item))
                 s = self.plain_dot(q, key, zero)
             else:
                 s = self.dot(zero, step, 0)
@@ -63,22 +80,33 @@ class Chain(Program):
             if reads_twice:
                 v = self.rearrange("transpose", key, [1, 0], (width, keys), np.transpose)
             else:
-                v = self.operand((width, keys), dtype, (item, step), 0)
+                v = self.value((width, keys), dtype, item, step)
             if self.chance(0.05):
                 s = self.binary("add", s, self.dot(zero, step, 0))
             return [self.plain_dot(self.convert(s, dtype), v, acc), top]
 
         initial = [self.constant(0, shape, "f32") for shape in (self.dot_shape, (rows, 1))]
-        return self.less_rows(*self.loop(initial, trip, 1 << 17))
+        end = self.loaded_length(item) if self.chance(0.3) else None
+        return self.less_rows(*self.loop(initial, trip, 1 << 17, end))
 
     def draw_dot_shape(self):
+        self.is_wide = self.chance(0.3)
+        if self.is_wide:
+            return 64, self.pick(64, 128, 192, 256)
         return self.pick(64, 128, 128, 128, 192), self.pick(16, 32, 64, 64, 96, 128)
 
     def schedule(self, axes):
         fields = [super().schedule(axes)] if self.chance(0.4) else []
+        # Warpgroups that share out the columns of 64 rows become several consumers.
+        if self.is_wide and "warpgroups" not in "".join(fields):
+            fields.append(f"warpgroups = {self.pick(2, 2, 2, 4)}")
         fields += [
             f"{name} = {self.pick('true', 'false')}" for name in SWITCHES if self.chance(0.15)
         ]
+        if self.chance(0.1):
+            fields.append("split_consumers = false")
+        if self.chance(0.4):
+            fields.append(f"converter_warps = {self.pick(0, 1, 2, 4)}")
         return ", ".join(filter(None, fields))
 
 

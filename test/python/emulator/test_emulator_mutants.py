@@ -1,13 +1,16 @@
-"""Removes or alters, one at a time, each wait, arrive, fence and count in a dense kernel's PTX.
+"""Removes or alters, one at a time, each wait, arrive, fence and count in a kernel's PTX.
 
 The emulator must report every mutant, unless the test says why that one is harmless.
 `bar.warp.sync` is left alone: the emulator does not look for races between the lanes of one warp.
 """
 
+import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 from emulator_support import (
     ROOT,
@@ -18,6 +21,8 @@ from emulator_support import (
     scaled_problem,
 )
 
+import gemmc as g
+from gemmc import bf16, e4m3, f32
 from gemmc._errors import EmulationError
 
 SYNCHRONISATION = re.compile(
@@ -120,6 +125,52 @@ def test_mutants_of_the_compiled_dense_kernel():
     names = [mutant.name for mutant in find_survivors(bundle.ptx, run)]
     assert set(names) <= set(HARMLESS_IN_DENSE)
     assert len(names) == len(set(names))
+
+
+@g.kernel(schedule=g.Schedule(warpgroups=2, converter_warps=1, stages=3, rotate=False))
+def chain(q: bf16[576, 32], codes: e4m3[96, 32], out: f32[576, 32]):
+    for m in g.work(g.blocks(576, 64)):
+        rows, acc = q[m, :], g.accumulator(m, 32)
+        for n in g.steps(96, 32):
+            kv = codes[n, :].to(bf16)
+            acc += g.dot(g.dot(rows, kv.T).to(bf16), kv)
+        out[m, :] = acc
+
+
+# With how many places each may survive at.
+EXPLAINED_IN_CHAIN = {
+    # The consumers store only what came from the producer, which has waited.
+    "remove griddepcontrol.wait": 2,
+    # With no cluster, the barrier that follows publishes the mbarriers.
+    "remove fence.mbarrier_init.release.cluster": 1,
+    # The second consumer's wait for the keys, in each copy of its loop: the weights that it waits
+    # for next were made from them.
+    "remove mbarrier.try_wait.parity.shared::cta.b64": 2,
+    # The converter's 32 lanes arrive in one instruction, so each slot would open early only in its
+    # 32nd round.
+    "lower mbarrier.init.shared.b64": 3,
+}
+
+
+def test_mutants_of_a_kernel_with_a_converter_and_two_consumers():
+    rng = np.random.default_rng(0)
+    q, codes = (rng.integers(-1, 2, (rows, 32)).astype(np.float32) for rows in (576, 96))
+    tensors = {
+        "q": q.astype(ml_dtypes.bfloat16),
+        "codes": codes.astype(ml_dtypes.float8_e4m3fn),
+        "out": np.zeros_like(q),
+    }
+    compiled = chain.compile(*tensors.values())
+    assert "split_consumers = true" in compiled.explanation
+    assert "converter_warps = 1" in compiled.explanation
+
+    def run(text, seed):
+        tensors["out"][...] = 0
+        launch_plan(json.dumps(compiled.plan), text, tensors, sms=1, seed=seed)
+        np.testing.assert_array_equal(tensors["out"], q @ codes.T @ codes)
+
+    survivors = Counter(mutant.name for mutant in find_survivors(compiled.ptx, run))
+    assert survivors <= Counter(EXPLAINED_IN_CHAIN)
 
 
 def test_mutants_of_the_cuda_kernel():
