@@ -90,7 +90,7 @@ static bool usesTma(Operation *fill) { return isa<CopyOp>(fill) && cast<CopyOp>(
 
 static FailureOr<SmallVector<Operation *>> findFills(RingOp ring) {
   SmallVector<Operation *> fills(ring.getFields().size());
-  for (Operation *fill : llvm::make_filter_range(getUsers(ring), llvm::IsaPred<CopyOp, WriteOp>)) {
+  for (Operation *fill : llvm::filter_to_vector(getUsers(ring), llvm::IsaPred<CopyOp, WriteOp>)) {
     int64_t field =
         (isa<CopyOp>(fill) ? cast<CopyOp>(fill).getField() : cast<WriteOp>(fill).getField())
             .getIndex();

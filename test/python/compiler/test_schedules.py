@@ -57,6 +57,8 @@ SCHEDULES = [
         split_rings=False,
         rotate=False,
         transpose_in_place=False,
+        converter_warps=0,
+        split_consumers=False,
     ),
 ]
 
