@@ -74,24 +74,25 @@ def workload(shape: Shape, names: Sequence[str], pool: Pool) -> Workload:
         # Gates of about unit variance, as in a model.
         gain, down = x.new_full((h,), h**-0.5), (w2.view(h, f), w2_scale.view(h // 128, f // 128))
         sets.append(Block(x, residual, gain, w13, w13_scale, *down, out))
-    expected, kernel = functools.cache(lambda: _reference(sets[0])), _example("mlp_block")
-    # The example updates the residual in place, so each call has its own, and a check resets it.
+    answer, kernel = functools.cache(lambda: _reference(sets[0])), _example("mlp_block")
+    # The example updates the residual in place, so each call has its own.
     residuals = [sets[index % count].residual.clone() for index in range(rotation.calls)]
 
     def ours(index: int) -> None:
         block = sets[index % count]
         kernel(block.x, residuals[index], block.gain, *block[5:7], *block[3:5], block.out)
 
-    def result() -> Tensor:
+    def expected() -> Tensor:
+        """This is called before the first check and after each, so it also resets call 0."""
         residuals[0].copy_(sets[0].residual)
-        return sets[0].out
+        return answer()
 
     def rotating(run: Callable[[Block], None]) -> Call:
         return lambda index: run(sets[index % count])
 
     contenders = {}
     if "gemmc" in names:
-        contenders["gemmc"] = Contender({"default": ours}, expected, _TOLERANCE, result)
+        contenders["gemmc"] = Contender({"default": ours}, expected, _TOLERANCE)
     if "deepgemm" in names:
         variants = importlib.import_module("._deepgemm_mlp", __package__).variants(shape)
         calls = {key: rotating(run) for key, run in variants.items()}
