@@ -16,9 +16,8 @@ T, S, K = g.Size("T", dynamic=True), g.Size("S", dynamic=True), g.Size("K")
 real = g.bf16 | g.f16 | g.f32
 
 _WORST = 2**31 - 1
-# Two counts share one sum, in the low and the high half of an integer.
-_HALF = 16
-_LOW = (1 << _HALF) - 1
+# Three counts share one sum: of ranks in its low bits, of bins from this bit, and a flag in this.
+_BINS_BIT, _FLAG_BIT = 15, 30
 
 
 def _ranks(values: g.Tile) -> g.Tile:
@@ -28,27 +27,40 @@ def _ranks(values: g.Tile) -> g.Tile:
     return g.where(x == x, ~(bits ^ (bits >> 31 & _WORST)), ~_WORST)
 
 
-def _threshold(ranks: g.Tile, wanted: Any, digits: tuple[int, ...]) -> tuple[Any, Any]:
-    """The `wanted`-th least of ranks that have those digits, and how many such ties are wanted."""
-    shift, found = sum(digits), None
-    for bits in digits:
+def _find_digit(digits: g.Tile, bins: int, wanted: Any) -> tuple[Any, Any, Any]:
+    """The `wanted`-th least digit, how many of its kind are wanted, and whether that is all."""
+    counts = g.histogram(digits, bins)
+    below = counts.cumsum()
+    passed = g.where(below < wanted, counts + (1 << _BINS_BIT), 0)
+    passed = g.where((below == wanted) & (counts > 0), 1 << _FLAG_BIT, passed).sum()
+    digit = passed % (1 << _FLAG_BIT) >> _BINS_BIT
+    return digit, wanted - passed % (1 << _BINS_BIT), passed >> _FLAG_BIT
+
+
+def _take_least(ranks: g.Tile, wanted: Any, widths: tuple[int, ...]) -> tuple[g.Tile, g.Tile]:
+    """The ranks, whose digits have those widths, and which are the `wanted` least and earliest."""
+    shift = sum(widths[1:])
+    lowest = -(1 << (widths[0] - 1))
+    digit, ties, takes_all = _find_digit((ranks >> shift) - lowest, 1 << widths[0], wanted)
+    # The digits not yet found are all ones, so that the bound takes in the whole of its bin.
+    bound = g.var((lowest + digit) << shift | (1 << shift) - 1)
+    ties, takes_all = g.var(ties), g.var(takes_all)
+    for bits in widths[1:]:
         shift -= bits
-        base = -(1 << (bits - 1)) if found is None else found << bits
-        # A rank whose earlier digits differ from those found falls outside the bins.
-        counts = g.histogram((ranks >> shift) - base, 1 << bits)
-        passed = g.where(counts.cumsum() < wanted, counts + (1 << _HALF), 0).sum()
-        found, wanted = base + (passed >> _HALF), wanted - (passed & _LOW)
-    return found, wanted
-
-
-def _places(ranks: g.Tile, wanted: Any, digits: tuple[int, ...]) -> g.Tile:
-    """Numbers the `wanted` least in order of position, and gives the others -1."""
-    threshold, ties = _threshold(ranks, wanted, digits)
-    flags = g.where(ranks < threshold, 1, g.where(ranks == threshold, 1 << _HALF, 0))
-    seen = flags.cumsum()
-    better, equal = seen & _LOW, seen >> _HALF
-    is_taken = (ranks < threshold) | ((ranks == threshold) & (equal <= ties))
-    return g.where(is_taken, better + g.minimum(equal, ties) - 1, -1)
+        # Unless values repeat, a bin soon holds only what is wanted.
+        with g.when(takes_all == 0):
+            # A rank whose earlier digits differ from those found falls outside the bins.
+            base = (bound >> shift) - ((1 << bits) - 1)
+            found = _find_digit((ranks >> shift) - base, 1 << bits, ties)
+            bound.set((base + found[0]) << shift | (1 << shift) - 1)
+            ties.set(found[1])
+            takes_all.set(found[2])
+    # Surplus ties move past the bound. The caller keeps this copy alone, which saves registers.
+    demoted = g.var(ranks)
+    with g.when(takes_all == 0):
+        is_tied = ranks == bound
+        demoted.set(g.where(is_tied & (is_tied.cumsum() > ties), bound + 1, ranks))
+    return demoted, demoted <= bound
 
 
 def survivors(count: Any, width: int, k: int) -> Any:
@@ -79,10 +91,10 @@ def select(x: g.View, bounds: Any, out: g.View, widths: tuple[int, ...]) -> None
                 else:
                     ranks = _ranks(x[row, source + start]) >> shift
                 ranks = g.where(g.iota(width) < count, ranks, _WORST >> shift)
-                places = _places(ranks, g.minimum(count, k), digits)
+                ranks, is_taken = _take_least(ranks, g.minimum(count, k), digits)
+                places = g.where(is_taken, is_taken.cumsum() + (chunk * k - 1), -1)
                 columns = candidates[1][row, source] if candidates else start + source.indices
                 if kept:
-                    places = g.where(places < 0, -1, chunk * k + places)
                     kept[0][row, places], kept[1][row, places] = ranks, columns
                 else:
                     out[row, places] = columns
