@@ -25,7 +25,11 @@ class WithTorchMemory:
     def launch(self, call: Call, num_sms: int | None = None, more: Call | None = None, /) -> None:
         size = self.inner.workspace_bytes(call, more)
         # PyTorch gives freed memory only to later work on the same stream.
-        memory = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        try:
+            memory = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        except RuntimeError as error:
+            # The type stays PyTorch's, which callers catch to retry with a smaller batch.
+            raise type(error)(f"cannot allocate {size} bytes of scratch memory: {error}") from None
         self.inner.launch(call, num_sms, more, memory.data_ptr(), size)
 
 

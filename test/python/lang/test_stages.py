@@ -213,19 +213,31 @@ def test_the_caller_may_provide_the_scratch_memory():
     assert memory.any()
 
 
-def test_scratch_that_cannot_be_had_is_an_error():
-    @g.kernel
-    def kernel(out: f32[4], size: i32):
-        large = g.scratch(f32[size, 1 << 24])
-        for _ in g.work(1):
-            large[0, :4] = 1.0
-        for _ in g.work(1):
-            out[:] = large[0, :4]
+@g.kernel
+def greedy(out: f32[4], size: i32):
+    large = g.scratch(f32[size, 1 << 24])
+    for _ in g.work(1):
+        large[0, :4] = 1.0
+    for _ in g.work(1):
+        out[:] = large[0, :4]
 
+
+def test_scratch_that_cannot_be_had_is_an_error():
     with pytest.raises(MemoryError, match=f"cannot allocate a workspace of {1 << 56} bytes"):
-        on_emulator(kernel, unwritten(4), 1 << 30)
+        on_emulator(greedy, unwritten(4), 1 << 30)
     with pytest.raises(g.ArgumentError, match="`scratch 1` may be empty"):
-        on_emulator(kernel, unwritten(4), -1)
+        on_emulator(greedy, unwritten(4), -1)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_scratch_that_pytorch_cannot_give_is_its_error(where):
+    torch = pytest.importorskip("torch")
+    out, kind = torch.zeros(4, device=where), {"cpu": RuntimeError, "cuda": torch.OutOfMemoryError}
+    with g.emulate():
+        with pytest.raises(kind[where], match=r"cannot allocate \d+ bytes of scratch memory"):
+            greedy(out, 1 << 30)
+        greedy(out, 1)
+    assert (out == 1).all()
 
 
 def read_before_written(x):
