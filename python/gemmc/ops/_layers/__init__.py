@@ -18,7 +18,7 @@ from . import layers
 MAX_WIDTH = 16384
 # A fused SwiGLU ties each item to 128 columns of both halves, which leaves SMs idle with fewer
 # hidden values than this. With more, writing them out and reading them back costs more.
-_LEAST_FUSED = 1 << 19
+_LEAST_FUSED = 1 << 20
 
 
 def add_norm_quantize(
