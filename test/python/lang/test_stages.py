@@ -232,7 +232,9 @@ def test_scratch_that_cannot_be_had_is_an_error():
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_scratch_that_pytorch_cannot_give_is_its_error(where):
     torch = pytest.importorskip("torch")
-    out, kind = torch.zeros(4, device=where), {"cpu": RuntimeError, "cuda": torch.OutOfMemoryError}
+    kind = {"cpu": RuntimeError, "cuda": torch.OutOfMemoryError}
+    # Calls of one layout share an allocator, so this layout is one that NumPy's calls lack.
+    out = torch.zeros(8, device=where)[::2]
     with g.emulate():
         with pytest.raises(kind[where], match=r"cannot allocate \d+ bytes of scratch memory"):
             greedy(out, 1 << 30)
