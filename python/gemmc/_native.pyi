@@ -52,6 +52,9 @@ def bind(*arguments: object) -> Call: ...
 def bind_matrices(*arguments: object) -> Call:
     """As `bind` of each tensor's `view(-1, width)`, at no cost. One with no such view is kept."""
 
+def retype(call: Call, layout: Call, /) -> Call:
+    """The memory of `call`'s tensors, read as those of `layout` are. That has no None."""
+
 def create_kernel(plan: str, ptx: str, cubin: bytes | None, /) -> Kernel: ...
 def device_count() -> int: ...
 def query_device(index: int, /) -> tuple[str, int, int, int, int, int]:

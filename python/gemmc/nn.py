@@ -157,6 +157,8 @@ class WeightLinear(Frozen):
         for name in self._names.values():
             delattr(self, name)
         self._names = {role: names[role] for role in tensors}
+        # A checkpoint may hold others, such as the weight's shape.
+        self._operands = {role: names[role] for role in (*_BUFFERS, "divisor") if role in tensors}
         for role, tensor in tensors.items():
             self.register_buffer(names[role], tensor.detach())
 
@@ -171,7 +173,7 @@ class WeightLinear(Frozen):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         own = self._buffers
         if "bias" in own and _eager.is_unobserved(input, own.get(self._names["values"]), None):
-            tensors = {role: own[name] for role, name in self._names.items()}
+            tensors = {role: own[name] for role, name in self._operands.items()}
             options = self.format, self.block, self.activations, self.power_of_two
             if (result := _eager.weight_product(input, tensors, own["bias"], options)) is not None:
                 return result

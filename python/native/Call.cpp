@@ -168,7 +168,27 @@ Call::Call(std::span<PyObject *const> objects, bool asMatrices)
   readAll(objects);
   if (managedDevice != GEMMC_HOST)
     moveManagedMemory(objects);
-  // `extents` has stopped moving.
+  finish();
+}
+
+Call::Call(const Call &source, const Call &layout)
+    : arguments(layout.arguments), extents(layout.extents), streamGetter(source.streamGetter),
+      dlpackIsUsed(source.dlpackIsUsed), asMatrices(false) {
+  std::span<const gemmc_argument> given = source.launchArguments();
+  if (given.size() != arguments.size() || layout.values.size() != arguments.size())
+    raise(PyExc_ValueError, "the layout must have one tensor for each argument");
+  values.reserve(arguments.size());
+  for (const Value &value : source.values) {
+    if (value.kind == Kind::None)
+      continue;
+    size_t i = values.size();
+    values.push_back({Kind::Tensor, share(value.owner.get()), layout.values[i].firstExtent});
+    arguments[i].data = given[i].data;
+  }
+  finish();
+}
+
+void Call::finish() {
   gemmc_argument *argument = arguments.data();
   for (const Value &value : values) {
     if (value.kind == Kind::None)

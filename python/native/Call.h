@@ -20,6 +20,8 @@ class Call {
 public:
   /// With `asMatrices`, a tensor's leading dimensions become one, where its strides allow that.
   explicit Call(std::span<PyObject *const> objects, bool asMatrices = false);
+  /// The memory of `source`'s arguments, with the dtypes, sizes and strides of `layout`'s.
+  Call(const Call &source, const Call &layout);
 
   /// The values that are not None. Raises ArgumentError if one could not be read.
   std::span<const gemmc_argument> launchArguments() const;
@@ -53,6 +55,8 @@ private:
   void readDescription(PyObject *description, gemmc_argument &argument);
   void readExtents(PyObject *sizes, PyObject *strides, gemmc_argument &argument);
   void mergeLeadingDimensions(gemmc_argument &argument);
+  /// Once `extents` has stopped moving.
+  void finish();
   void makeKey();
 
   std::vector<Value> values;

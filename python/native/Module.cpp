@@ -137,6 +137,14 @@ PyObject *load(PyObject *self, PyObject *device) {
   });
 }
 
+PyObject *retype(PyObject *, PyObject *const *objects, Py_ssize_t count) {
+  return entryPoint([&] {
+    if (count != 2)
+      raise(PyExc_TypeError, "retype takes two Calls");
+    return Box<Call>::make(Call(asCall(objects[0]), asCall(objects[1])));
+  });
+}
+
 PyObject *key(PyObject *self, void *) { return Box<Call>::open(self).key().release(); }
 
 PyObject *describe(PyObject *self, void *) {
@@ -222,6 +230,7 @@ template <typename Function> PyMethodDef fastMethod(const char *name, Function f
 Reference createModule() {
   static PyMethodDef functions[] = {fastMethod("bind", bind<false>),
                                     fastMethod("bind_matrices", bind<true>),
+                                    fastMethod("retype", retype),
                                     {"allocate", allocate, METH_VARARGS},
                                     {"create_kernel", createKernel, METH_VARARGS},
                                     {"device_count", deviceCount, METH_NOARGS},

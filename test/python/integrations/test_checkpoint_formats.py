@@ -128,7 +128,7 @@ def test_stacked_experts_with_a_scale_for_each_channel_and_gelu(place, tmp_path)
 
 
 @pytest.mark.parametrize("form", ["int4", "nvfp4", "deepseek"])
-def test_a_linear_layer_keeps_its_tensors_and_compiles(place, tmp_path, form):
+def test_a_linear_layer_keeps_its_tensors_and_compiles(place, tmp_path, form, monkeypatch):
     parts, values = draw(form, 64, 128)
     tensors = {f"up.{suffix}": x for suffix, x in (parts | {"bias": torch.randn(64)}).items()}
     save(tmp_path, tensors, {"quantization_config": COMPRESSED})
@@ -143,6 +143,9 @@ def test_a_linear_layer_keeps_its_tensors_and_compiles(place, tmp_path, form):
     assert torch.equal(torch.compile(model["up"], fullgraph=True, backend="aot_eager")(x), y)
     with pytest.raises(g.ArgumentError, match="no gradient passes through a WeightLinear"):
         model["up"](x.requires_grad_()).sum().backward()
+    # Decoding goes straight to the kernel.
+    monkeypatch.setattr(WeightLinear, "_run", lambda *_: pytest.fail("it took the general path"))
+    torch.testing.assert_close(model["up"](x.detach().bfloat16()), y.bfloat16())
 
 
 def test_a_layer_made_from_a_weight(place):

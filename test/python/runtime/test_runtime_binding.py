@@ -10,7 +10,7 @@ from runtime_support import Exported, GpuArray, aligned, kernel, scale_plan
 
 from gemmc import runtime
 from gemmc._errors import ArgumentError
-from gemmc._native import bind_matrices
+from gemmc._native import bind_matrices, retype
 from gemmc.runtime import HOST, _arrays, bind
 from gemmc.runtime._emulate import emulate
 
@@ -30,6 +30,14 @@ def torch_tensor(request, monkeypatch):
 def test_numpy_views(name):
     view = np.zeros((6, 10), runtime.numpy_dtype(name))[1:, 2::2].T
     assert bind(view).arguments == (("tensor", name, (4, 5), (2, 10), view.ctypes.data, HOST),)
+
+
+def test_memory_may_be_read_as_another_call_reads_its_own():
+    words, others = np.zeros((2, 4), "i"), np.zeros((2, 16), "u1")
+    (read,) = retype(bind(None, words), bind(others)).arguments
+    assert read == ("tensor", "u8", (2, 16), (16, 1), words.ctypes.data, HOST)
+    with pytest.raises(ValueError, match="one tensor for each argument"):
+        retype(bind(words, words), bind(others, None))
 
 
 def test_leading_dimensions_merge_only_where_one_stride_reaches_every_row():

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ..._native import bind_matrices
+from ..._native import bind_matrices, retype
 from ...ops import _dense, _linear, _quantize
 from ...ops._op import Launchable, Op
-from ...runtime import Call, Kernel, bind
+from ...runtime import Call, Kernel, View, bind
 from ...runtime._eager import needs_dispatcher
 from ...runtime._workspace import WithTorchMemory
 from ._weights import weight_of
@@ -34,7 +34,6 @@ _Owner = tuple[int, int] | None
 """A thread and a stream. Their calls are in order, and so may share scratch memory. A CUDA graph
 may be replayed on any stream, so a captured call has no owner."""
 _Tensors = Mapping[str, torch.Tensor]
-_Reader = Callable[[_Tensors], torch.Tensor | None]
 _WeightOptions = tuple[str, tuple[int | None, int | None], str, bool]
 """A layer's format, block, `activations` and `power_of_two`."""
 
@@ -151,39 +150,13 @@ def fp8_product(
     return out
 
 
-class _WithKeptMemory:
-    """A kernel with one workspace for all calls like `call`."""
-
-    def __init__(self, kernel: Kernel, call: Call, like: torch.Tensor) -> None:
-        self._kernel, self._size = kernel, kernel.workspace_bytes(call, None)
-        self._memory = like.new_empty(self._size, dtype=torch.uint8)
-
-    def launch(self, call: Call, num_sms: int | None, /) -> None:
-        self._kernel.launch(call, num_sms, None, self._memory.data_ptr(), self._size)
-
-
 class _WeightPlan(NamedTuple):
-    multiply: Launchable
+    multiply: Kernel
     shape: tuple[int, ...]
-    readers: list[_Reader]
-    """Each gives one of the kernel's arguments. A plan holds no weight, which may be offloaded."""
-
-
-def _reader(argument: torch.Tensor | None, tensors: _Tensors) -> _Reader | None:
-    """How to get `argument` again from tensors like these, if it is a view of one."""
-    if argument is None:
-        return lambda _: None
-    role = next((role for role, x in tensors.items() if x.data_ptr() == argument.data_ptr()), None)
-    if role is None:
-        return None
-    dtype, shape = argument.dtype, argument.shape
-    if shape == tensors[role].shape and dtype == tensors[role].dtype:
-        return lambda own: own[role]
-    if dtype == tensors[role].dtype:
-        return lambda own: own[role].view(shape)
-    if shape == tensors[role].view(dtype).shape:
-        return lambda own: own[role].view(dtype)
-    return None
+    layout: Call
+    """How the kernel reads its inputs. It keeps no weight alive, as that may be offloaded."""
+    workspace: torch.Tensor | None
+    """The owner's."""
 
 
 def _plan_weight(
@@ -199,17 +172,23 @@ def _plan_weight(
         return None
     weight = weight_of(format, tensors, block)
     n, k = weight.shape
-    readers = [_reader(argument, tensors) for argument in weight._tensors]
-    if (rows := _as_rows(call, x, k)) is None or None in readers:
+    if (rows := _as_rows(call, x, k)) is None:
         return None
-    operands = rows, *weight._tensors, bias, x.new_empty(len(rows), n)
+    inputs, out = (rows, *weight._tensors, bias), x.new_empty(len(rows), n)
+    read, stored = ([a for a in c.arguments if a.kind != "none"] for c in (bind(*inputs), call))
+    # The kernel's inputs must be views of the layer's tensors.
+    if [each.address for each in read] != [each.address for each in stored]:
+        return None
+    layout = bind(*(View(0, a.dtype, a.shape, a.strides, False, a.device, None) for a in read))
     given = _options(
         _linear.OP, form=weight._format, activations=activations, power_of_two=power_of_two
     )
-    multiply = _linear.OP.plan(call := bind(*operands), (weight, *operands), given)
+    whole, workspace = bind(*inputs, out), None
+    multiply = _kernel(_linear.OP.plan(whole, (weight, *inputs, out), given))
     if isinstance(multiply, WithTorchMemory) and owner and len(rows) <= _MOST_ROWS_KEPT:
-        multiply = _WithKeptMemory(multiply.inner, call, x)
-    return _WeightPlan(multiply, (*shape[:-1], n), list(filter(None, readers)))
+        multiply = multiply.inner
+        workspace = x.new_empty(multiply.workspace_bytes(whole, None), dtype=torch.uint8)
+    return multiply and _WeightPlan(multiply, (*shape[:-1], n), layout, workspace)
 
 
 def weight_product(
@@ -218,16 +197,19 @@ def weight_product(
     bias: torch.Tensor | None,
     options: _WeightOptions,
 ) -> torch.Tensor | None:
-    """`tensors` are by role, as `weight_of` takes them."""
+    """`tensors` are by role, as `weight_of` takes them, and in the order of its arguments."""
     if "divisor" in tensors:
         tensors["global_scale"] = tensors.pop("divisor").reciprocal()
     call = bind_matrices(x, *tensors.values(), bias)
     plan = _WEIGHT.plan(call, (x, tensors, bias), (x.shape, tuple(tensors), options, _owner(x)))
     if plan is None:
         return None
-    multiply, shape, readers = plan
-    out = x.new_empty(shape)
-    multiply.launch(bind_matrices(x, *[read(tensors) for read in readers], bias, out), None)
+    multiply, shape, layout, workspace = plan
+    inputs, result = retype(call, layout), bind_matrices(out := x.new_empty(shape))
+    if workspace is None:
+        multiply.launch(inputs, None, result)
+    else:
+        multiply.launch(inputs, None, result, workspace.data_ptr(), workspace.nbytes)
     return out
 
 
