@@ -7,6 +7,7 @@ has decided. The kernel is then traced once more with every decision, so the sta
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -20,7 +21,7 @@ from .._errors import CompileError
 from .._types import Device
 from ..compiler._link import link
 from ..lang._function import Traced, trace_function
-from ..lang._open import OpenSizes, SizeKey
+from ..lang._open import Accepted, OpenSizes, SizeKey
 from ..lang._schedule import Schedule
 from . import _timeline
 from ._driver import compile_checked
@@ -53,10 +54,13 @@ def _agreeing(source: Source, constants: Constants) -> list[Probe]:
     return [probe for probe in source.probes if set(constants) <= set(probe.constants)]
 
 
-def _trace(source: Source, decided: Decisions, *, recorded: bool = False) -> Traced:
+def _trace(
+    source: Source, decided: Decisions, *, recorded: bool = False, loops: int | None = None
+) -> Traced:
     """What is not yet decided has the value that it had in a probe."""
     probe = _agreeing(source, decided.constants)[0]
-    sizes = OpenSizes((), fixed={**probe.traced.open_sizes.by_key, **dict(decided.sizes)})
+    fixed = {**probe.traced.open_sizes.by_key, **dict(decided.sizes)}
+    sizes = OpenSizes((), fixed=fixed, loops=loops)
     tracer = _timeline.trace_recorded if recorded else trace_function
     return source._run(tracer, probe.constants, sizes, dict(decided.schedules))
 
@@ -109,6 +113,16 @@ class _Turn:
 
     def trace(self, choice: Choice, *, recorded: bool = False) -> str:
         return _trace(self.whole, self.after(choice), recorded=recorded).stages[self.stage].text
+
+    def check(self, choice: Choice) -> None:
+        """Traces only as far as the last stage that has one of this stage's open sizes."""
+        stages = self.probes[0].traced.stages
+        own = set(stages[self.stage].sizes)
+        last = max([self.stage, *(n for n, stage in enumerate(stages) if own & set(stage.sizes))])
+        # A size from before the first loop may be a constant, which any stage can use as a number.
+        loops = None if any(before == 0 for before, _ in own) else last + 1
+        with contextlib.suppress(Accepted):
+            _trace(self.whole, self.after(choice), loops=loops)
 
 
 def _constants_that_matter(probes: Sequence[Probe], stage: int) -> set[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import compiler
@@ -70,6 +70,7 @@ class Selection:
             self._options += [f"--l2-bytes={device.rates.l2_bytes}"]
         # Rows of a variant and its sizes, in which 0 stands for any size.
         self._refused: list[list[int]] = []
+        self._objections: dict[Hashable, str | None] = {}
 
     def _ask(self, point: Point | None = None, **request: Any) -> Any:
         expected = [f"--expect={name}={value}" for name, value in (point or {}).items()]
@@ -83,11 +84,15 @@ class Selection:
         return Choice(constants, tuple(choice["sizes"]), schedule, choice["microseconds"])
 
     def _objection(self, choice: Choice) -> str | None:
-        try:
-            self.source.trace(choice)
-        except Exception as failure:  # The author's own code may object to a size.
-            return str(failure) or type(failure).__name__
-        return None
+        # The author's code never sees the schedule, so choices that differ only there share this.
+        key = choice.constants, choice.sizes
+        if key not in self._objections:
+            try:
+                self.source.check(choice)
+                self._objections[key] = None
+            except Exception as failure:  # The author's own code may object to a size.
+                self._objections[key] = str(failure) or type(failure).__name__
+        return self._objections[key]
 
     def _rule_out(self, variant: int, choice: Choice) -> None:
         """Blames each size that tracing refuses by itself, or else the sizes together."""

@@ -60,6 +60,10 @@ class Source:
         tracer = _timeline.trace_recorded if recorded else trace_function
         return self._run(tracer, choice.constants, OpenSizes(choice.sizes), choice.schedule).text
 
+    def check(self, choice: Choice) -> None:
+        """Raises whatever tracing with `choice` raises."""
+        self.trace(choice)
+
     def _run(
         self,
         tracer: Callable[..., Traced],

@@ -13,7 +13,7 @@ from . import _arithmetic, _shapes, _trace
 from ._blocks import Range, make_range
 from ._dtypes import i32
 from ._limits import UNLIMITED, Carried, settle
-from ._open import Auto
+from ._open import Accepted, Auto
 from ._rebinding import Snapshot, jump_out_of_with
 from ._schedule import Schedule
 from ._tile import Tile
@@ -155,6 +155,8 @@ def work(*axes: Any, schedule: Schedule | None = None) -> _Loop:
         names = ", ".join(index._name for index in indices)
         region.write(f"tile.work ({names}) in ({counts}) {region.close(items)}")
         trace.loops.append(_trace.WorkLoop(region.line, schedule, trace.written))
+        if len(trace.loops) == trace.open.loops:
+            raise Accepted
 
     return _Loop(run)
 

@@ -81,6 +81,10 @@ class Marker:
     is_used: bool = False
 
 
+class Accepted(BaseException):
+    """Ends a trace that only had to show that its first `work` loops accept their sizes."""
+
+
 class OpenSizes:
     """Hands out a trace's open sizes in the order that the kernel asks for them."""
 
@@ -89,9 +93,13 @@ class OpenSizes:
         chosen: Sequence[int] | None = None,
         probe: int = PROBE,
         fixed: Mapping[SizeKey, int] | None = None,
+        loops: int | None = None,
     ) -> None:
-        """With nothing `chosen`, the trace is a probe of the sizes that are not `fixed`."""
-        self.chosen, self.probe, self._fixed = chosen, probe, fixed or {}
+        """With nothing `chosen`, the trace is a probe of the sizes that are not `fixed`.
+
+        With `loops`, it raises `Accepted` after so many `work` loops.
+        """
+        self.chosen, self.probe, self._fixed, self.loops = chosen, probe, fixed or {}, loops
         self.by_key: dict[SizeKey, OpenSize] = {}
         self.sizes: list[OpenSize] = []
         self._shared: dict[Hashable, OpenSize] = {}

@@ -144,6 +144,24 @@ def test_stages_agree_on_what_the_compiler_chooses(device):
     assert kernel.choose(x, out, copy)["PART"] in (16, 32)
 
 
+def test_a_size_that_any_stage_refuses_is_passed_over():
+    @g.kernel
+    def kernel(x: f32[M, 256], out: f32[M, 256], *, BM=g.auto):
+        middle = g.scratch(f32[M, 256])
+        for m in g.work(g.blocks(M, BM)):
+            middle[m, :] = x[m, :]
+        for row, n in g.work(M, g.blocks(256, g.auto(32, 128, 256))):
+            assert n.size != 128
+            out[row, n] = middle[row, n] + n.size
+        for _ in g.work(1):
+            assert BM >= 16
+            out[0, 0] = float(BM)
+
+    out = unwritten((3, 256))
+    on_emulator(kernel, np.zeros((3, 256), np.float32), out)
+    assert out[0, 0] >= 16 and out[1, 1] in (32, 256)
+
+
 def test_an_export_and_precompiling_cover_every_size(tmp_path, monkeypatch):
     @g.kernel
     def kernel(x: bf16[M, 64], w: bf16[64, 64], out: f32[M, 64], *, BM=g.auto(8, 128)):
