@@ -35,15 +35,13 @@ Value Arithmetic::widen(Value value, Type from) {
   Type f32 = site.getF32Type();
   Value wide;
   if (isa<Float8E8M0FNUType>(from)) {
-    // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN. That
-    // one alone gives infinity here, and infinity times 0 is NaN.
-    // LLVM would pick a byte of a word with a shift and a mask, where prmt is one instruction.
-    auto [word, bit] = origins.unpackedFrom.lookup(value);
-    Int exponent = word && word.getType().isInteger(32)
-                       ? permuteBytes(site, word, site.integer(0), site.integer(0x4440 + bit / 8))
-                       : site.integer(arith::ExtUIOp::create(site, site.getI32Type(), value));
-    wide = arith::BitcastOp::create(site, f32, (exponent * (1 << 23)).max(1 << 22));
-    wide = site.compute("fma.rn.f32", f32, {wide, site.real(0), wide});
+    // As an f32's exponent the byte is right, but for 0, which is the subnormal 2^-127, and 255,
+    // which is NaN. With the fraction's top bit set, those two are right and the rest 1.5 times too
+    // large. The difference below is right for all, and leaves the busy integer pipe alone.
+    Int bits = PackedArithmetic(site).asInteger(value) * (1 << 23);
+    auto asFloat = [&](Int word) { return arith::BitcastOp::create(site, f32, word); };
+    wide = site.compute("fma.rn.f32", f32,
+                        {asFloat(bits), site.real(-0.5F), asFloat(bits + (1 << 22))});
   } else if (isFp8(from)) {
     // One instruction widens two bytes, so a byte from a word takes its neighbour along. The two
     // conversions then merge.

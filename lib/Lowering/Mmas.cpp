@@ -113,7 +113,10 @@ static void shufflePairs(Site &site, Value &x, Value &y) {
 
 static Registers lowerPack(PackOp op, Site &site) {
   // In either layout that the source may have, the elements of each word are adjacent registers.
-  Registers words = Arithmetic(site).pack(site.get(op.getSource()));
+  Registers elements = site.get(op.getSource());
+  Registers words = PackedArithmetic(site).packScaledCodes(elements);
+  if (words.empty())
+    words = Arithmetic(site).pack(elements);
   if (packsByShuffles(op))
     for (size_t index = 0; index < words.size(); index += 2)
       shufflePairs(site, words[index], words[index + 1]);

@@ -4,6 +4,8 @@
 
 #include "Arithmetic.h"
 
+#include "llvm/ADT/MapVector.h"
+
 using namespace gemmc;
 using tile::Packing;
 
@@ -74,6 +76,14 @@ Int PackedArithmetic::splat(double value, Type type) {
 
 Value PackedArithmetic::apply(StringRef instruction, Type type, ValueRange operands) {
   return site.compute(instruction + ".rn." + spellPair(type), site.getI32Type(), operands);
+}
+
+Int PackedArithmetic::asInteger(Value byte) {
+  // LLVM would pick a byte of a word with a shift and a mask, where prmt is one instruction.
+  auto [word, bit] = origins.unpackedFrom.lookup(byte);
+  if (word && word.getType().isInteger(32))
+    return permuteBytes(site, word, site.integer(0), site.integer(0x4440 + bit / 8));
+  return asWord(site, byte);
 }
 
 Value PackedArithmetic::unpack(Value byte, bool isHigh, Packing packing) {
@@ -163,17 +173,20 @@ std::pair<Int, int64_t> PackedArithmetic::gatherPair(const Nibble &low, const Ni
           0};
 }
 
-/// The magnitude's three bits become the low two of the exponent and the top one of the fraction.
-/// That is the value times a tiny power of two, for the subnormal 0.5 as for the others.
-Value PackedArithmetic::decodeFloats(const Nibble &low, const Nibble &high, Type type) {
+/// Two E2M1 values times 2^-126, in BF16. The magnitude's three bits become the low two of the
+/// exponent and the top one of the fraction, which is right for the subnormal 0.5 too.
+Value PackedArithmetic::decodeTiny(const Nibble &low, const Nibble &high) {
   auto [word, bit] = gatherPair(low, high);
-  if (type.isBF16()) {
-    // One product makes two copies of each code: one has the magnitude in place, and one the sign.
-    Int copies =
-        site.integer(site.compute("mul.lo.u32", site.getI32Type(),
-                                  {word & (0x000f000f << bit), site.integer(0x1040 >> bit)}));
-    return apply("mul", type, {copies & int32_t(0x81c081c0), splat(0x1p126, type)});
-  }
+  // One product makes two copies of each code: one has the magnitude in place, and one the sign.
+  Value copies = site.compute("mul.lo.u32", site.getI32Type(),
+                              {word & (0x000f000f << bit), site.integer(0x1040 >> bit)});
+  return site.integer(copies) & int32_t(0x81c081c0);
+}
+
+Value PackedArithmetic::decodeFloats(const Nibble &low, const Nibble &high, Type type) {
+  if (type.isBF16())
+    return apply("mul", type, {decodeTiny(low, high), splat(0x1p126, type)});
+  auto [word, bit] = gatherPair(low, high);
   Int signs = shiftRight(word, bit - 12) & int32_t(0x80008000);
   return apply("mul", type,
                {maskAndFlip(shiftRight(word, bit - 9), 0x0e000e00, signs), splat(0x1p14, type)});
@@ -212,7 +225,8 @@ Value PackedArithmetic::packExact(Value low, Value high, Type type) {
   if (isa<Float8E8M0FNUType>(from)) {
     if (low != high)
       return convertPair(site, low, high, type);
-    // As in Arithmetic::widen, for both halves at once.
+    // The exponent's bits, but for 0, which is the subnormal 2^-127, and 255, which is NaN. That
+    // one alone gives infinity here, and infinity times 0 is NaN.
     Int bits = (asWord(site, narrowLow) * (kBothHalves << 7)).max(kBothHalves << 6);
     return apply("fma", type, {bits, site.integer(0), bits});
   }
@@ -226,11 +240,86 @@ Value PackedArithmetic::packExact(Value low, Value high, Type type) {
   return convertPair(site, wide[0], wide[1], type);
 }
 
+std::optional<PackedArithmetic::ScaledCodes> PackedArithmetic::findScaledCodes(Value low,
+                                                                               Value high) const {
+  auto first = low.getDefiningOp<arith::MulFOp>(), second = high.getDefiningOp<arith::MulFOp>();
+  for (unsigned side = 0; first && second && side < 2; ++side) {
+    auto one = origins.decodedFrom.find(first.getOperand(side));
+    auto other = origins.decodedFrom.find(second.getOperand(side));
+    if (one != origins.decodedFrom.end() && other != origins.decodedFrom.end() &&
+        first.getOperand(1 - side) == second.getOperand(1 - side))
+      return ScaledCodes{one->second, other->second, first.getOperand(1 - side)};
+  }
+  return std::nullopt;
+}
+
+/// `scale` times 2^126, if BF16 is sure to hold that: it is E4M3 times a small power of two.
+Value PackedArithmetic::findEnlarged(Value scale) {
+  auto product = scale.getDefiningOp<arith::MulFOp>();
+  APFloat factor(0.0F);
+  if (!product || !matchPattern(product.getRhs(), m_ConstantFloat(&factor)) ||
+      !isa_and_nonnull<Float8E4M3FNType>(origins.widenedFrom.lookup(product.getLhs()).second))
+    return nullptr;
+  int power = factor.getExactLog2();
+  if (power < -100 || power > -7)
+    return nullptr;
+  return arith::MulFOp::create(site, product.getLhs(), site.real(std::ldexp(1.0F, 126 + power)));
+}
+
+// Each pair needs one multiplication, by its scale times 2^126, where BF16 holds that. It does for
+// scales below 2, as all are in a trained model. A thread that has a larger one takes a branch, in
+// which it first multiplies by 2^126 alone.
+Registers PackedArithmetic::packScaledCodes(ValueRange elements) {
+  Type type = site.getBF16Type();
+  SmallVector<ScaledCodes> pairs;
+  llvm::MapVector<Value, size_t> scales;
+  assert(elements.size() % 2 == 0 && "a fragment has an even count of registers");
+  for (size_t index = 0; index < elements.size(); index += 2) {
+    auto [low, lowType] = origins.narrowedFrom.lookup(elements[index]);
+    auto [high, highType] = origins.narrowedFrom.lookup(elements[index + 1]);
+    std::optional<ScaledCodes> pair =
+        lowType == type && highType == type ? findScaledCodes(low, high) : std::nullopt;
+    if (!pair ||
+        !isa_and_nonnull<Float8E8M0FNUType>(origins.widenedFrom.lookup(pair->scale).second))
+      return {};
+    pairs.push_back(*pair);
+    scales.try_emplace(pair->scale, scales.size());
+  }
+  // The scales, and then the pairs that they multiply.
+  Registers factors;
+  Int anyBits = site.integer(0);
+  for (Value scale : scales.keys()) {
+    Int exponent = asInteger(origins.widenedFrom.lookup(scale).first);
+    anyBits = anyBits | exponent;
+    factors.push_back(exponent * (kBothHalves << 7) + 126 * (kBothHalves << 7));
+  }
+  for (const ScaledCodes &pair : pairs)
+    factors.push_back(decodeTiny(pair.low, pair.high));
+  auto inTwoSteps = [&] {
+    Registers exact;
+    for (Value scale : scales.keys())
+      exact.push_back(packExact(scale, scale, type));
+    for (Value tiny : ArrayRef(factors).drop_front(scales.size()))
+      exact.push_back(apply("mul", type, {tiny, splat(0x1p126, type)}));
+    return exact;
+  };
+  factors = site.choose(anyBits.within(128), [&] { return factors; }, inTwoSteps);
+
+  Registers words;
+  for (auto [pair, codes] : llvm::zip_equal(pairs, ArrayRef(factors).drop_front(scales.size())))
+    words.push_back(apply("mul", type, {codes, factors[scales[pair.scale]]}));
+  return words;
+}
+
 // f32 has more than twice the bits of either 16-bit type. A sum or product of two such values
 // therefore rounds to the same result whether or not it is first rounded to f32.
 Value PackedArithmetic::narrowPair(Value low, Value high, Type to) {
   if (isExact(low, to) && isExact(high, to))
     return packExact(low, high, to);
+  if (std::optional<ScaledCodes> pair = to.isBF16() ? findScaledCodes(low, high) : std::nullopt)
+    if (Value scale = findEnlarged(pair->scale))
+      return apply("mul", to,
+                   {decodeTiny(pair->low, pair->high), convertPair(site, scale, scale, to)});
   Operation *first = low.getDefiningOp(), *second = high.getDefiningOp();
   if (!isa_and_nonnull<arith::AddFOp, arith::SubFOp, arith::MulFOp>(first) || !second ||
       first->getName() != second->getName())

@@ -22,6 +22,12 @@ public:
   /// The element that tile.unpack gives for one half of `byte`.
   Value unpack(Value byte, bool isHigh, tile::Packing packing);
 
+  /// A byte, extended with zeros.
+  Int asInteger(Value byte);
+
+  /// The words of a matrix of BF16, if it is E2M1 times E8M0; otherwise none.
+  Registers packScaledCodes(ValueRange elements);
+
   /// Two f32 rounded to a 16-bit type, or four to FP8, as one word; null if there is no shortcut.
   Value narrow(ValueRange sources, Type to);
 
@@ -31,6 +37,12 @@ private:
     Nibble nibble;
     /// An i32; null for 0.
     Value zero;
+  };
+
+  /// Two E2M1 values, and the f32 that multiplies both.
+  struct ScaledCodes {
+    Nibble low, high;
+    Value scale;
   };
 
   std::optional<Code> findCode(Value value) const;
@@ -43,9 +55,12 @@ private:
   Value apply(StringRef instruction, Type type, ValueRange operands);
 
   std::pair<Int, int64_t> gatherPair(const Nibble &low, const Nibble &high);
+  Value decodeTiny(const Nibble &low, const Nibble &high);
   Value decodeFloats(const Nibble &low, const Nibble &high, Type type);
   Value decodeIntegers(const Code &low, const Code &high, Type type);
   Value packExact(Value low, Value high, Type type);
+  std::optional<ScaledCodes> findScaledCodes(Value low, Value high) const;
+  Value findEnlarged(Value scale);
   Value narrowPair(Value low, Value high, Type to);
 
   std::optional<Code> findRun(ValueRange values) const;

@@ -58,8 +58,12 @@ namespace {
 /// pattern become constant offsets, so a tile needs only a few addresses.
 class Addresses {
 public:
-  Addresses(Site &site, BufferType buffer, Int base, ArrayRef<Int> own, ArrayRef<int64_t> origin)
-      : site(site), buffer(buffer), base(base), own(own), origin(origin) {}
+  /// With `staysInChunks`, a thread's coordinate and a constant never carry into the next 16 bytes,
+  /// which the swizzle moves together. Steps within those are then constant offsets too.
+  Addresses(Site &site, BufferType buffer, Int base, ArrayRef<Int> own, ArrayRef<int64_t> origin,
+            bool staysInChunks = false)
+      : site(site), buffer(buffer), base(base), own(own), origin(origin),
+        staysInChunks(staysInChunks) {}
 
   Int at(ArrayRef<int64_t> offsets) {
     SmallVector<int64_t> inPattern;
@@ -70,8 +74,9 @@ public:
       int64_t period = buffer.getSwizzle() == 0            ? 1
                        : int64_t(dim) == buffer.getMinor() ? buffer.getSwizzle() / elementBytes
                                                            : 8;
-      inPattern.push_back(offset % period);
-      repeats.push_back(site.integer(offset - offset % period));
+      int64_t chunk = staysInChunks && int64_t(dim) == buffer.getMinor() ? 16 / elementBytes : 1;
+      inPattern.push_back(offset % period / chunk * chunk);
+      repeats.push_back(site.integer(offset - inPattern.back()));
     }
     return getStart(inPattern) + getBufferOffset(site, buffer, repeats);
   }
@@ -104,9 +109,20 @@ private:
   SmallVector<Int> own;
   /// Added to every offset; none is all zeros.
   Coordinates origin;
+  bool staysInChunks;
   DenseMap<SmallVector<int64_t>, Value> starts;
 };
 } // namespace
+
+/// Whether no digit of a coordinate along the buffer's rows straddles the bound of 16 bytes.
+static bool staysInChunks(const Layout &layout, BufferType buffer) {
+  int64_t chunk = 16 / tile::getElementBytes(buffer.getElementType());
+  return llvm::all_of(layout.getDigits(buffer.getMinor()), [&](Digit digit) {
+    int64_t end = digit.step * digit.size;
+    return digit.step % chunk == 0 || chunk % end == 0 ||
+           (chunk % digit.step == 0 && end % chunk == 0);
+  });
+}
 
 /// The most neighbours along the buffer's rows that a thread can move at once.
 static int64_t getRunWidth(const Layout &layout, BufferType buffer) {
@@ -369,7 +385,10 @@ static Registers lowerRead(ReadOp op, Site &site) {
                       : 1;
   bool isBlocked = llvm::any_of(blocks, [](int64_t block) { return block != 1; });
   Int base = site.getBuffer(op.getBuffer()).address;
-  Addresses addresses(site, buffer, base, starts, origin);
+  bool startsAligned =
+      getDivisor(op.getOffsets()[minor]) * tile::getElementBytes(op.getType()) % 16 == 0;
+  Addresses addresses(site, buffer, base, starts, origin,
+                      startsAligned && staysInChunks(layout, buffer));
   auto locateBlock = [&](ArrayRef<int64_t> offsets) {
     SmallVector<Int> place;
     for (auto [start, first, offset, block] : llvm::zip_equal(starts, origin, offsets, blocks))

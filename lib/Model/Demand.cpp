@@ -229,10 +229,18 @@ private:
             dot.conversion[side] * count / double(converterWarps * pipe::kWarpThreads);
         iteration.convertedBytes += count * double(dot.elementBytes);
       } else if (dot.origins[side] != Origin::Stored || dot.isStoredForTwo[side]) {
-        iteration.instructions += instructions;
+        // Unpacking is integer work, at half the rate, and its words must then be stored.
+        iteration.instructions += instructions * (dot.isPacked ? 3 : 1);
         iteration.exchanges += 1;
         iteration.exchangedBytes += count * double(dot.elementBytes);
       }
+    }
+    if (convertsRows(dot)) {
+      iteration.converts = true;
+      // Each wgmma and its descriptor, and each scale of the thread's two rows.
+      double mmas = double(depth * dot.elementBytes) / kMmaDepthBytes;
+      double scales = dot.isScaled && dot.scaleRows[swap] == 1 ? double(countScaleBlocks(dot)) : 0;
+      iteration.promotions += (3 * mmas + 8 * scales) * pieces / double(warpgroups);
     }
     double units = std::max(double(depth) / kConversionDepth, 1.0) * pieces / double(warpgroups);
     if (!dot.isScaled) {

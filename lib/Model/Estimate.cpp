@@ -131,6 +131,15 @@ private:
           overlap<2>(mmas, c.chainIssue * (arithmetic + promoting) * warpgroups,
                      (d.hasLead ? mmas : mmas / warpgroups + c.chainWait) / (d.isRotated ? 2 : 1) +
                          c.chainLatency * (arithmetic + promoting));
+    // Converting keeps the schedulers busy. Their stalls, and its overlap with the MMAs, are left
+    // to the SM's other warpgroups: one that is alone has none.
+    double together = warpgroups * crowd;
+    double issuing = (d.promotions + 2 * d.columnScales) * c.converting * warpgroups *
+                     (1 + 1 / (together * together));
+    double converting = d.converts ? std::lerp(overlap<1>(mmas, issuing), mmas + issuing,
+                                               together > 1 ? c.convertingSerial : 1)
+                                   : 0;
+    pipeline = std::max(pipeline, converting);
     // The warpgroups do the rest in step with one another, while the tensor cores are idle.
     double serial = !overlapsArithmetic * arithmetic * (warpgroups + c.dependent) + stores +
                     exchanges + d.storedBytes / warpgroups * c.warpStoreByte;
@@ -149,9 +158,12 @@ private:
     double consumer = (pipeline + serial) * clock, loads = overlap<2>(path * clock, l2, threads);
     double issue =
         (promoting + arithmetic) * warpgroups * c.issue + (stores + exchanges) * c.crowded;
+    if (d.converts)
+      issue += converting - promoting * warpgroups * c.issue;
     StringRef busiest =
         longest({{tensor, "the tensor cores"},
                  {shared, "shared memory"},
+                 {converting - mmas, "converting an operand"},
                  {mmas / warpgroups + waits + handshake, "each warpgroup's waits for its MMAs"},
                  {serial, "the work between MMAs"}})
             .bound;

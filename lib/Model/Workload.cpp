@@ -89,8 +89,8 @@ static double countConversion(Value matrix, ArrayRef<Operation *> steps) {
   bool isInterleaved = llvm::any_of(steps, [](Operation *step) {
     return isa<tile::TransposeOp>(step) && tile::getShape(step->getResult(0).getType()).size() > 2;
   });
-  int64_t forEight = !isWide ? 10 + 4 * isScaled : (isFloat ? 18 : 12) + 8 * isScaled;
-  return double(forEight + (isInterleaved ? 0 : isWide ? 10 : 3)) / 8;
+  int64_t forEight = !isWide ? 10 + 4 * isScaled : (isFloat ? 18 : 12) + 3 * isScaled;
+  return double(forEight + (isInterleaved ? 0 : isWide ? 7 : 3)) / 8;
 }
 
 /// The rows of an operand that share each of these scales; 0 for all of them.

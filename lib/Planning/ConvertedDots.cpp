@@ -118,9 +118,12 @@ private:
     SmallVector<int64_t> shape(type.getShape());
     shape.insert(shape.begin() + swap, groups);
     Value apart = outside.reshape(result, shape);
-    shape[swap] = 1;
+    // With the groups first, they meet in shared memory without bank conflicts.
+    if (swap)
+      apart = outside.transpose(apart, {1, 0, 2});
+    shape = {1, type.getDimSize(0), type.getDimSize(1)};
     Value total = outside.reshape(
-        tile::ReduceOp::create(outside, type.clone(shape), apart, tile::Combiner::Sum, swap),
+        tile::ReduceOp::create(outside, type.clone(shape), apart, tile::Combiner::Sum, 0),
         type.getShape());
     if (!type.getElementType().isF32())
       total = outside.createOrFold<arith::AddIOp>(total, start);

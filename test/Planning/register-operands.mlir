@@ -42,7 +42,7 @@ func.func @a_converted_operand_is_made_a_part_at_a_time(%a: memref<16x256xbf16>,
 // CHECK: %[[SUMS:.*]] = scf.for {{.*}} -> (tensor<16x128xf32>)
 // CHECK: pipe.mma.start {{.*}} depth 128 swap packed bf16 {k_groups = 2 : i64}
 // CHECK: tile.reshape %[[SUMS]] : tensor<16x128xf32> -> tensor<16x2x64xf32>
-// CHECK: tile.reduce {{.*}} sum dim 1
+// CHECK: tile.reduce {{.*}} sum dim 0 : tensor<2x16x64xf32>
 func.func @spare_warpgroups_share_out_k(%a: memref<16x?xbf16>, %b: memref<64x?xf8E4M3FN>, %acc: !d, %i: i32, %n: i32) -> !d
     attributes {tile.schedule = #tile.schedule<warpgroups = 2>} {
   %c256 = arith.constant 256 : i32

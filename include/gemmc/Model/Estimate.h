@@ -72,6 +72,8 @@ struct Demand {
     /// How many more rows of an operand it takes to fill 128 bytes.
     double shallow = 0;
     bool isWide = false, isMulticast = false;
+    /// Whether threads convert a dot's 64-row operand in their registers.
+    bool converts = false;
     /// Whether the loop chains dots, and whether it will be rotated so that its arithmetic runs
     /// under MMAs.
     bool isChain = false, isRotated = false;

@@ -31,6 +31,8 @@ _DTYPES = {
 _CODES = {"mxfp4": g.e2m1, "nvfp4": g.e2m1, "int4": g.u4}
 _FIXED_BLOCKS = {"mxfp4": (1, 32), "nvfp4": (1, 16)}
 _INT4_GROUPS = (32, 64, 128)
+# Divided by this, NVFP4's scales are below 4. Unpacking to BF16 then takes one multiplication less.
+_SHRINKING = 128.0
 
 
 class Format(NamedTuple):
@@ -291,16 +293,25 @@ class Matrix:
     """The dtype for which the other operand has been through `g.interleave`, if it has."""
     bases: g.View | None = None
     """An E8M0 for each row, under which MXFP4 is read as FP8: see _rebased.py."""
+    meets: g.DType | None = None
+    """The other operand's dtype, if the caller takes its blocks of K from `steps`."""
+
+    @property
+    def _is_shrunk(self) -> bool:
+        return self.form.name == "nvfp4" and self.meets is g.bf16
 
     def steps(self, depth: Any, size: Any = g.auto) -> Iterator[g.Block]:
         for k in g.steps(depth, size):
-            # `dot` would mask FP8 past the end of K, not knowing that it was 4-bit zeros.
-            yield k if self.bases is None else g.span(k.start, k.size)
+            # `dot` would mask a computed tile past the end of K, not knowing that it holds zeros.
+            yield k if self.bases is None and not self._is_shrunk else g.span(k.start, k.size)
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         (values, scales, zeros, _), (name, block) = self.weight, self.form
         if self.bases is not None and name == "mxfp4":
             tile = _rebased.values(values, scales, self.bases, *index)
+        elif self._is_shrunk:
+            small = scales[(*index[:-1], index[-1] // 16)] * (1 / _SHRINKING)
+            tile = g.scaled(g.packed(values, g.e2m1)[index], small, block).to(g.bf16)
         else:
             values = g.packed(values, _CODES[name]) if name in _CODES else values
             if scales is not None:
@@ -315,6 +326,7 @@ class Matrix:
         values, *_, late = self.weight
         if self.bases is not None:
             return acc * self.bases[index].bitcast(g.e8m0)
+        acc = acc * _SHRINKING if self._is_shrunk else acc
         if late is None:
             return acc
         *stack, n = index

@@ -111,7 +111,7 @@ class Product:
             if zeros == "tensor":
                 zeros, points = self.stored(f"{name}_zeros", "u4", shape)
             values = values - (zeros if isinstance(zeros, int) else spread(points))
-        scales = np.exp2(self.rng.integers(-2, 1, shape))
+        scales = np.exp2(self.rng.integers(-2, 2, shape))
         self.argument(f"{name}_scale", scale, scales.astype(numpy_dtype(scale)))
         self.is_scaled = True
         self.drawn[f"scales of {scale}"] += 1

@@ -3,6 +3,7 @@
 # The annotations of `_layer` are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,6 @@ from .linear import Method
 from .linear import linear as kernel
 
 _NAMES = ("x", "weight", "scales", "zero_points", "scales", "bias", "out")
-# For MXFP4 and FP8 rows: from about so many rows, promoting each 32 of K costs more than a pass
-# over the scales, and then unpacking for each tile of rows more than a pass over the weight.
-_LEAST_ROWS_TO_REBASE, _LEAST_ROWS_TO_WIDEN = 65, 384
-# With more 16-bit rows than this, a pass over them costs more than it saves.
-_MOST_ROWS_TO_INTERLEAVE = 256
 
 
 @Signature
@@ -78,10 +74,14 @@ def _results(x: Any, weight: Weight, out_dtype: Any) -> Any:
     return empty(x, (x.shape[0], weight.shape[-2]), dtype)
 
 
-def _choose_method(form: Format, is_fp8: bool, rows: int) -> Method:
-    if is_fp8 and form.name == "mxfp4" and rows >= _LEAST_ROWS_TO_REBASE:
-        return "widened" if rows >= _LEAST_ROWS_TO_WIDEN else "rebased"
-    return "interleaved" if is_fp8 or rows <= _MOST_ROWS_TO_INTERLEAVE else "plain"
+def _choose_method(form: Format, is_fp8: bool, rows: int, weights: int) -> Method:
+    """Each method after the first adds stages, which the work that it saves must pay for."""
+    if not is_fp8:
+        return "interleaved" if rows <= 256 and weights >= 2**26 else "plain"
+    # Rebasing saves promotions, whose count grows with the rows.
+    if form.name == "mxfp4" and (rows > 64 or (rows > 16 and (rows - 12) * weights >= 10**9)):
+        return "widened" if rows >= 512 else "rebased"
+    return "interleaved"
 
 
 def _plan(
@@ -110,7 +110,7 @@ def _plan(
         "FORMAT": form,
         "QUANTIZE": is_fp8,
         "POWER_OF_TWO": bool(power_of_two),
-        "METHOD": _choose_method(form, is_fp8, x.shape[0]),
+        "METHOD": _choose_method(form, is_fp8, x.shape[0], math.prod(weight.shape)),
         "ACTIVATION": Recipe.checked(BLOCK, NO_OFFSET, activation, False).activation,
         "CONSTANT_WEIGHTS": switch(constant_weights, "constant_weights"),
     }

@@ -41,7 +41,7 @@ def linear(
 ) -> None:
     weight, dtype = Tensors(values, scales, zeros, late), g.e4m3 if QUANTIZE else x.dtype
     order = best_order(FORMAT, K, dtype) if METHOD in ("interleaved", "rebased") else None
-    exact = Matrix(weight, FORMAT, order=order)
+    exact = Matrix(weight, FORMAT, order=order, meets=dtype)
 
     def multiply(a: Any, w: Matrix, m: g.Block, n: g.Block, depth: Any) -> None:
         acc = g.accumulator(m, n)
@@ -57,8 +57,10 @@ def linear(
     if not QUANTIZE and order is None:
         multiply_all(x, exact)
         return
-    rows = g.scratch(dtype[M, K], "rows")
-    row_scales = g.scratch(g.f32[M, g.cdiv(K, 128)], "row_scales") if QUANTIZE else None
+    # TMA is slow on rows outside a tensor, so these fill the shortest tile.
+    padded = g.cdiv(M, 8) * 8
+    rows = g.scratch(dtype[padded, K], "rows")
+    row_scales = g.scratch(g.f32[padded, g.cdiv(K, 128)], "row_scales") if QUANTIZE else None
 
     def prepare(m: g.Block, k: g.Block) -> None:
         tile = x[m, k]
@@ -70,7 +72,7 @@ def linear(
         return rows if row_scales is None else g.scaled(rows, row_scales, (1, 128))
 
     if METHOD in ("plain", "interleaved"):
-        for m, k in g.work(g.blocks(M), g.blocks(K)):
+        for m, k in g.work(g.blocks(padded), g.blocks(K)):
             prepare(m, k)
         multiply_all(prepared(), exact)
         return

@@ -4,6 +4,7 @@
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,8 +30,6 @@ FEW_PAIRS = (32, 128)
 _MOST_PAIRS_ALONE, _MOST_CHOICES_ALONE = 32, 16
 # Each block of the hidden width gathers its rows anew. Above this width, a sorted copy is cheaper.
 _MOST_GATHERED_WIDTH = 1024
-# From this many rows an expert, promoting each 32 of K costs more than a pass over the scales.
-_LEAST_ROWS_TO_REBASE = 48
 
 
 class Layer(NamedTuple):
@@ -277,9 +276,20 @@ def most_tokens_alone(layer: Layer, keywords: dict[str, Any]) -> int:
 
 def for_choosing_height(keywords: dict[str, Any]) -> dict[str, Any]:
     """Keywords under which the kernel's choice of BM is that of the first product alone."""
-    fixed = {"TOKENS": "gathered", "FEW_PAIRS": FEW_PAIRS[0], "BM": kernels.HEIGHTS, "BN": 128}
+    heights = kernels.REBASED_HEIGHTS if keywords.get("REBASE") else kernels.HEIGHTS
+    fixed = {"TOKENS": "gathered", "FEW_PAIRS": FEW_PAIRS[0], "BM": heights, "BN": 128}
     schedule = Schedule(split_k=1) if keywords["batch_invariant"] else None
     return keywords | fixed | {"batch_invariant": False, "schedule": schedule}
+
+
+def _pays_to_rebase(layer: Layer, keywords: dict[str, Any]) -> bool:
+    """It saves promotions, whose count grows with each expert's rows, and adds four stages."""
+    names = {form.name for form in keywords.get("FORMATS") or ()}
+    if names != {"mxfp4"} or keywords["DTYPE"] is not e4m3:
+        return False
+    experts = (layer.w2 if layer.expert_map.kind == "none" else layer.expert_map).shape[0]
+    is_large = math.prod(layer.w13.shape) >= 2**26
+    return bool(math.prod(layer.topk_ids.shape) >= (16 if is_large else 48) * experts)
 
 
 def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -288,10 +298,7 @@ def with_method(layer: Layer, keywords: dict[str, Any]) -> dict[str, Any]:
     if tokens <= most_tokens_alone(layer, keywords):
         return keywords | {"TOKENS": "by pairs", "FEW_PAIRS": None, "BK": kernels.DEPTHS}
     # The height decides whether there is a stage that sorts, so it is chosen first.
-    are_mxfp4 = {form.name for form in keywords.get("FORMATS") or ()} == {"mxfp4"}
-    if are_mxfp4 and keywords["DTYPE"] is e4m3:
-        experts = (layer.w2 if layer.expert_map.kind == "none" else layer.expert_map).shape[0]
-        keywords = keywords | {"REBASE": tokens * top >= _LEAST_ROWS_TO_REBASE * experts}
+    keywords = keywords | {"REBASE": _pays_to_rebase(layer, keywords)}
     height = kernels.moe.choose(*layer, **for_choosing_height(keywords))["BM"]
     few = next((most for most in FEW_PAIRS if tokens * top <= most), None)
     is_sorted = not few and height > 64 and keywords["F"] > _MOST_GATHERED_WIDTH

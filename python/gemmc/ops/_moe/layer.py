@@ -22,6 +22,8 @@ Tokens = Literal["by pairs", "gathered", "sorted"]
 """Whether each pair is multiplied alone, or else how an expert's tokens come together."""
 
 HEIGHTS, WIDTHS, DEPTHS = g.auto(8, 16, 32, 48, 64, 128), g.auto(64, 128, 256), g.auto(128, 256)
+# Weights that are unpacked for each tile leave no registers for 128 rows.
+REBASED_HEIGHTS = g.auto(16, 32, 48, 64, 80, 96)
 
 
 @g.kernel
