@@ -129,10 +129,7 @@ def products(draw, every):
         "weight_format": "mxfp4",
     }
     yield "linear", Call(linear, draw(5, 288), codes, **weight, activations="fp8")
-    yield "linear, widened", Call(linear, draw(517, 288), codes, **weight, activations="fp8")
     yield "scaled_mm", dense(5, 200, 272)
-    mxfp8 = [draw.operand(rows, 96, block=(1, 32), scale_dtype=E8M0) for rows in (517, 72)]
-    yield "scaled_mm in MXFP8", Call(ops.scaled_mm, *mxfp8[0], *mxfp8[1], block=(1, 32))
     yield "scaled_mm to fp8", dense(69, 200, 272, activation="relu", out_dtype=g.e4m3)
     tokens = *draw.operand(72, 400), *draw.operand(136, 400)
     yield "weight_gradient", Call(ops.weight_gradient, *tokens)
@@ -153,6 +150,9 @@ def products(draw, every):
     mx = {"block": (1, 32), "scale_dtype": E8M0}
     pair = *draw.operand(133, 288, **mx), *draw.operand(200, 288, dtype=E5M2, **mx)
     yield "scaled_mm mxfp8", Call(ops.scaled_mm, *pair, block=(1, 32))
+    pair = *draw.operand(517, 96, **mx), *draw.operand(72, 96, **mx)
+    yield "scaled_mm mxfp8 in bf16", Call(ops.scaled_mm, *pair, block=(1, 32))
+    yield "linear, widened", Call(linear, draw(517, 288), codes, **weight, activations="fp8")
     large, total = (
         (*draw.operand(1100, 400), *draw.operand(2200, 400)),
         zeros(1100, 2200, dtype=F32),
