@@ -117,19 +117,21 @@ def Pipe_HoldOp : Pipe_Op<"hold", [Pure, Pipe_InProducer, Tile_Pointwise, AllTyp
   let assemblyFormat = "$index attr-dict `:` type($index)";
 }
 
-def Pipe_PrefetchOp : Pipe_Op<"prefetch", [Pipe_InProducer, Pipe_NamesProducerOpInterface, Pipe_Orders,
-                                           Tile_ViewAccessOpInterface]> {
+def Pipe_PrefetchOp : Pipe_MemoryOwnerOp<"prefetch", [Pipe_InProducer, Pipe_NamesProducerOpInterface,
+                                                      Pipe_Orders, Tile_ViewAccessOpInterface]> {
   let summary = "A producer asks L2 for what a `pipe.copy` into a buffer of this type would read";
   let description = [{
     L2 is where every SM's writes meet, so this is safe even while the previous kernel writes the view.
     Threads ask, a line each: a prefetch by TMA would keep that engine as busy as the copy itself.
+    Each request is a short `cp.async` into a word of shared memory that nothing reads, as PTX's
+    `prefetch` gains only half as much.
   }];
   let arguments = (ins Tile_View:$view, Variadic<I32>:$indices, DenseI64ArrayAttr:$along,
-                       Pipe_BufferTypeAttr:$buffer, Pipe_Within<0, 7>:$producer);
+                       Pipe_BufferTypeAttr:$buffer, Pipe_Within<0, 7>:$producer, Pipe_Place:$place);
   let assemblyFormat = [{
     $view `[` $indices `]` `along` $along `as` $buffer `producer` $producer attr-dict `:` type($view)
   }];
-  let extraClassDeclaration = "tile::Access getAccess();";
+  let extraClassDeclaration = memoryMethods # "tile::Access getAccess();";
   let hasVerifier = 1;
 }
 

@@ -153,6 +153,10 @@ std::string StagingOp::describeMemory() {
                        getFootprint().bytes / getBytes(), getBytes());
 }
 
+Footprint PrefetchOp::getFootprint() { return {4 * kWarpThreads, 4}; }
+
+std::string PrefetchOp::describeMemory() { return "what a prefetch discards"; }
+
 Footprint ClusterSumOp::getFootprint() {
   int64_t warps = getConsumerWarps(*this);
   int64_t senders = tile::Schedule::of(*this).splitK.value_or(1) - 1;

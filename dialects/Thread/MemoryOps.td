@@ -17,6 +17,8 @@ def Thread_ReduceOp : Thread_TypedOp<"reduce", "`red` under a predicate: an atom
 }
 def Thread_PrefetchOp : Thread_PlainOp<"prefetch", "`prefetch.global.L2` under a predicate",
     (ins I64:$address, I1:$predicate)>;
+def Thread_TouchOp : Thread_PlainOp<"touch", "Brings a line into L2, by a `cp.async` of one byte to `sink`",
+    (ins I32:$sink, I64:$address, I1:$predicate)>;
 
 def Thread_LoadSharedOp : Thread_TypedOp<"load_shared", "`ld.shared`", (ins I32:$address),
     (outs Variadic<Thread_Word>:$words)> {

@@ -57,7 +57,7 @@ static bool outlivesItsThread(Operation *op) {
   if (auto store = dyn_cast<StagedStoreOp>(op))
     return store.getMap() != nullptr;
   auto copy = dyn_cast<CopyOp>(op);
-  return copy && copy.getTransfer() == tile::Transfer::CpAsync;
+  return isa<PrefetchOp>(op) || (copy && copy.getTransfer() == tile::Transfer::CpAsync);
 }
 
 Operation *gemmc::findUnflushedCopy(RoleOp role) {

@@ -20,7 +20,7 @@ Action decodeStart(Decoder &decoder) {
   Space toSpace = decoder.takeSpace();
   decoder.require("global");
   bool hasPolicy = decoder.take("L2::cache_hint");
-  decoder.takePrefixed("L2::");
+  bool fetchesLine = !decoder.takePrefixed("L2::").empty();
   AddressOperand to = decoder.address(toSpace);
   AddressOperand from = decoder.address(Space::Global);
   int64_t bytes = decoder.immediate();
@@ -42,14 +42,22 @@ Action decodeStart(Decoder &decoder) {
       uint32_t sourceBytes = step.test(skipsSource, lane) ? 0 : step[sourceSize][lane];
       if (sourceBytes > bytes)
         fail({"invalid copy: its source size, ", sourceBytes, ", exceeds its size, ", bytes});
+      // One byte with a prefetch size is wanted only for its line, so it may race, and gives zero.
+      bool isPrefetch = fetchesLine && sourceBytes == 1;
       const std::byte *source = nullptr;
+      if (isPrefetch) {
+        step.cluster.device.global.checkNear(step.locate(from, lane, bytes).offset, bytes);
+        sourceBytes = 0;
+      }
       if (sourceBytes)
         source = step.accessGlobal(step.locate(from, lane, bytes).offset, sourceBytes, false);
       ThreadCopies &copies = step.warp.getCopies(lane);
       if (copies.issued++ == 0)
         copies.agent = step.cluster.addAgent();
       Location target = step.locateShared(to, lane, bytes);
-      AccessId write = step.addDeferredAccess(Access::Writes, {copies.agent, copies.issued});
+      AccessId write =
+          step.addDeferredAccess(isPrefetch ? Access::Writes | Access::Strong : Access::Writes,
+                                 {copies.agent, copies.issued});
       copies.unfinished.push_back(
           {target.cta->shared.access(target.offset, bytes, write, step.warp.clock), source,
            static_cast<uint8_t>(bytes), static_cast<uint8_t>(sourceBytes)});

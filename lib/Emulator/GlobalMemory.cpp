@@ -112,6 +112,13 @@ std::string GlobalMemory::describe(uint64_t address) const {
   return concat({"byte ", address - nearest->begin, ", ", where, " `", nearest->region->name, "`"});
 }
 
+void GlobalMemory::checkNear(uint64_t address, uint64_t bytes) const {
+  if (std::none_of(views.begin(), views.end(), [&](const View &view) {
+        return address + bytes > view.begin && address < view.begin + view.span;
+      }))
+    report(address, Need::Read);
+}
+
 bool GlobalMemory::mayBeWritten(uint64_t address) const {
   return std::any_of(views.begin(), views.end(), [&](const View &view) {
     return address - view.begin < view.span && view.region->writable;

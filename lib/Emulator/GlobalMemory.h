@@ -27,6 +27,8 @@ public:
     return reinterpret_cast<std::byte *>(address);
   }
 
+  /// Fails unless some byte lies between the ends of a region, and so the page is mapped.
+  void checkNear(uint64_t address, uint64_t bytes) const;
   /// Whether `address` lies between the ends of a writable region.
   bool mayBeWritten(uint64_t address) const;
   uint64_t getWritableBytes() const;

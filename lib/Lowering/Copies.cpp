@@ -204,10 +204,12 @@ static void lowerFlush(FlushOp, Site &site) {
 
 static void lowerPrefetch(PrefetchOp op, Site &site) {
   tile::Access access = op.getAccess();
+  Int sink = site.getAddress(op) + site.lane() * 4;
   forEachVector(site, access, {}, op.getBuffer(), getPrefetchWidth(access, op.getBuffer()),
                 site.thread(), site.getRole().getThreads(),
                 [&](Int, const GlobalPlace &place, ArrayRef<Int>) {
-                  thread::PrefetchOp::create(site, place.address, place.inside);
+                  Int aligned = place.address & int64_t(-4);
+                  thread::TouchOp::create(site, sink, aligned, place.inside);
                 });
 }
 

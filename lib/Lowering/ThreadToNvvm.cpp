@@ -216,6 +216,10 @@ static void addAssemblyPatterns(NvvmPatterns &patterns) {
   patterns.add<PrefetchOp>([](PrefetchOp op, Nvvm &nvvm) {
     nvvm.assemble("@$1 prefetch.global.L2 [$0];", {}, op->getOperands());
   });
+  patterns.add<TouchOp>([](TouchOp op, Nvvm &nvvm) {
+    nvvm.assemble("@$2 cp.async.ca.shared.global.L2::128B [$0], [$1], 4, 1;", {},
+                  op->getOperands());
+  });
   // As assembly it stays between the MMAs where planning put it.
   patterns.add<LoadMatricesOp>([](LoadMatricesOp op, Nvvm &nvvm) {
     size_t count = op.getNumResults();

@@ -53,10 +53,10 @@ static void prefetchFirstItem(WorkOp work, Operation *wait, int64_t iterations) 
       continue;
     // A producer that waits for the previous kernel has time to spare until then.
     ImplicitLocOpBuilder builder(copy.getLoc(), copy);
-    prefetches.push_back(PrefetchOp::create(builder, copy.getView(), copy.getIndices(),
-                                            copy.getAlong(),
-                                            TypeAttr::get(copy.getBuffer().getType()),
-                                            getProducer(/*usesTma=*/false, /*early=*/false)));
+    prefetches.push_back(
+        PrefetchOp::create(builder, copy.getView(), copy.getIndices(), copy.getAlong(),
+                           TypeAttr::get(copy.getBuffer().getType()),
+                           getProducer(/*usesTma=*/false, /*early=*/false), nullptr));
   }
   if (prefetches.empty())
     return;

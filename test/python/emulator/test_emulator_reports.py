@@ -251,6 +251,19 @@ CASES["dependent launch"] = Case(
     constant=["data"],
 )
 
+# A copy of one byte with a prefetch size may come early, and may land on another's.
+CASES["prefetch by cp.async"] = Case(
+    """cp.async.ca.shared.global.L2::128B [%s], [%d0], 4, 1; cp.async.wait_all;
+    griddepcontrol.wait; st.global.u32 [%d0], %t;""",
+    np.arange(32),
+    [
+        ("4, 1;", "4, 4;", "early access"),
+        ("[%d0], 4", "[%d0+65536], 4", "out of bounds"),
+        ("cp.async.wait_all;", "st.shared.u32 [%s], 0;", "race"),
+    ],
+    dependent_launch=True,
+)
+
 MMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%f0, %f1, %f2, %f3}, {%r4, %r4, %r4, %r4}"
 # A and B are all ones, and the accumulator starts uninitialised.
 CASES["mma"] = Case(

@@ -162,6 +162,28 @@ def test_it_waits_for_the_kernel_that_writes_its_weights():
         assert_exact(out, (a, a_scale, source, b_scale))
 
 
+@g.kernel(schedule=g.Schedule(dependent_launch=True))
+def late_scales(source: g.f32[M, K], target: g.f32[M, K], delay: g.i32):
+    for m in g.work(g.blocks(M, 16)):
+        zero = g.var(0.0)
+        for _ in g.steps(delay):
+            zero.set(g.sqrt(zero))
+        target[m, g.span(0, 32, stop=K)] = source[m, g.span(0, 32, stop=K)] + zero
+
+
+def test_a_prefetch_leaves_no_stale_line_for_threads_to_load():
+    # Rows of 25 scales are not aligned, so they come through L1, as prefetches do.
+    a, a_scale, b, b_scale = problem(16, 5120, 3200)
+    b_scale = b_scale.contiguous()
+    inputs = [b_scale.roll(shift, 0) * 2 for shift in range(8)]
+    outs = []
+    for source in inputs:
+        late_scales(source, b_scale, 2000)
+        outs.append(scaled_mm(a, a_scale, b, b_scale))
+    for source, out in zip(inputs, outs, strict=True):
+        assert_exact(out, (a, a_scale, b, source))
+
+
 def test_mixed_devices_are_refused():
     a, a_scale, b, b_scale = problem(16, 128, 128)
     with pytest.raises(g.ArgumentError, match="`b` is on the CPU, but `a` is on cuda:0"):
