@@ -196,6 +196,10 @@ static void produce(RingOp ring, ArrayRef<tile::LoadOp> loads, Operation *place)
   ImplicitLocOpBuilder builder(ring.getLoc(), place);
   for (auto &[producer, own] : fieldsByProducer) {
     Value slot = AcquireOp::create(builder, ring, producer, nullptr);
+    // Weights come from memory, and the previous kernel's results from L2, so the weights go first.
+    std::stable_partition(own.begin(), own.end(), [&](int64_t field) {
+      return tile::LoadOp(loads[field]).getView().getType().hasStaticShape();
+    });
     for (int64_t field : own)
       fill(builder, ring, slot, field, loads[field]);
     PublishOp::create(builder, ring, slot);

@@ -78,6 +78,18 @@ static bool isNeededAmongMmas(tile::LoadOp load) {
          llvm::any_of(mmas, [&](pipe::MmaStartOp mma) { return load->isBeforeInBlock(mma); });
 }
 
+/// Whether a row or a column, such as a bias, is loaded after a loop of MMAs. A ring for it takes
+/// little room, and saves each item a wait for memory while the tensor cores are idle.
+static bool isVectorInEpilogue(tile::LoadOp load) {
+  auto isEarlierProduct = [&](scf::ForOp loop) {
+    return loop->isBeforeInBlock(load) && contains<pipe::MmaStartOp>(loop);
+  };
+  tile::Access access = load.getAccess();
+  return isa<pipe::WorkOp>(load->getParentOp()) && !access.isGather() &&
+         llvm::count_if(access.shape, [](int64_t size) { return size > 1; }) == 1 &&
+         llvm::any_of(load->getBlock()->getOps<scf::ForOp>(), isEarlierProduct);
+}
+
 /// All transfers, in the order that settles a tie: the least traffic, threads and shared memory
 /// first.
 static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
@@ -86,7 +98,7 @@ static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
     return {Tma, CpAsync, Direct, Staged, Multicast, Dsm};
   if (loadsMatrix(load))
     return {Multicast, Tma, Dsm, CpAsync, Staged, Direct};
-  if (isNeededAmongMmas(load))
+  if (isNeededAmongMmas(load) || isVectorInEpilogue(load))
     return {Tma, Multicast, Dsm, CpAsync, Direct, Staged};
   return {Direct, Tma, Multicast, Dsm, CpAsync, Staged};
 }
