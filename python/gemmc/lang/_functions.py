@@ -127,12 +127,12 @@ def silu(x: Any) -> Tile:
 def gelu(x: Any, approximate: str = "none") -> Tile:
     """x times the normal distribution's CDF, or with "tanh" the usual approximation of that."""
     x = operand(x)
-    if approximate == "none":
-        curve = erf(x * math.sqrt(0.5))
-    elif approximate == "tanh":
-        slope = math.sqrt(2 / math.pi)
-        curve = tanh(x * fma(x * x, slope * 0.044715, slope))
-    else:
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which takes half as many instructions.
+        slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+        power = x * fma(x * x, slope * 0.044715, slope)
+        return apply("arith.divf", x, 1.0 + exp2(power), flags=_APPROXIMATE)
+    if approximate != "none":
         raise _trace.error(f'`approximate` must be "none" or "tanh", not {approximate!r}')
     half = x * 0.5
-    return fma(half, curve, half)
+    return fma(half, erf(x * math.sqrt(0.5)), half)
