@@ -203,7 +203,10 @@ def _run(options: argparse.Namespace, command: str) -> Results:
         jobs = resume(results, options.json, _published.jobs(names))
     deadline = start + (options.seconds or math.inf)
     try:
-        # Each kind is compiled and then timed, so that a part which is cut short wastes little.
+        if jobs:
+            _say(f"compiling for {len(jobs)} cases")
+            warm_up(jobs, deadline)
+            results["seconds"]["precompile"] = time.perf_counter() - start
         for _, group in itertools.groupby(jobs, lambda job: job[0].kind):
             if not _time_cases(list(group), results, options.json, deadline):
                 _say("the time is up; with --published, the same command goes on from here")
@@ -242,9 +245,7 @@ def _time_cases(jobs: Sequence[Job], results: Results, path: Path | None, deadli
     if time.perf_counter() > deadline:
         return False
     pool, watch = Pool(), Stopwatch(results["seconds"])
-    _say(f"{len(jobs)} cases of {jobs[0][0].kind} on {results['card']}; compiling")
-    with watch.step("precompile"):
-        warm_up(jobs)
+    _say(f"{len(jobs)} cases of {jobs[0][0].kind} on {results['card']}")
     for number, (case, names) in enumerate(jobs, 1):
         results["cases"].append(result := time_case(case, names, pool, watch))
         times = (f"{name} {_report.outcome_text(own)}" for name, own in result["outcomes"].items())

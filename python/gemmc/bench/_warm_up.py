@@ -45,7 +45,8 @@ def build(case: Case, names: Sequence[str]) -> None:
         torch.cuda.empty_cache()
 
 
-def warm_up(jobs: Sequence[Job]) -> None:
+def warm_up(jobs: Sequence[Job], deadline: float) -> None:
+    """Starts no job after `deadline`, a time of `time.perf_counter`."""
     import torch
 
     room = torch.cuda.mem_get_info()[0] // _PROCESS_BYTES
@@ -54,8 +55,15 @@ def warm_up(jobs: Sequence[Job]) -> None:
     if workers < 2:
         return
     start = time.time()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as builders:
-        list(builders.map(build, *zip(*jobs, strict=True)))
+    # The workers share one import of PyTorch, but not this process's CUDA context.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(workers, context) as builders:
+        for built in [builders.submit(build, *job) for job in jobs]:
+            if time.perf_counter() > deadline:
+                builders.shutdown(cancel_futures=True)
+                break
+            built.result()
     # Inductor timed its tilings on a crowded GPU. It must time them again, alone.
     if any(case.kind == "moe" and "deepgemm" in names for case, names in jobs):
         folder = importlib.import_module("torch._inductor.runtime.runtime_utils").cache_dir()
