@@ -3,6 +3,7 @@
 // A request has `contests`, each the trials of one kernel at one point, and may set `fit`:
 //   {"fit": true, "contests": [{"kernel": 0, "point": {"a.0": 16}, "trials": [
 //       {"sizes": [16, 64, 128], "schedule": "#tile.schedule<...>", "microseconds": 10.9}]}]}
+// A contest may name the `target` that it was timed on.
 // Where a kernel has variants, they follow it in the input, and a trial says which it is.
 // The answer has the `coefficients`, and for each trial its `estimates` in microseconds, which is
 // null if the model finds that the trial cannot fit.
@@ -28,6 +29,7 @@ struct ContestText {
   uint64_t kernel;
   std::map<std::string, int64_t> point;
   std::vector<TrialText> trials;
+  std::optional<std::string> target;
 };
 
 bool fromJSON(const json::Value &value, TrialText &trial, json::Path path) {
@@ -40,7 +42,7 @@ bool fromJSON(const json::Value &value, TrialText &trial, json::Path path) {
 bool fromJSON(const json::Value &value, ContestText &contest, json::Path path) {
   json::ObjectMapper fields(value, path);
   return fields && fields.map("kernel", contest.kernel) && fields.map("point", contest.point) &&
-         fields.map("trials", contest.trials);
+         fields.map("trials", contest.trials) && fields.map("target", contest.target);
 }
 } // namespace
 
@@ -78,13 +80,21 @@ FailureOr<json::Value> gemmc::estimateTrials(ArrayRef<ModuleOp> kernels, const T
   if (!fromJSON(*request.get("contests"), texts, root))
     return complain(toString(root.getError()));
 
-  Gpu gpu = Gpu::of(workloads.front().kernel);
+  const Gpu own = Gpu::of(workloads.front().kernel);
   // Beside each trial's text, whether the model has a place for it.
   std::vector<Contest> contests;
   std::vector<std::vector<bool>> fitting;
   for (ContestText &text : texts) {
     Contest &contest = contests.emplace_back();
     std::vector<bool> &fits = fitting.emplace_back();
+    Gpu gpu = own;
+    if (text.target && *text.target != own.target.name) {
+      std::optional<Target> card = Target::find(*text.target);
+      if (!card)
+        return complain("`" + *text.target + "` is none of " + Target::listNames());
+      gpu.target = *card;
+      gpu.sms = card->sms;
+    }
     DenseMap<uint64_t, Extents> extents;
     for (const TrialText &trial : text.trials) {
       uint64_t index = text.kernel + trial.variant;
@@ -100,14 +110,14 @@ FailureOr<json::Value> gemmc::estimateTrials(ArrayRef<ModuleOp> kernels, const T
       fits.push_back(std::holds_alternative<Demand>(demand));
       if (fits.back())
         contest.push_back({candidate->schedule, std::get<Demand>(demand),
-                           Launch::of(workload, *candidate, extents[index], gpu),
+                           Launch::of(workload, *candidate, extents[index], gpu), gpu,
                            trial.microseconds * 1e3});
     }
   }
 
-  Coefficients coefficients = Coefficients::from(*gpu.measurements);
+  Coefficients coefficients = Coefficients::from(*own.measurements);
   if (request.getBoolean("fit").value_or(false))
-    coefficients = fit(contests, gpu, coefficients);
+    coefficients = fit(contests, coefficients);
   json::Object named;
   for (auto [name, member] : Coefficients::getEntries())
     named[name] = coefficients.*member;
@@ -119,7 +129,8 @@ FailureOr<json::Value> gemmc::estimateTrials(ArrayRef<ModuleOp> kernels, const T
       times.push_back(nullptr);
       if (hasPlace)
         times.back() =
-            estimate(trial->schedule, trial->demand, trial->launch, gpu, coefficients).nanoseconds /
+            estimate(trial->schedule, trial->demand, trial->launch, trial->gpu, coefficients)
+                .nanoseconds /
             1e3;
       trial += hasPlace;
     }

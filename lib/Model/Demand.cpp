@@ -1,6 +1,8 @@
 // What a candidate asks of one SM. This foresees what planning will make of the schedule, closely
 // enough to rank candidates. Planning has the last word on what fits.
 
+#include "Streams.h"
+
 #include "gemmc/Analysis/Conversions.h"
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Model/Estimate.h"
@@ -45,6 +47,8 @@ public:
   std::variant<Demand, Misfit> run() {
     if (gpu.countUsableSms(schedule.getClusterSize()) == 0)
       return Misfit{Misfit::Kind::Cluster, schedule.getClusterSize(), gpu.sms};
+    if (!workload.hasDots())
+      demand.streams = measureStreams(workload, sizes, threads);
     if (std::optional<Misfit> misfit = fitRegisters())
       return *misfit;
     demand.bodies.resize(workload.bodies.size());
@@ -147,9 +151,16 @@ private:
         live += (elements - dot.sides[0].at(sizes) * dot.sides[1].at(sizes)) / threads;
     // Among MMAs, other tiles are loaded a chunk at a time.
     if (!workload.hasDots())
-      for (const Access &access : body.accesses)
-        live += access.isStore ? 0 : countRegisters(access.shape);
+      live += int64_t(demand.streams[&body - workload.bodies.data()].registers);
     return live;
+  }
+
+  /// With no dots, only such a loop gets a ring.
+  bool hasLongLoop() const {
+    return llvm::any_of(llvm::drop_begin(workload.bodies), [&](const Body &body) {
+      std::optional<int64_t> length = getConstantIntValue(body.length.elements);
+      return length && body.length.size != kNone && *length > 4 * sizes[body.length.size];
+    });
   }
 
   std::optional<Misfit> fitRegisters() {
@@ -168,7 +179,7 @@ private:
       }
       demand.sumRegisters = std::max(demand.sumRegisters, countLiveRegisters(body));
     }
-    int64_t producerWarps = workload.hasDots() ? 4 : 0;
+    int64_t producerWarps = workload.hasDots() ? 4 : hasLongLoop();
     if ((threads + producerWarps * pipe::kWarpThreads) * *schedule.ctasPerSm >
             gpu.target.threadsPerSm ||
         (schedule.piece && (widest == 0 || widest % *schedule.piece != 0)))
@@ -187,7 +198,9 @@ private:
       piece = widest % narrower == 0 ? narrower : piece;
     demand.widerPiece = hasColumnScales && 2 * piece == widest ? widest : 0;
     // The owner of a split sum loads every CTA's part at once.
-    int64_t parts = *schedule.splitK > 1 ? *schedule.splitK * demand.sumRegisters + 56 : 0;
+    int64_t parts = *schedule.splitK > 1 && workload.hasDots()
+                        ? *schedule.splitK * demand.sumRegisters + 56
+                        : 0;
     // The columns' scales of all an iteration's blocks of K are read at once.
     int64_t scales = hasColumnScales ? (mostBlocks - 1) * piece / 4 : 0;
     demand.registers = std::max(need(piece) + scales, parts);
@@ -269,21 +282,22 @@ private:
 
   /// Threads mask the operands of a loop's ragged last block, unless its stop moves in whole
   /// blocks.
+  bool copiesTail(const Body &body, const Dot &dot) const {
+    return dot.isRagged[!swap] && llvm::none_of(llvm::enumerate(workload.axes), [&](auto axis) {
+             int size = axis.value().length.size;
+             return axis.index() < 32 && body.length.axes >> axis.index() & 1 && size != kNone &&
+                    sizes[size] % dot.depth.at(sizes) == 0;
+           });
+  }
+
   void addRaggedTail(const Body &body, Demand::Iteration &outer) const {
     for (const Dot &dot : body.dots) {
-      int64_t depth = dot.depth.at(sizes);
-      bool isWhole = llvm::any_of(llvm::enumerate(workload.axes), [&](auto axis) {
-        int size = axis.value().length.size;
-        return axis.index() < 32 && body.length.axes >> axis.index() & 1 && size != kNone &&
-               sizes[size] % depth == 0;
-      });
-      for (bool side : {false, true}) {
-        bool isCopied = dot.isRagged[side] && !isWhole && side != swap;
-        // The MMAs drain before that iteration, and its warpgroups meet before and after the copy.
-        outer.exchanges += 4 * isCopied;
-        outer.exchangedBytes +=
-            double(isCopied * dot.sides[side].at(sizes) * depth * dot.elementBytes);
-      }
+      if (!copiesTail(body, dot))
+        continue;
+      // The MMAs drain before that iteration, and its warpgroups meet before and after the copy.
+      outer.exchanges += 4;
+      outer.exchangedBytes +=
+          double(dot.sides[!swap].at(sizes) * dot.depth.at(sizes) * dot.elementBytes);
     }
   }
 
@@ -292,9 +306,8 @@ private:
     iteration.instructions += arithmetic.instructions * double(countRegisters(shape));
     for (int dim : arithmetic.reduced) {
       int64_t length = shape[dim].at(sizes);
-      // A warp holds a few rows of an accumulator, or else a run of up to 256 elements.
-      bool crossesWarps = workload.hasDots() ? (2 * size_t(dim) >= shape.size()) == swap
-                                             : size_t(dim) + 1 < shape.size() || length > 256;
+      // A warp holds a few rows of an accumulator.
+      bool crossesWarps = (2 * size_t(dim) >= shape.size()) == swap;
       iteration.exchanges += length > 1 && crossesWarps;
     }
   }
@@ -313,9 +326,13 @@ private:
            });
   }
 
-  void addLoad(const Access &access, const Body &body, Demand::Iteration &iteration) const {
+  void addLoad(const Access &access, const Body &body, Demand::Iteration &iteration) {
     int64_t bytes = access.shape.count(sizes) * access.elementBytes, rowBytes = getRowBytes(access);
-    bool isInRing = access.feedsMma || (!body.dots.empty() && body.parent != kNone);
+    auto isLong = [&](const Extent &extent) { return extent.at(sizes) > 1; };
+    bool isEpiloguesVector = body.parent == kNone && body.hasLoops && workload.hasDots() &&
+                             !access.isGather && llvm::count_if(access.shape, isLong) <= 1;
+    bool isInRing =
+        access.feedsMma || isEpiloguesVector || (!body.dots.empty() && body.parent != kNone);
     bool isAligned = access.isAligned && !isTransposedByThreads(access, body);
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     // A box that starts a little early is longer than its tile, and none may be longer than 256.
@@ -328,13 +345,24 @@ private:
     double asked = double(bytes) / double(sharers) * std::max(32.0 / double(rowBytes), 1.0);
     iteration.requests.push_back({access.view, access.axes, asked});
     iteration.isMulticast |= sharers > 1;
+    if (access.feedsMma) {
+      iteration.straddlingBytes += asked * (1 - double(access.pitchAlignment) / kPanelBytes);
+      iteration.splitSectorBytes += access.pitchAlignment < 32 ? asked : 0;
+    }
     if (!isInRing) {
       iteration.directBytes += double(bytes);
+      return;
+    }
+    if (isEpiloguesVector && !access.feedsMma) {
+      // It has a ring of its own, which is full long before it is needed.
+      vectorBytes += 2 * int64_t(llvm::alignTo(bytes, 128));
       return;
     }
     iteration.ringBytes += double(llvm::alignTo(bytes, 128));
     if (byTma) {
       int64_t panel = access.feedsMma ? std::gcd(rowBytes, kPanelBytes) : rowBytes;
+      if (access.feedsMma)
+        iteration.shallow = std::max(iteration.shallow, double(kPanelBytes / panel - 1));
       iteration.boxes +=
           double(rowBytes) / double(panel) * double(llvm::divideCeil(bytes / rowBytes, 256));
     } else if (!access.feedsMma) {
@@ -347,26 +375,10 @@ private:
     }
   }
 
-  /// In elements, of any tile that is loaded along its last dimension.
-  int64_t getLongestRow() const {
-    int64_t longest = 0;
-    for (const Body &body : workload.bodies)
-      for (const Access &access : body.accesses)
-        if (!access.isStore && size_t(access.contiguous) + 1 == access.shape.size())
-          longest = std::max(longest, access.shape.back().at(sizes));
-    return longest;
-  }
-
   void addStore(const Access &access, Demand::Iteration &iteration) const {
     auto bytes = double(access.shape.count(sizes) * access.elementBytes);
     int64_t rowBytes = getRowBytes(access);
     iteration.storedBytes += bytes;
-    // With no MMAs, a warp's lanes lie along the rows that were loaded, 256 elements at a time.
-    // Two rows in a warp halve the requests, and shorter rows cost more than they save.
-    if (!workload.hasDots() && access.shape.size() == 2 && access.contiguous == 0 &&
-        access.shape.count(sizes) < threads * 8)
-      iteration.scatteredStores +=
-          double(access.shape.count(sizes)) * std::clamp(double(getLongestRow()) / 256, 0.5, 1.0);
     iteration.raggedBytes += access.isRagged ? bytes : 0;
     iteration.narrowBytes +=
         rowBytes % 64 == 0 ? 0 : bytes * std::max(32.0 / double(rowBytes), 1.0);
@@ -377,7 +389,7 @@ private:
   }
 
   std::optional<Misfit> fitSharedMemory() {
-    int64_t deepest = 0, slot = 0, fixed = 0, stored = 0;
+    int64_t deepest = 0, slot = 0, fixed = vectorBytes, stored = 0;
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
       deepest = std::max(deepest, iteration.ringBytes > 0 ? getDepth(body) : 0);
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies)) {
@@ -434,8 +446,11 @@ private:
     if (words == 0 || body.parent == kNone)
       return;
     iteration.isChain = true;
-    for (const Arithmetic &each :
-         schedule.skipMasks != false ? ArrayRef(body.arithmetic) : ArrayRef<Arithmetic>())
+    // An iteration that masks an operand as well is the first to spill.
+    bool skipsMasks = schedule.skipMasks.value_or(
+        demand.registers + words <= limit ||
+        llvm::none_of(body.dots, [&](const Dot &dot) { return copiesTail(body, dot); }));
+    for (const Arithmetic &each : skipsMasks ? ArrayRef(body.arithmetic) : ArrayRef<Arithmetic>())
       iteration.instructions -= each.masking * double(countRegisters(each.shape));
     // With a ring for each dot, a slot is held for only half of an iteration.
     auto isOperand = [](const Access &access) { return access.feedsMma; };
@@ -480,7 +495,7 @@ private:
   const Gpu &gpu;
   int64_t warpgroups, threads;
   bool swap, hasColumnScales = false;
-  int64_t converterWarps, limit = 0, piece = 0;
+  int64_t converterWarps, limit = 0, piece = 0, vectorBytes = 0;
   /// The dots whose 64-row operand is converted in registers.
   SmallVector<const Dot *, 2> converted;
   Demand demand;

@@ -5,7 +5,8 @@
 
 #include "gemmc/Model/Estimate.h"
 
-#include <cmath>
+#include "Overlap.h"
+#include "Streams.h"
 
 using namespace gemmc;
 using namespace gemmc::model;
@@ -28,34 +29,17 @@ Coefficients Coefficients::from(const Measurements &measurements) {
   return result;
 }
 
-/// The norm of order 2^Doublings.
-template <int Doublings, typename... Times> static double overlap(Times... times) {
-  auto raise = [](double time) {
-    for (int step = 0; step < Doublings; ++step)
-      time *= time;
-    return time;
-  };
-  double sum = (raise(times) + ...);
-  for (int step = 0; step < Doublings; ++step)
-    sum = std::sqrt(sum);
-  return sum;
-}
-
-static Estimate longest(std::initializer_list<Estimate> parts) {
-  return *llvm::max_element(
-      parts, [](const Estimate &a, const Estimate &b) { return a.nanoseconds < b.nanoseconds; });
-}
-
 namespace {
 class Estimator {
 public:
   Estimator(const tile::Schedule &schedule, const Demand &demand, const Launch &launch,
             const Gpu &gpu, const Coefficients &coefficients)
       : schedule(schedule), demand(demand), launch(launch), gpu(gpu), c(coefficients),
-        warpgroups(double(*schedule.warpgroups)),
-        hasMmas(llvm::any_of(demand.bodies, [](auto &body) { return body.groups > 0; })) {}
+        warpgroups(double(*schedule.warpgroups)) {}
 
   Estimate run() const {
+    if (!demand.streams.empty())
+      return estimateStreams(schedule, demand, launch, getMemoryTime(), c);
     // Full waves have as many CTAs on each SM as fit. The last one has what is left.
     auto crowd = double(*schedule.ctasPerSm);
     double perWave = launch.sms * crowd, parts = double(*schedule.splitK);
@@ -111,7 +95,8 @@ private:
         d.narrowBytes * c.narrowStoreByte;
     double exchanges = d.exchanges * c.exchange + d.exchangedBytes * c.exchangeByte;
     double path = (d.ringBytes + d.directBytes) * c.loadByte + d.boxes * c.box +
-                  missingRows * c.missingRow + d.scatteredStores * c.scatteredStore;
+                  missingRows * c.missingRow + d.straddlingBytes * c.straddlingByte +
+                  d.splitSectorBytes * c.splitSectorByte;
     double threads = std::max(d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy,
                               d.converting * c.instruction * (1 + c.dependent));
 
@@ -124,13 +109,14 @@ private:
     double pipeline = overlap<2>(mmas + c.alternate * waits * (warpgroups > 1),
                                  mmas / warpgroups + waits + handshake);
     // In a chain with no barrier, each warpgroup does its arithmetic under the others' MMAs and, if
-    // the loop is rotated, under its own last one.
+    // the loop is rotated, under its own last one. A lead does the arithmetic of all.
     bool overlapsArithmetic = d.isChain && d.exchanges == 0;
     if (overlapsArithmetic)
       pipeline =
           overlap<2>(mmas, c.chainIssue * (arithmetic + promoting) * warpgroups,
                      (d.hasLead ? mmas : mmas / warpgroups + c.chainWait) / (d.isRotated ? 2 : 1) +
-                         c.chainLatency * (arithmetic + promoting));
+                         c.chainLatency * (arithmetic * (d.hasLead ? warpgroups : 1) + promoting)) *
+          (1 - d.isMulticast * c.chainMulticast);
     // Converting keeps the schedulers busy. Their stalls, and its overlap with the MMAs, are left
     // to the SM's other warpgroups: one that is alone has none.
     double together = warpgroups * crowd;
@@ -143,10 +129,8 @@ private:
     // The warpgroups do the rest in step with one another, while the tensor cores are idle.
     double serial = !overlapsArithmetic * arithmetic * (warpgroups + c.dependent) + stores +
                     exchanges + d.storedBytes / warpgroups * c.warpStoreByte;
-    if (d.directBytes > 0 && hasMmas)
+    if (d.directBytes > 0)
       serial += c.directLatency + demand.epiloguePressure * c.pressedLoads;
-    else if (d.directBytes > 0)
-      serial += c.memoryLatency;
 
     // Busy SMs slow one another, through the power limit and through L2.
     double unthrottled = overlap<2>(pipeline, path) + serial + 1e-9;
@@ -232,7 +216,6 @@ private:
   double getDrag(double slack) const {
     double written = 0, all = 1;
     bool evictsLoads = false;
-    bool meets = llvm::any_of(demand.bodies, [](auto &body) { return body.exchanges > 0; });
     bool isMulticast = llvm::any_of(demand.bodies, [](auto &body) { return body.isMulticast; });
     for (const Launch::Traffic &view : launch.traffic) {
       all += view.bytes;
@@ -240,13 +223,31 @@ private:
       evictsLoads |= view.isEvictedFirst && !view.isWritten;
     }
     double drag = evictsLoads * (written / all * c.evictedByStores + slack * c.evictedEarly);
-    drag += isMulticast * c.lockstep + double(schedule.prefetch.value_or(0)) * c.prefetchDrag;
-    if (hasMmas)
-      drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag +
-              (demand.slots <= 2) * c.shortRing;
-    else
-      drag += (c.fewWarps / warpgroups + meets * c.fewCtas) / double(*schedule.ctasPerSm);
+    drag += isMulticast * c.lockstep;
+    drag += (*schedule.ctasPerSm > 1) * c.crowdDrag + demand.pressure * c.pressureDrag +
+            (demand.slots <= 2) * c.shortRing;
     return 1 + drag;
+  }
+
+  /// Memory is idle from the end of the previous kernel's loads until this one's begin. What is
+  /// prefetched beyond that gap only holds up the first slots.
+  double getPrefetchGain() const {
+    if (schedule.prefetch.value_or(0) == 0)
+      return 0;
+    double bytes = 0, asked = 0, all = 1;
+    for (const Launch::Traffic &view : launch.traffic) {
+      bytes += view.isWeight ? view.bytes : 0;
+      asked += view.isWeight ? view.bytes * view.readers : 0;
+      all += view.bytes;
+    }
+    double part =
+        std::min(double(*schedule.prefetch) / *llvm::max_element(launch.iterations), 1.0) /
+        std::max(launch.items / launch.sms / double(*schedule.ctasPerSm), 1.0);
+    double busy = asked * part / gpu.target.bytesPerNs;
+    double gap = c.gap * (1 + c.idleGap * std::max(1 - launch.items / launch.sms, 0.0));
+    double filled = busy * gap / overlap<2>(busy, gap);
+    return (c.firstSlot + c.filledGap * filled) * bytes / all - c.overfilledGap * (busy - filled) -
+           c.prefetchRole;
   }
 
   /// What comes before the first iteration and after the last.
@@ -254,18 +255,10 @@ private:
     double time = c.launch;
     // Under dependent launch, a kernel starts on the SMs that the one before it leaves idle.
     time -= (2 * launch.items <= launch.sms) * c.early;
-    double weights = 0, all = 1;
-    for (const Launch::Traffic &view : launch.traffic) {
-      weights += view.isWeight && view.readers < 1.5 ? view.bytes : 0;
-      all += view.bytes;
-    }
-    if (launch.hasConstants)
-      time -= c.constant;
-    else if (schedule.prefetch.value_or(0) > 0)
-      time -= c.prefetch * weights * weights / all / all;
+    time -= launch.hasConstants ? c.constant : getPrefetchGain();
     time += (schedule.getClusterSize() > 1) * c.cluster + demand.overlapsEpilogue * c.unusedOverlap;
     time += double(schedule.getClusterSize() - 1) * c.clusterCta + (warpgroups - 1) * c.warpgroup;
-    time += (hasMmas && demand.inFlight == 1) * c.lone;
+    time += (demand.inFlight == 1) * c.lone;
     for (const Demand::Iteration &body : demand.bodies)
       time += body.storedBytes * c.lastStoreByte +
               (body.promotions + body.instructions) * body.unroll * c.code;
@@ -278,7 +271,6 @@ private:
   const Gpu &gpu;
   const Coefficients &c;
   double warpgroups;
-  bool hasMmas;
 };
 } // namespace
 

@@ -43,8 +43,8 @@ static double dot(const Vector &a, const Vector &b) {
 namespace {
 class Fitter {
 public:
-  Fitter(ArrayRef<Contest> given, const Gpu &gpu, const Coefficients &start)
-      : gpu(gpu), start(start), steps(Coefficients::getEntries().size()) {
+  Fitter(ArrayRef<Contest> given, const Coefficients &start)
+      : start(start), steps(Coefficients::getEntries().size()) {
     llvm::copy_if(given, std::back_inserter(contests),
                   [](ArrayRef<Trial> contest) { return !contest.empty(); });
   }
@@ -84,8 +84,8 @@ private:
   Vector estimateAll(ArrayRef<Trial> contest, const Coefficients &coefficients) const {
     Vector times;
     for (const Trial &trial : contest)
-      times.push_back(
-          estimate(trial.schedule, trial.demand, trial.launch, gpu, coefficients).nanoseconds);
+      times.push_back(estimate(trial.schedule, trial.demand, trial.launch, trial.gpu, coefficients)
+                          .nanoseconds);
     return times;
   }
 
@@ -149,7 +149,6 @@ private:
   }
 
   std::vector<ArrayRef<Trial>> contests;
-  const Gpu &gpu;
   Coefficients start;
   /// The logarithm of each coefficient, against its start.
   Vector steps;
@@ -157,6 +156,6 @@ private:
 };
 } // namespace
 
-Coefficients model::fit(ArrayRef<Contest> contests, const Gpu &gpu, const Coefficients &start) {
-  return Fitter(contests, gpu, start).run();
+Coefficients model::fit(ArrayRef<Contest> contests, const Coefficients &start) {
+  return Fitter(contests, start).run();
 }

@@ -65,8 +65,10 @@ Choice Search::refine(Choice choice, const Extents &extents) const {
   for (const NamedAttrList &views : {weights, results})
     if (!views.empty())
       consider(&Schedule::eviction, views.getDictionary(context));
-  if (!weights.empty() && asked.dependentLaunch.value_or(true))
-    consider(&Schedule::prefetch, 2);
+  auto isWeight = [](const Launch::Traffic &traffic) { return traffic.isWeight; };
+  if (llvm::any_of(launch.traffic, isWeight) && asked.dependentLaunch.value_or(true))
+    for (int64_t slots : {1, 2, 3, 4, 6, 8})
+      consider(&Schedule::prefetch, slots);
 
   consider(&Schedule::overlapEpilogue, false);
   if (int64_t most = getMostUnroll(choice.demand);

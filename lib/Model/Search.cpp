@@ -135,7 +135,8 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
                   llvm::any_of(workload.bodies, [](const Body &b) { return b.onlyAccumulates; });
   using Counts = SmallVector<int64_t, 8>;
   Counts splits = unlessRequested(asked.splitK, maySplit ? Counts{1, 2, 3, 4, 6, 8} : Counts{1});
-  Counts crowds = unlessRequested(asked.ctasPerSm, hasDots ? Counts{1, 2, 3} : Counts{2, 3, 4, 8});
+  Counts crowds = unlessRequested(asked.ctasPerSm,
+                                  hasDots ? Counts{1, 2, 3} : Counts{1, 2, 3, 4, 6, 8, 12, 16});
   Counts groups = unlessRequested(asked.warpgroups, hasDots ? Counts{1, 2, 3} : Counts{1, 2, 4});
   // Converting an operand keeps threads busy, so more of them pay.
   for (const Body &body : workload.bodies)
@@ -174,7 +175,7 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
           bool isLarge = splitK != splits.front() && cluster != clusters.front() && splitK > 2;
           if (isLarge || schedule.getClusterSize() > 8 || !addCrowds())
             break;
-          if (!asked.splitTail && !asked.splitK && (splitK == 2 || splitK == 4)) {
+          if (hasDots && !asked.splitTail && !asked.splitK && (splitK == 2 || splitK == 4)) {
             Candidate tail = candidate;
             tail.schedule.splitTail = true;
             tail.schedule.ctasPerSm = crowds.front();

@@ -6,6 +6,8 @@
 #include "Scalars.h"
 
 #include "gemmc/Analysis/Conversions.h"
+#include "gemmc/Analysis/Effects.h"
+#include "gemmc/Analysis/Reductions.h"
 #include "gemmc/Analysis/RunningMaximum.h"
 #include "gemmc/Analysis/Scalars.h"
 
@@ -57,8 +59,14 @@ static bool isStoredForTwo(Operation *dot, bool side) {
 static double countInstructions(Operation *op) {
   return TypeSwitch<Operation *, double>(op)
       .Case<math::ErfOp>([](auto) { return 20; })
-      .Case<arith::DivFOp, math::SqrtOp, arith::FloorDivSIOp, arith::CeilDivSIOp, math::SinOp,
-            math::CosOp>([](auto) { return 12; })
+      // A row's elements share their divisor's reciprocal.
+      .Case([](arith::DivFOp quotient) {
+        Operation *divisor = quotient.getRhs().getDefiningOp();
+        return isa_and_nonnull<tile::BroadcastOp, tile::SplatOp, arith::ConstantOp>(divisor) ? 6
+                                                                                             : 12;
+      })
+      .Case<math::SqrtOp, arith::FloorDivSIOp, arith::CeilDivSIOp, math::SinOp, math::CosOp>(
+          [](auto) { return 12; })
       .Case<math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op, math::RsqrtOp, math::TanhOp,
             tile::CumsumOp, tile::HistogramOp>([](auto) { return 6; })
       .Case<arith::MaximumFOp, arith::MinimumFOp, arith::SelectOp, arith::CmpFOp, arith::CmpIOp,
@@ -132,6 +140,22 @@ static bool isRunningSoftmax(scf::ForOp loop) {
   return !maxima.empty() && llvm::all_of(loop.getRegionIterArgs(), [&](BlockArgument carried) {
     return llvm::any_of(maxima, [&](const RunningMaximum &each) { return each.holds(carried); });
   });
+}
+
+/// Whether `loop` is the only one of a kernel with no dots, and gathers sums, maxima or minima.
+static bool isLoneReduction(scf::ForOp loop) {
+  auto rulesItOut = [&](Operation *op) {
+    auto load = dyn_cast<tile::LoadOp>(op);
+    bool rules = isDot(op) || (isa<LoopLikeOpInterface>(op) && !op->isAncestor(loop)) ||
+                 (load && isWritten(load.getView()));
+    return rules ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  auto isReduction = [&](BlockArgument carried) {
+    return findReduction(loop, carried).has_value();
+  };
+  return loop.getNumResults() > 0 && isa<tile::WorkOp>(loop->getParentOp()) &&
+         !loop->getParentOp()->walk(rulesItOut).wasInterrupted() &&
+         (isRunningSoftmax(loop) || llvm::all_of(loop.getRegionIterArgs(), isReduction));
 }
 
 namespace {
@@ -212,7 +236,7 @@ private:
     auto isRagged = [](const Dot &dot) { return llvm::is_contained(dot.isRagged, true); };
     bool isSoftmax = !done.dots.empty() && isRunningSoftmax(loop) &&
                      (workload.schedule.splitK || llvm::none_of(done.dots, isRagged));
-    done.onlyAccumulates = (accumulates || isSoftmax) && !hasExtract &&
+    done.onlyAccumulates = (accumulates || isSoftmax || isLoneReduction(loop)) && !hasExtract &&
                            loop->getParentOp() == work && !done.hasLoops &&
                            llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
   }
@@ -253,6 +277,9 @@ private:
       result.contiguous = int(*dim);
       int64_t viewDim = *access.getViewDim(*dim);
       result.isAligned = view.getRowAlignment(viewDim) % 16 == 0;
+      for (auto [other, stride] : llvm::enumerate(view.getStrides()))
+        if (int64_t(other) != viewDim && access.along[other] >= 0 && ShapedType::isStatic(stride))
+          result.pitchAlignment = std::gcd(result.pitchAlignment, stride * result.elementBytes);
       int64_t step = getDivisor(access.indices[viewDim]);
       result.startsAligned = access.block[viewDim] > 1 || step * result.elementBytes % 16 == 0;
     }

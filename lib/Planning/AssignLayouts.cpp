@@ -198,18 +198,10 @@ private:
     ArrayRef<int64_t> shape = shapeOf(best);
     std::optional<tile::Access> access = getAccess(best);
     std::optional<int64_t> minor = access ? access->getContiguousTileDim() : std::nullopt;
-    int64_t each = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
     int64_t elementBytes =
         isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
-    auto coalesce = [&](int64_t vector) {
-      return Layout::coalesced(shape, minor.value_or(shape.size() - 1), vector, threads);
-    };
-    // A long vector can take the factors of 2 that the threads need.
-    int64_t vector = std::min(each, 16 / elementBytes);
-    while (vector > 1 &&
-           coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
-      vector /= 2;
-    Layout layout = coalesce(vector);
+    Layout layout =
+        getCoalescedLayout(shape, minor.value_or(shape.size() - 1), elementBytes, threads);
     setLayout(best, layout);
     if (layout.getRegisterCount() > 32 && layout.getDistinctThreads() * 8 <= threads)
       emitWarning(best.getLoc(), "only ")

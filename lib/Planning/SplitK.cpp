@@ -18,8 +18,8 @@
 // Refuses: a split where there is no such loop.
 
 #include "Parts.h"
-#include "Reductions.h"
 #include "Rewriting.h"
+#include "gemmc/Analysis/Reductions.h"
 
 #include "gemmc/Analysis/RunningMaximum.h"
 

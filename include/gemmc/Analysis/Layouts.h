@@ -16,6 +16,10 @@ std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &r
 /// operands in turn.
 SmallVector<int64_t> getSourceRegisters(Operation *op);
 
+/// For a tile that no MMA constrains: the longest vectors along `minor` that keep `threads` busy.
+pipe::Layout getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t elementBytes,
+                                int64_t threads);
+
 /// The layout in which each element along `dim` is replaced by `count` in the same thread.
 pipe::Layout splitElements(const pipe::Layout &layout, int64_t dim, int64_t count);
 /// The other way round; nothing unless threads hold runs of `count`.

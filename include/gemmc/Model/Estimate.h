@@ -64,9 +64,9 @@ struct Demand {
     double promotions = 0, columnScales = 0, columnReads = 0, blockScales = 0, instructions = 0;
     double exchanges = 0, exchangedBytes = 0;
     double ringBytes = 0, boxes = 0, threadNs = 0, smallCopies = 0, directBytes = 0;
+    /// What it asks for in rows that straddle two lines, and in rows that also split sectors.
+    double straddlingBytes = 0, splitSectorBytes = 0;
     SmallVector<Request, 4> requests;
-    /// Stores by one warp to a sector that it does not fill.
-    double scatteredStores = 0;
     double storedBytes = 0, narrowBytes = 0, raggedBytes = 0;
     double slots = 1, unroll = 1;
     /// How many more rows of an operand it takes to fill 128 bytes.
@@ -83,7 +83,19 @@ struct Demand {
     double convertedBytes = 0, converting = 0;
   };
 
+  /// The same in a kernel with no dots.
+  struct Stream {
+    /// In each thread. A vector is one load or store.
+    double instructions = 0, vectors = 0, stagedVectors = 0, shuffles = 0, registers = 0;
+    /// What a reduction waits for in turn: rounds of shuffles, and meetings of all warps.
+    double shuffleSteps = 0, meetings = 0;
+    /// For the whole CTA. A warp's access takes a turn for each line of 128 bytes that it touches.
+    double bytes = 0, loadedBytes = 0, narrowRows = 0, lines = 0, partialSectors = 0, bankTurns = 0;
+  };
+
   SmallVector<Iteration, 3> bodies;
+  /// Empty if the kernel has dots.
+  SmallVector<Stream, 3> streams;
   /// In each thread: for accumulators, and for all that the model can foresee.
   int64_t sumRegisters = 0, registers = 0;
   /// With one slot in each ring.

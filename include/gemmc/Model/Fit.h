@@ -9,6 +9,7 @@ struct Trial {
   tile::Schedule schedule;
   Demand demand;
   Launch launch;
+  Gpu gpu;
   double nanoseconds;
 };
 
@@ -16,6 +17,6 @@ struct Trial {
 using Contest = std::vector<Trial>;
 
 /// Stays near `start` in whatever the trials do not settle.
-Coefficients fit(ArrayRef<Contest> contests, const Gpu &gpu, const Coefficients &start);
+Coefficients fit(ArrayRef<Contest> contests, const Coefficients &start);
 
 } // namespace gemmc::model

@@ -72,6 +72,8 @@ struct Access {
   bool isAligned = false;
   /// Whether its tiles also start at multiples of 16 bytes.
   bool startsAligned = false;
+  /// The largest power of two, up to 128, that the bytes from row to row are known to be made of.
+  int64_t pitchAlignment = 128;
 };
 
 struct Dot {

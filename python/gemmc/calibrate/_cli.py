@@ -81,7 +81,7 @@ def _time_choices(options: argparse.Namespace) -> list[_sweeps.Measured]:
         cases.sort(key=done.__contains__)
     sweep = []
     with open(options.sweep or os.devnull, "a", encoding="utf-8") as file:
-        file.write(f"# {device.name}\n")
+        file.write(f"# {device.name} target={device.target}\n")
         for measured in _sweeping.sweep(cases, device, options.seconds, time.time_ns()):
             sweep.append(measured)
             file.write(measured.line())

@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..jit._kernel import Kernel
 from ..lang._dtypes import bf16, e4m3, f32, i32
+from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
 from ..ops._dense.matmul import matmul
 from ..ops._quantize.quantize import quantizers
 from ..ops._training.training import weight_gradient
-from . import _experts, _kernels
+from . import _experts, _kernels, _streaming
 from ._calls import Call, Tensor, by_columns
 
 
@@ -27,6 +29,12 @@ def _fp8(m: int, n: int, k: int, **constants: Any) -> Call:
 
 def _bf16(m: int, n: int, k: int) -> Call:
     return Call(matmul(False), [bf16[m, k], None, bf16[n, k], None, None, bf16[m, n], None])
+
+
+def _bf16_by_rows(m: int, n: int, k: int) -> Call:
+    """The weights are contiguous along N, as in `a @ b`."""
+    weights = stand_in(bf16[k, n].T, "")
+    return Call(matmul(False), [bf16[m, k], None, weights, None, None, bf16[m, n], None])
 
 
 def _channel(m: int, n: int, k: int, fast: bool = False) -> Call:
@@ -80,6 +88,17 @@ def _quantize(m: int, rows: int, k: int) -> Call:
     return Call(quantizers(False, False)[0], tensors, {"ROWS": rows})
 
 
+def _streams(kernel: Kernel, *tensors: str) -> Callable[[int, int], Call]:
+    """Each of `tensors` is a dtype and its dimensions, as in "bf16 mn"."""
+
+    def make(m: int, n: int) -> Call:
+        sizes, dtypes = {"m": m, "n": n}, {"bf16": bf16, "f32": f32}
+        parts = (tensor.split() for tensor in tensors)
+        return Call(kernel, [dtypes[name][tuple(sizes[d] for d in dims)] for name, dims in parts])
+
+    return make
+
+
 class Family(NamedTuple):
     make: Callable[..., Call]
     """Takes M, and then a shape."""
@@ -100,10 +119,12 @@ _MORE = ((1536, 4096), (12288, 3072), (2048, 11008), (9216, 1024), (1024, 1024),
 _QUANTIZED = ((1, 7168), (128, 7168), (0, 7168), (1, 2048), (0, 2048))
 _GROUPED = ((32, 4096, 7168), (32, 7168, 2048), (6, 4096, 7168), (6, 7168, 2048))
 _LAYERS = ((32, 7168, 2048), (256, 7168, 256), (128, 2048, 768))
+_MATRIX, _ROWS, _TOKENS = "bf16 mn", ((256,), (1000,), (4096,), (7168,)), (16, 512, 8192)
 
 FAMILIES = {
     "fp8": Family(_fp8, (*_WEIGHTS, *_MORE), _ALL),
     "bf16": Family(_bf16, (*_WEIGHTS, *_MORE[:3]), _USUAL),
+    "bf16_by_rows": Family(_bf16_by_rows, (_WEIGHTS[5], (5000, 2000)), (16, 300, 2048)),
     "channel": Family(_channel, _WEIGHTS[::2], _USUAL),
     "channel_fast": Family(functools.partial(_channel, fast=True), _WEIGHTS, _USUAL),
     "constant": Family(functools.partial(_fp8, CONSTANT_WEIGHTS=True), _WEIGHTS[4:6], _USUAL[:5]),
@@ -119,6 +140,19 @@ FAMILIES = {
     "attention": Family(_attention, ((32, 128), (64, 64), (16, 256)), (512, 4096)),
     "weight_gradient": Family(_weight_gradient, (*_WEIGHTS[4:6], (2048, 2048)), (4096,)),
     "quantize": Family(_quantize, _QUANTIZED, (16, 512, 4096, 16384)),
+    "softmax": Family(_streams(_streaming.softmax, _MATRIX, _MATRIX), _ROWS, _TOKENS),
+    "layer_norm": Family(
+        _streams(_streaming.layer_norm, _MATRIX, "bf16 n", "bf16 n", _MATRIX), _ROWS[1:], _TOKENS
+    ),
+    "gate": Family(_streams(_streaming.gate, *[_MATRIX] * 3), ((768,), (5632,)), _TOKENS),
+    "transpose": Family(_streams(_streaming.transpose, _MATRIX, "bf16 nm"), ((4096,),), _TOKENS),
+    "column_sums": Family(_streams(_streaming.column_sums, _MATRIX, "f32 n"), _ROWS[::2], _TOKENS),
+    "log_sum_exp": Family(
+        _streams(_streaming.log_sum_exp, _MATRIX, "f32 m"), ((32000,),), (16, 256, 2048)
+    ),
+    "matrix_by_vector": Family(
+        _streams(_streaming.matrix_by_vector, _MATRIX, "bf16 n", "bf16 m"), ((4096,),), _TOKENS[1:]
+    ),
     "grouped": Family(_experts.grouped_product, _GROUPED, (20, 64, 192, 256, 1024)),
     "gate_and_up": Family(_experts.gate_and_up, _LAYERS, (16, 128, 1024, 4096)),
     "down": Family(_experts.down, _LAYERS, (16, 128, 1024, 4096)),

@@ -33,7 +33,7 @@ _VARIATIONS: Mapping[str, Sequence[Any]] = {
     "unroll": (None, 1, 2),
     "band": (1, 4, 8, 16),
     "overlap_epilogue": (None, False),
-    "prefetch": (None, 1, 2),
+    "prefetch": (None, 1, 2, 4, 8),
     "eviction": (None, {"b": "first"}, {"out": "first"}),
 }
 _POOL_BYTES = 1 << 30
@@ -150,7 +150,8 @@ def _race(
     graphs = {choice: capture(choice, kernel) for choice, kernel in kernels.items()}
     # Long replays reach the power limit, and would slow whoever runs next.
     rest = min(expected * rotation.calls * 1e-6, 0.005) * (expected > _LONG_CALL / 4)
-    return _timing.race_graphs(graphs, rotation.calls, rest, evict=rotation.evict, rounds=_ROUNDS)
+    # A kernel that evicts its own loads first would find in L2 what the one before it left there.
+    return _timing.race_graphs(graphs, rotation.calls, rest, evict=True, rounds=_ROUNDS)
 
 
 def sweep(cases: Sequence[Case], device: Device, seconds: float, seed: int) -> Iterator[Measured]:

@@ -5,7 +5,8 @@ A sweep's file has a line for each compiled kernel, with these fields between ta
     family   shape       variant   sizes       schedule                     microseconds at each M
     fp8      4096x7168   0         16x64x128   swap=true split_k=2 ...      1:10.9 16:11.2
 
-Each run starts with a comment that names its card. Only the times of one run are compared.
+Each run starts with a comment that names its card, and may end in its target, as `target=h200`.
+Only the times of one run are compared.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ class Measured(NamedTuple):
     times: Mapping[int, float]
     """Microseconds, by M."""
     run: Hashable = None
+    target: str | None = None
 
     def line(self) -> str:
         (family, shape), given = self.case, self.choice.schedule._given()
@@ -68,13 +70,13 @@ class Measured(NamedTuple):
 def read(paths: Iterable[Path]) -> Iterator[Measured]:
     for path in paths:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        run = path, 0
+        run, target = (path, 0), None
         for number, line in enumerate(lines, 1):
             try:
                 if line.startswith("#"):
-                    run = path, number
+                    run, target = (path, number), line.partition(" target=")[2].strip() or None
                 elif line.strip():
-                    yield Measured.parse(line)._replace(run=run)
+                    yield Measured.parse(line)._replace(run=run, target=target)
             except (ValueError, TypeError) as cause:
                 raise ArgumentError(f"{path}:{number} is no line of a sweep: {cause}") from None
 
@@ -136,7 +138,12 @@ def judge(
             for entrant in entrants
         ]
         contests.append(
-            {"kernel": places[request.source], "point": request.point, "trials": trials}
+            {
+                "kernel": places[request.source],
+                "point": request.point,
+                "trials": trials,
+                "target": entrants[0].target,
+            }
         )
     answer = ask_model(texts, request.device, [], {"fit": fit, "contests": contests})
     pairs = zip(groups.items(), answer["estimates"], strict=True)

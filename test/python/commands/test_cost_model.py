@@ -15,13 +15,13 @@ from gemmc.calibrate._families import FAMILIES
 from gemmc.jit._target import OFFLINE
 
 ROOT = Path(__file__).parents[3]
-SWEEP = ROOT / "test/data/sweeps/h100.tsv"
+SWEEPS = sorted((ROOT / "test/data/sweeps").glob("*.tsv"))
 BUILT_IN = ROOT / "lib/Target/measurements.json"
 
 
 @functools.cache
 def measured():
-    return list(_sweeps.read([SWEEP]))
+    return list(_sweeps.read(SWEEPS))
 
 
 @functools.cache
@@ -94,6 +94,14 @@ def test_times_of_two_runs_are_not_compared(tmp_path):
     path = tmp_path / "sweep.tsv"
     path.write_text(f"# one card\n{fast.line()}# another\n{slow.line()}")
     assert [c.times for c in _sweeps.judge(_sweeps.read([path]), OFFLINE)[0]] == [[1], [9]]
+
+
+def test_each_run_is_judged_as_its_own_card(tmp_path):
+    line = next(x for x in measured() if x.case == ("fp8", (7168, 16384)) and 16 in x.times)
+    line = line._replace(times={16: 40}).line()
+    (tmp_path / "sweep.tsv").write_text(f"# one\n{line}# another target=h200\n{line}")
+    first, second = _sweeps.judge(_sweeps.read([tmp_path / "sweep.tsv"]), OFFLINE)[0]
+    assert second.estimates[0] < 0.9 * first.estimates[0]
 
 
 @pytest.mark.parametrize(

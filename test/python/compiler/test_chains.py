@@ -59,6 +59,13 @@ def test_open_sizes_leave_room_for_the_overlap(causal):
     assert "ping_pong = true" in explanation and "ragged last block" not in explanation
 
 
+@pytest.mark.parametrize("width", [64, 256])
+@pytest.mark.parametrize("causal", [True, False])
+def test_open_sizes_keep_their_steps_at_other_widths(width, causal):
+    compiled = attention.compile(*[bf16[4, 2048 // width, 4096, width]] * 4, CAUSAL=causal)
+    assert "otherwise ptxas" not in compiled.explanation
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_overlap_survives_ptxas(tmp_path):
     compiled = attention.compile(*[bf16[2, 16, 4096, 128]] * 4, **TILES)

@@ -329,3 +329,20 @@ def test_three_open_sizes_in_one_tile():
     out = np.empty_like(x)
     on_emulator(double, x, out)
     assert_exact(out, 2 * x)
+
+
+def test_a_long_reduction_with_few_items_is_split():
+    @g.kernel
+    def row_sums(x: g.f32[M, N], out: g.f32[M]):
+        for m in g.work(g.blocks(M)):
+            total = g.var(g.full(m, 1.0))
+            for n in g.steps(N, g.auto):
+                total += x[m, n].sum(axis=n)
+            out[m] = total
+
+    x = np.float32(np.arange(2 * 150_001).reshape(2, -1) % 7)
+    out = np.empty(2, np.float32)
+    on_emulator(row_sums, x, out)
+    assert_exact(out, x.sum(axis=1) + 1)
+    assert "split_k" in row_sums.compile(x, out).explanation.splitlines()[0]
+    assert "split_k" not in row_sums.compile(x, out, batch_invariant=True).explanation

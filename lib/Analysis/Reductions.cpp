@@ -7,7 +7,7 @@
 //       scf.yield %kept
 //     }
 
-#include "Reductions.h"
+#include "gemmc/Analysis/Reductions.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/ADT/SetVector.h"
