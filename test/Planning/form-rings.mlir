@@ -240,3 +240,22 @@ func.func @chained_dots_have_a_ring_each(%a: !a, %out: memref<?x64xf32>, %n: i32
   }
   return
 }
+
+// -----
+
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @weights_are_asked_for_first
+// CHECK: pipe.copy tma %arg1
+// CHECK: pipe.copy tma %arg0
+func.func @weights_are_asked_for_first(%a: memref<?x64xbf16>, %b: memref<64x64xbf16>, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  pipe.work %i in %n {
+    %x = tile.load %a[%i, %c0] by tma : memref<?x64xbf16> -> !x
+    %w = tile.load %b[%c0, %c0] by tma : memref<64x64xbf16> -> !x
+    %mma = pipe.mma.start %x[0, 0], %w[0, 0] depth 64 : !x, !x -> !tile.in_flight<!d>
+    %d = pipe.mma.await %mma : !d
+    tile.store %d, %out[%i, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}

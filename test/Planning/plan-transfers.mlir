@@ -361,3 +361,33 @@ func.func @request_for_scalars(%a: memref<64xf32>, %b: memref<64xf32>, %n: i32)
   }
   return
 }
+
+// -----
+
+!a = memref<?x?xbf16>
+!x = tensor<64x64xbf16>
+!d = tensor<64x64xf32>
+// CHECK-LABEL: @in_an_epilogue_a_tie_gives_only_a_vector_a_ring
+// CHECK: tile.load {{.*}} by tma {{.*}} -> tensor<1x64xf32>
+// CHECK: tile.load {{.*}} by direct {{.*}} -> tensor<64x64xf32>
+func.func @in_an_epilogue_a_tie_gives_only_a_vector_a_ring(%a: !a, %c: memref<?x64xf32>, %out: memref<?x64xf32>, %n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c64 = arith.constant 64 : i32
+  %depth = arith.constant 8192 : i32
+  %zero = arith.constant dense<0.0> : !d
+  tile.work (%i) in (%n) {
+    %m = arith.muli %i, %c64 : i32
+    %sum = scf.for %k = %c0 to %depth step %c64 iter_args(%acc = %zero) -> !d : i32 {
+      %x = tile.load %a[%m, %k] : !a -> !x
+      %d = tile.dot %x, %x, %acc : !x, !x -> !d
+      scf.yield %d : !d
+    }
+    %row = tile.load %c[%i, %c0] : memref<?x64xf32> -> tensor<1x64xf32>
+    %residual = tile.load %c[%m, %c0] : memref<?x64xf32> -> !d
+    %bias = tile.broadcast %row : tensor<1x64xf32> -> !d
+    %biased = arith.addf %sum, %bias : !d
+    %y = arith.addf %biased, %residual : !d
+    tile.store %y, %out[%m, %c0] : !d, memref<?x64xf32>
+  }
+  return
+}
