@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
+import math
 import multiprocessing
 import os
 import time
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
 from ._work import OURS, Case, load_kind
@@ -45,6 +47,16 @@ def build(case: Case, names: Sequence[str]) -> None:
         torch.cuda.empty_cache()
 
 
+def in_turns(jobs: Sequence[Job]) -> list[Job]:
+    """One case of each kind after another.
+
+    Neighbours in a kind share kernels, which they would compile side by side. And the kinds with
+    few cases take longest for each, so they should not be left to the end.
+    """
+    kinds = [list(own) for _, own in itertools.groupby(jobs, lambda job: job[0].kind)]
+    return [job for turn in itertools.zip_longest(*kinds) for job in turn if job]
+
+
 def warm_up(jobs: Sequence[Job], deadline: float) -> None:
     """Starts no job after `deadline`, a time of `time.perf_counter`."""
     import torch
@@ -58,12 +70,18 @@ def warm_up(jobs: Sequence[Job], deadline: float) -> None:
     # The workers share one import of PyTorch, but not this process's CUDA context.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    with ProcessPoolExecutor(workers, context) as builders:
-        for built in [builders.submit(build, *job) for job in jobs]:
-            if time.perf_counter() > deadline:
-                builders.shutdown(cancel_futures=True)
-                break
-            built.result()
+    with (
+        ProcessPoolExecutor(workers, context) as others,
+        # Importing vLLM is slow, and changes settings by which PyTorch's caches are keyed.
+        ProcessPoolExecutor(2, context) as engines,
+    ):
+        builds = [
+            (engines if case.kind == "vllm_moe" else others).submit(build, case, names)
+            for case, names in in_turns(jobs)
+        ]
+        wait(builds, deadline - time.perf_counter() if math.isfinite(deadline) else None)
+        for built in builds:
+            built.cancel()
     # Inductor timed its tilings on a crowded GPU. It must time them again, alone.
     if any(case.kind == "moe" and "deepgemm" in names for case, names in jobs):
         folder = importlib.import_module("torch._inductor.runtime.runtime_utils").cache_dir()

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from gemmc.bench import _cli, _machine, _published, _report, _results
+from gemmc.bench import _cli, _machine, _published, _report, _results, _warm_up
 from gemmc.bench._work import BenchError, Contender, Workload
 from gemmc.jit.autotune import _timing
 
@@ -120,6 +120,13 @@ def test_a_published_run_resumes_only_with_the_same_card_and_versions(tmp_path):
     assert _cli.resume(resumed, path, jobs) == jobs[1:] and resumed["cases"] == [first]
     with pytest.raises(BenchError, match="another card, commit or version"):
         _cli.resume(results(versions={"commit": "other"}), path, jobs)
+
+
+def test_the_warm_up_takes_the_kinds_in_turn():
+    jobs = _published.jobs(["gemmc"])
+    ordered, kinds = _warm_up.in_turns(jobs), list(dict.fromkeys(case.kind for case, _ in jobs))
+    assert sorted(map(repr, ordered)) == sorted(map(repr, jobs))
+    assert [case.kind for case, _ in ordered[: len(kinds)]] == kinds
 
 
 def test_no_gpu_is_a_clear_error():
