@@ -88,7 +88,8 @@ def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does diff
     I32BitEnumCaseNone<"None", "none">, I32BitEnumCaseBit<"PreferredTransfers", 0, "preferred_transfers">,
     I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
     I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">,
-    I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">, I32BitEnumCaseBit<"LateLoads", 5, "late_loads">]> {
+    I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">, I32BitEnumCaseBit<"LateLoads", 5, "late_loads">,
+    I32BitEnumCaseBit<"ExactSizes", 6, "exact_sizes">]> {
   let cppNamespace = "::gemmc::tile";
 }
 

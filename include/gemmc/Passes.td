@@ -30,6 +30,13 @@ def HoistScales : KernelPass<"tile-hoist-scales", "Apply scales that do not chan
   }];
 }
 
+def PadTiles : KernelPass<"tile-pad", "Round up sizes that threads could not share"> {
+  let description = [{
+    Pads a size with few factors of 2, such as a row of 1001, in every tile that has it. Stores drop the
+    padding, and reductions leave it out.
+  }];
+}
+
 def SimplifyTiles : KernelPass<"tile-simplify", "Fold constants, transposes and repeated work"> {
   let description = [{
     Runs folders, and folds each transpose of a load into that load.

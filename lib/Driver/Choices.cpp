@@ -38,6 +38,7 @@ FailureOr<Workload> gemmc::readWorkload(ModuleOp module, const TargetFlags &targ
   passes.addNestedPass<func::FuncOp>(createMergeDuplicates());
   passes.addNestedPass<func::FuncOp>(createCheckKernel());
   passes.addNestedPass<func::FuncOp>(createHoistScales());
+  passes.addNestedPass<func::FuncOp>(createPadTiles());
   if (failed(passes.run(module)))
     return failure();
   tile::Schedule().attachTo(kernel);

@@ -8,6 +8,7 @@
 #include "Pipeline.h"
 
 #include "dialects/Thread/Thread.h"
+#include "gemmc/Analysis/Padding.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
@@ -183,6 +184,11 @@ private:
     if (failed.refusal->kind == Refusal::SharedMemory)
       if (std::optional<Step> step = saveSharedMemory(failed))
         return step;
+    // Padding adds up to an eighth to a tile whose other sizes had threads enough.
+    if (!initial.has(Fallback::ExactSizes) && !findPaddableSizes(kernel).empty()) {
+      initial.fallback = initial.fallback | Fallback::ExactSizes;
+      return makeStep(Step::GiveUpChoice, initial, "no tile is padded: otherwise " + failed.cause);
+    }
     // A faster transfer may have taken registers or shared memory that the kernel needs. With the
     // preferred ones, every choice that was given up gets another chance.
     if (settings.has(Fallback::PreferredTransfers))

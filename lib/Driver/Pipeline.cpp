@@ -19,6 +19,7 @@ void gemmc::addPlanning(OpPassManager &module, bool skipVerifiers, bool leavesSu
   passes.addPass(createMergeDuplicates());
   passes.addPass(createCheckKernel());
   passes.addPass(createHoistScales());
+  passes.addPass(createPadTiles());
   passes.addPass(createSimplifyTiles());
   passes.addPass(createShiftEdges());
   passes.addPass(createReassociate());

@@ -136,9 +136,10 @@ def test_a_tile_that_few_threads_can_share_warns():
     body = """
         %all = tile.load %x[%c0] : !x -> !tx
         tile.store %all, %y[%c0] : !tx, !y"""
+    # The store ends before `y` does, so the tile cannot be padded.
     with pytest.warns(UserWarning, match="only 1 of 128 threads can share this tile"):
-        [(x, y)] = run(body, x=numbered(125), y=np.zeros(125, np.float32))
-    assert_exact(y, x)
+        [(x, y)] = run(body, x=numbered(125), y=np.zeros(126, np.float32))
+    assert_exact(y, np.append(x, 0))
 
 
 @pytest.mark.parametrize("rows", [0, 128, 512])
