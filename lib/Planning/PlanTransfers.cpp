@@ -98,7 +98,8 @@ static SmallVector<Transfer> getPreferences(tile::LoadOp load) {
     return {Tma, CpAsync, Direct, Staged, Multicast, Dsm};
   if (loadsMatrix(load))
     return {Multicast, Tma, Dsm, CpAsync, Staged, Direct};
-  if (isNeededAmongMmas(load) || isVectorInEpilogue(load))
+  if (isNeededAmongMmas(load) ||
+      (isVectorInEpilogue(load) && !tile::fallsBack(load, tile::Fallback::PreferredTransfers)))
     return {Tma, Multicast, Dsm, CpAsync, Direct, Staged};
   return {Direct, Tma, Multicast, Dsm, CpAsync, Staged};
 }

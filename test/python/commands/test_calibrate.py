@@ -82,9 +82,9 @@ def test_a_file_names_its_target_and_card(tmp_path):
         g.Target("h20", file=SAMPLE)
 
 
-def test_a_bias_is_fetched_ahead_where_items_are_short():
-    assert chosen(explain(512, g.f32[512]))["bias"] == "tma"
-    assert chosen(explain(16384, g.f32[512]))["bias"] == "direct"
+@pytest.mark.parametrize("depth", [512, 16384])
+def test_a_bias_is_fetched_ahead(depth):
+    assert chosen(explain(depth, g.f32[512]))["bias"] == "tma"
 
 
 def test_the_scales_of_small_pages_stay_in_the_ring():
