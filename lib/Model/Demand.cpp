@@ -69,8 +69,9 @@ public:
       if (iteration.groups > 0 && body.parent != kNone && !body.hasLoops)
         iteration.unroll = schedule.unroll ? double(*schedule.unroll) : std::floor(usual);
     }
-    for (const Body &body : llvm::drop_begin(workload.bodies))
-      addRaggedTail(body, demand.bodies[body.parent]);
+    // A split loop has no tail of its own, and masks the operand in every iteration.
+    for (auto [body, iteration] : llvm::drop_begin(llvm::zip(workload.bodies, demand.bodies)))
+      addRaggedTail(body, isSplit(body) ? iteration : demand.bodies[body.parent]);
     if (std::optional<Misfit> misfit = fitSharedMemory())
       return *misfit;
     settleOverlaps();
@@ -333,7 +334,9 @@ private:
                              !access.isGather && llvm::count_if(access.shape, isLong) <= 1;
     bool isInRing =
         access.feedsMma || isEpiloguesVector || (!body.dots.empty() && body.parent != kNone);
-    bool isAligned = access.isAligned && !isTransposedByThreads(access, body);
+    bool isTurned = isTransposedByThreads(access, body), isAligned = access.isAligned && !isTurned;
+    // Such a tile passes through registers, and the next larger one would not.
+    iteration.exchanges += isTurned && access.isAligned;
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     // A box that starts a little early is longer than its tile, and none may be longer than 256.
     byTma &= access.startsAligned || rowBytes / access.elementBytes < 256;
@@ -388,6 +391,20 @@ private:
     return body.parent == kNone ? 0 : 1 + getDepth(workload.bodies[body.parent]);
   }
 
+  bool isSplit(const Body &body) const { return *schedule.splitK > 1 && body.onlyAccumulates; }
+
+  /// Where the other CTAs' parts of the variables of `body` arrive.
+  int64_t countSplitBytes(const Body &body) const {
+    int64_t warps = schedule.getConsumerWarps(), splitK = *schedule.splitK;
+    // A softmax's rows that lie across warps meet in the epilogue, so one CTA owns them all.
+    int64_t owned = body.isSoftmax && swap ? warps : llvm::divideCeil(warps, splitK);
+    // Registers travel in fours. A maximum goes to every warp of every CTA, which has two places.
+    int64_t words = body.isSoftmax ? 4 * (2 * warps - owned) : 0;
+    for (const Shape &sum : body.carried)
+      words += owned * int64_t(llvm::alignTo(llvm::divideCeil(sum.count(sizes), threads), 4));
+    return words * 4 * pipe::kWarpThreads * (splitK - 1);
+  }
+
   std::optional<Misfit> fitSharedMemory() {
     int64_t deepest = 0, slot = 0, fixed = vectorBytes, stored = 0;
     for (auto [body, iteration] : llvm::zip_equal(workload.bodies, demand.bodies))
@@ -402,13 +419,13 @@ private:
         fixed += pipe::kMmaRows * last->depth.at(sizes) * last->elementBytes;
       fixed += int64_t(iteration.exchangedBytes);
       stored += workload.hasDots() ? int64_t(iteration.storedBytes) : 0;
-      if (*schedule.splitK > 1 && body.onlyAccumulates)
-        for (const Shape &sum : body.carried)
-          demand.splitElements += double(sum.count(sizes));
+      if (!isSplit(body))
+        continue;
+      fixed += countSplitBytes(body);
+      for (const Shape &sum : body.carried)
+        demand.splitElements += double(sum.count(sizes));
     }
-    int64_t warps = schedule.getConsumerWarps(), splitK = *schedule.splitK;
-    fixed +=
-        int64_t(demand.splitElements) * 4 * (splitK - 1) * llvm::divideCeil(warps, splitK) / warps;
+    int64_t warps = schedule.getConsumerWarps();
     slot += 2 * kBarrierBytes;
 
     int64_t most = gpu.target.getSharedMemoryLimit(*schedule.ctasPerSm);

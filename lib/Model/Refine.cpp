@@ -11,6 +11,8 @@ using tile::Schedule;
 static constexpr double kMostUnrolledGroups = 16, kMostUnrolledPromotions = 1024;
 /// A loop must be this long for more unrolling to leave few iterations over.
 static constexpr double kLongLoop = 12;
+/// In registers of each thread.
+static constexpr int64_t kLargeSums = 96;
 
 /// How far the innermost loops can be unrolled.
 static int64_t getMostUnroll(const Demand &demand) {
@@ -65,12 +67,16 @@ Choice Search::refine(Choice choice, const Extents &extents) const {
   for (const NamedAttrList &views : {weights, results})
     if (!views.empty())
       consider(&Schedule::eviction, views.getDictionary(context));
+  consider(&Schedule::overlapEpilogue, false);
+
+  // Beside a warp that prefetches, the producers cannot give up the registers that it takes to
+  // overlap the epilogue of a large tile.
+  bool isTight = choice.demand.overlapsEpilogue && choice.demand.sumRegisters > kLargeSums;
   auto isWeight = [](const Launch::Traffic &traffic) { return traffic.isWeight; };
-  if (llvm::any_of(launch.traffic, isWeight) && asked.dependentLaunch.value_or(true))
+  if (!isTight && llvm::any_of(launch.traffic, isWeight) && asked.dependentLaunch.value_or(true))
     for (int64_t slots : {1, 2, 3, 4, 6, 8})
       consider(&Schedule::prefetch, slots);
 
-  consider(&Schedule::overlapEpilogue, false);
   if (int64_t most = getMostUnroll(choice.demand);
       most > 1 && *llvm::max_element(launch.iterations) >= kLongLoop)
     consider(&Schedule::unroll, most);

@@ -231,9 +231,11 @@ std::string Search::describeMisfit() const {
   StringRef what = misfit.kind == Misfit::Kind::Registers ? "registers in each thread"
                    : misfit.kind == Misfit::Kind::Cluster ? "SMs for a cluster"
                                                           : "bytes of shared memory";
-  return text + llvm::formatv(". The nearest, {0}, needs {1} {2}, and there are {3}", sizes,
-                              misfit.needed, what, misfit.available)
-                    .str();
+  text += llvm::formatv(". The nearest, {0}, needs {1} {2}, and there are {3}", sizes,
+                        misfit.needed, what, misfit.available);
+  if (misfit.kind != Misfit::Kind::Cluster)
+    text += ". If a tile spans the whole of a long dimension, walk that with `steps`";
+  return text;
 }
 
 Extents Search::evaluate(size_t variant, const Point &point) const {

@@ -20,16 +20,21 @@ static constexpr int64_t kUsualValue = 1024;
 /// The list is long enough once no sample loses more than this.
 static constexpr double kTolerance = 1.003;
 
-static Values getSamples(size_t variables) {
+static Values getSamples(size_t variables, bool hasDots) {
+  Values samples = variables == 2 ? Values{1, 16, 64, 256, 1024, 4096, 16384} //
+                                  : Values{1, 32, 512, 8192};
   if (variables == 1)
     // Sizes just past a whole tile lose most, so they are sampled too.
-    return {1,    8,    16,   24,   32,   48,   64,    72,    96,    128,  136,
-            192,  256,  264,  384,  512,  520,  768,   1024,  1032,  1536, 2048,
-            2056, 3072, 4096, 4104, 6144, 8192, 16384, 32760, 131000};
-  return variables == 2 ? Values{1, 16, 64, 256, 1024, 4096, 16384} : Values{1, 32, 512, 8192};
+    samples = {1,    8,    16,   24,   32,   48,   64,    72,    96,    128,  136,
+               192,  256,  264,  384,  512,  520,  768,   1024,  1032,  1536, 2048,
+               2056, 3072, 4096, 4104, 6144, 8192, 16384, 32760, 131000};
+  // With no dots, one dimension may hold all the work, and it takes millions to fill the GPU.
+  if (!hasDots)
+    samples.append(variables == 1 ? Values{1 << 19, 1 << 21, 1 << 25} : Values{1 << 21});
+  return samples;
 }
 
-static Values getLimits(size_t variables) {
+static Values getLimits(size_t variables, bool hasDots) {
   Values limits;
   // Ranges are a fixed part of their values wide, but no narrower than the smallest tile.
   int64_t parts = variables == 1 ? 32 : variables == 2 ? 2 : 1;
@@ -39,6 +44,8 @@ static Values getLimits(size_t variables) {
     value +=
         std::max<int64_t>(llvm::bit_floor(uint64_t(value)) / parts, std::min<int64_t>(value, 8));
   }
+  while (!hasDots && limits.back() < (variables == 1 ? 1 << 24 : 1 << 20))
+    limits.push_back(limits.back() * (variables == 1 ? 2 : 8));
   return limits;
 }
 
@@ -77,7 +84,8 @@ static void joinRanges(ShortList &list) {
 
 ShortList Search::makeShortList() const {
   size_t sampled = std::min(variables.size(), kMostVariables);
-  SmallVector<Values> axes(sampled, getSamples(sampled));
+  bool hasDots = variants.front().hasDots();
+  SmallVector<Values> axes(sampled, getSamples(sampled, hasDots));
   axes.resize(variables.size(), {kUsualValue});
   std::vector<Point> samples = makeGrid(axes);
 
@@ -127,7 +135,7 @@ ShortList Search::makeShortList() const {
     taken[place] = findBest(place);
 
   ShortList list;
-  list.limits.assign(sampled, getLimits(sampled));
+  list.limits.assign(sampled, getLimits(sampled, hasDots));
   list.limits.resize(variables.size());
   axes = list.limits;
   for (Values &axis : axes)

@@ -232,12 +232,9 @@ private:
     }
     read(*loop.getBody(), index, axes | body.length.axes);
     Body &done = workload.bodies[index];
-    // A split loop has no ragged tail of its own, and would mask an operand in every iteration.
-    auto isRagged = [](const Dot &dot) { return llvm::is_contained(dot.isRagged, true); };
-    bool isSoftmax = !done.dots.empty() && isRunningSoftmax(loop) &&
-                     (workload.schedule.splitK || llvm::none_of(done.dots, isRagged));
-    done.onlyAccumulates = (accumulates || isSoftmax || isLoneReduction(loop)) && !hasExtract &&
-                           loop->getParentOp() == work && !done.hasLoops &&
+    done.isSoftmax = !done.dots.empty() && isRunningSoftmax(loop);
+    done.onlyAccumulates = (accumulates || done.isSoftmax || isLoneReduction(loop)) &&
+                           !hasExtract && loop->getParentOp() == work && !done.hasLoops &&
                            llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
   }
 

@@ -145,6 +145,8 @@ struct Body {
   SmallVector<Shape, 2> carried;
   /// Whether `split_k` can share the loop out: it only adds dots, or is a running softmax.
   bool onlyAccumulates = false;
+  /// Whether it is a running softmax with dots.
+  bool isSoftmax = false;
   bool hasLoops = false;
 };
 

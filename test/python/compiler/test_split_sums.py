@@ -224,6 +224,34 @@ def test_the_cost_model_splits_the_keys_of_a_few_queries():
     assert is_split(64) and not is_split(65536)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_cost_model_splits_keys_whose_count_is_loaded(device):
+    @g.kernel
+    def ragged(q: bf16[M, 128], k: bf16[K, 128], v: bf16[K, 128], count: i32[1], out: f32[M, 128]):
+        for m in g.work(g.blocks(M)):
+            top, total = g.var(g.full((m, 1), -1e30)), g.var(g.full((m, 1), 0.0))
+            acc = g.accumulator(m, 128)
+            for n in g.steps(g.expect(count[0], K), g.auto):
+                scores = g.dot(q[m, :], k[n, :].T)
+                new = g.maximum(top, scores.max(axis=1, keepdims=True))
+                weights, shrink = g.exp2(scores - new), g.exp2(top - new)
+                total.set(total * shrink + weights.sum(axis=1, keepdims=True))
+                acc.set(g.dot(weights.to(bf16), v[n, :], acc * shrink))
+                top.set(new)
+            out[m, :] = acc / total
+
+    q, k, out = (
+        np.zeros((4, 128), bfloat16),
+        np.full((16384, 128), np.nan, bfloat16),
+        unwritten((4, 128)),
+    )
+    k[:3001] = np.arange(3001)[:, None] % 8
+    arguments = q, k, k, np.int32([3001]), out
+    assert "split_k" in ragged.compile(*arguments).explanation.splitlines()[0]
+    device(ragged, *arguments)
+    np.testing.assert_allclose(out, np.mean(np.arange(3001) % 8), rtol=1e-5)
+
+
 def test_the_cost_model_splits_a_short_last_wave():
     """With these tiles, 136 items leave four for a second wave, and 128 items fill only one."""
 

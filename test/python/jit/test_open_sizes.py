@@ -346,3 +346,14 @@ def test_a_long_reduction_with_few_items_is_split():
     assert_exact(out, x.sum(axis=1) + 1)
     assert "split_k" in row_sums.compile(x, out).explanation.splitlines()[0]
     assert "split_k" not in row_sums.compile(x, out, batch_invariant=True).explanation
+
+
+def test_a_vector_of_millions_gets_long_blocks():
+    @g.kernel
+    def total(x: f32[M], out: f32[1]):
+        for m in g.work(g.blocks(M)):
+            g.atomic_add(out, 0, x[m].sum())
+
+    own = total._selection(total._describe((f32[64], f32[1]), None, {}))
+    point = {"x.0": 1 << 26}
+    assert own.choose(point).sizes[0] >= own.rank(point, 1)[0].sizes[0] // 2 >= 1024
