@@ -34,6 +34,8 @@ class Decisions(NamedTuple):
     sizes: tuple[tuple[SizeKey, int], ...] = ()
     schedules: tuple[tuple[int, Schedule], ...] = ()
     """What the compiler chose for each stage that had a choice."""
+    notes: str = ""
+    """The explanation's lines on first choices that did not fit."""
 
 
 class Table(NamedTuple):
@@ -102,13 +104,14 @@ class _Turn:
     def is_open(self) -> bool:
         return bool(self.probes[0].constants or self.probes[0].sizes)
 
-    def after(self, choice: Choice) -> Decisions:
+    def after(self, choice: Choice, note: str = "") -> Decisions:
         probe = next(probe for probe in self.probes if probe.constants == choice.constants)
         sizes = zip(probe.traced.stages[self.stage].sizes, choice.sizes, strict=True)
         return Decisions(
             (*self.decided.constants, *choice.constants),
             (*self.decided.sizes, *sizes),
             (*self.decided.schedules, (self.stage, choice.schedule)),
+            self.decided.notes + (note and f"in stage {self.stage + 1}, {note}\n"),
         )
 
     def trace(self, choice: Choice, *, recorded: bool = False) -> str:
@@ -185,16 +188,16 @@ class Chain:
             turn = self._turn(stage, decided)
             if not (turn.is_open or self._has_dot[stage]):
                 continue
-            selection = self._selection(turn)
+            selection, note = self._selection(turn), ""
             if not turn.is_open:
                 # Other stages chose its sizes, but the model still picks a schedule for its dots.
                 choice = Choice(schedule=selection.choose(point).schedule)
             elif must_fit:
                 entry = selection.short_list.look_up(point)
-                choice = selection.build(entry, recorded=recorded).choice
+                choice, *_, note = selection.build(entry, recorded=recorded)
             else:
                 choice = selection.choose(point)
-            decided = turn.after(choice)
+            decided = turn.after(choice, note)
             yield stage, selection, decided
 
     def decide(self, point: Point, **options: bool) -> Decisions:
@@ -218,7 +221,7 @@ class Chain:
         return _trace(self._source, self.decide(point)).text
 
     def explain(self, point: Point) -> str:
-        turns = self._take_turns(point)
+        turns = sorted(self._take_turns(point), key=lambda turn: turn[0])
         return "".join(f"sizes of stage {n + 1}:\n{own.explain(point)}" for n, own, _ in turns)
 
     def limits_at(self, point: Point, *, of_constants: bool = False) -> dict[str, set[int]]:
@@ -261,4 +264,5 @@ class Chain:
         texts = [stage.text for stage in traced.stages]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             bundles = list(pool.map(compile_checked, texts, [self._device] * len(texts)))
-        return traced.text, link(self._source.signature.name, bundles, traced.scratch)
+        linked = link(self._source.signature.name, bundles, traced.scratch)
+        return traced.text, linked._replace(explain=decided.notes + linked.explain)

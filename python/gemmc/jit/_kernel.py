@@ -188,7 +188,7 @@ class Kernel:
             bundle = compiler.compile_for(mlir, request.device)
             explanation = bundle.explain + selection.explain(request.point)
             return Compiled(mlir, bundle.ptx, bundle.cubin, json.loads(bundle.plan), explanation)
-        _, mlir, bundle = selection.build(selection.short_list.look_up(request.point))
+        _, mlir, bundle, _ = selection.build(selection.short_list.look_up(request.point))
         explanation, plan = (
             selection.explain(request.point) + bundle.explain,
             json.loads(bundle.plan),

@@ -54,6 +54,8 @@ class Built(NamedTuple):
     choice: Choice
     mlir: str
     bundle: compiler.Bundle
+    note: str = ""
+    """A line for the explanation, if this stands in for the first choice."""
 
 
 class Selection:
@@ -166,6 +168,7 @@ class Selection:
                 # Only the text: an exception would keep its callers' tensors alive.
                 refusal = str(error), error._refusal
                 continue
+            line = ""
             if refusal:
                 note = f"the cost model's first choice does not fit, so {_spell(choice)} stands in"
                 estimates = f"{choice.microseconds:.1f} us against {first.microseconds:.1f}"
@@ -173,7 +176,7 @@ class Selection:
                 bundle = bundle._replace(explain=f"{line}\n{bundle.explain}")
                 if choice.microseconds > _NOTABLE_LOSS * first.microseconds:
                     compiler._warn(f"`{self.source.signature.name}`: {note}, and is slower")
-            return Built(choice, mlir, bundle)
+            return Built(choice, mlir, bundle, line)
         assert refusal is not None
         raise CompileError(
             f"{refusal[0]}\nThat is with {_spell(choice)}, the smallest that the compiler tried; "

@@ -79,6 +79,11 @@ class _Product:
 
     def __init__(self, x: Any, y: Any, tf32: bool) -> None:
         x, y = (v if isinstance(v, ScaledTile) else _arithmetic.operand(v) for v in (x, y))
+        if len(x.shape) < 2 or len(y.shape) < 2:
+            raise _trace.error(
+                f"cannot multiply {x!r} by {y!r}: they must be M x K and K x N. An integer index "
+                "drops its dimension; for blocks, write `work(blocks(M), ...)` and `steps(K, auto)`"
+            )
         if len(x.shape) != 2 or len(y.shape) != 2 or x.shape[1] != y.shape[0]:
             raise _trace.error(
                 f"cannot multiply {x!r} by {y!r}: they must be M x K and K x N, "

@@ -106,6 +106,9 @@ class Snapshot:
                 if len(old) == 1 and hasattr(old[0], "_memref"):
                     advice = f"to store to it, assign to an index, as in `{name}[m, n] = ...`"
                     raise _trace.error(f"`{name}` is a tensor, and is rebound; {advice}", at=at)
+                if len(old) == 1 and hasattr(old[0], "_own_edges"):
+                    advice = f"change it in place, with `{name}.set(...)` or `{name} += ...`"
+                    raise _trace.error(f"`{name}` is a variable, and is rebound; {advice}", at=at)
                 raise _trace.error(
                     f"`{name}` is from outside this {scope.kind} and is changed inside it, but "
                     f"Python runs the body only once; use another name, or make `{name}` a `var` "

@@ -8,6 +8,7 @@ from dsl_support import K, M, N, assert_exact, matrices, on_emulator, small_inte
 
 import gemmc as g
 from gemmc import bf16, compiler, e4m3, export, f32, i32, runtime
+from gemmc._errors import Refusal
 
 RNG = np.random.default_rng(0)
 
@@ -142,6 +143,25 @@ def test_stages_agree_on_what_the_compiler_chooses(device):
     assert_exact(copy, x + chosen)
     assert_exact(out, x.sum(1) + 1000 * chosen)
     assert kernel.choose(x, out, copy)["PART"] in (16, 32)
+
+
+def test_the_explanation_says_when_a_stage_falls_back(monkeypatch):
+    @g.kernel
+    def twice(x: f32[M, N], out: f32[M, N]):
+        between = g.scratch(f32[M, N])
+        for source, target in ((x, between), (between, out)):
+            for m, n in g.work(g.blocks(M), g.blocks(N)):
+                target[m, n] = source[m, n] + 1
+
+    def refuse_the_first_choice(source, *others):
+        if "twice.2" in source and refused.setdefault("source", source) == source:
+            raise g.CompileError("too large", _refusal=Refusal("registers", 300, 232, ""))
+        return real(source, *others)
+
+    real, refused = compiler.compile_for, {}
+    monkeypatch.setattr(compiler, "compile_for", refuse_the_first_choice)
+    explanation = twice.compile(*[f32[4096, 4096]] * 2).explanation
+    assert "in stage 2, the cost model's first choice does not fit" in explanation
 
 
 def test_a_size_that_any_stage_refuses_is_passed_over():

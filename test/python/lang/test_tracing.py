@@ -133,7 +133,13 @@ def rebound_tile(x, m, n):
         total += x[m, k]  # here
 
 
-@refused("`total` is from outside this loop")
+@refused("An integer index drops its dimension")
+def dot_of_columns(x, m, n):
+    for k in g.steps(N):
+        g.dot(x[m, k], x[n, k].T)  # here
+
+
+@refused("`total` is a variable, and is rebound; change it in place")
 def rebound_variable(x, m, n):
     total = g.accumulator(m, 8)
     for k in g.steps(N, 8):
