@@ -335,8 +335,7 @@ private:
     bool isInRing =
         access.feedsMma || isEpiloguesVector || (!body.dots.empty() && body.parent != kNone);
     bool isTurned = isTransposedByThreads(access, body), isAligned = access.isAligned && !isTurned;
-    // Such a tile passes through registers, and the next larger one would not.
-    iteration.exchanges += isTurned && access.isAligned;
+    demand.isTooNarrowForTma |= isTurned && access.isAligned;
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     // A box that starts a little early is longer than its tile, and none may be longer than 256.
     byTma &= access.startsAligned || rowBytes / access.elementBytes < 256;
