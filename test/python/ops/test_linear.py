@@ -28,8 +28,6 @@ def run(device, x, weight, **options):
         ("int4", 16, 512, FP8),
         ("int4 zeros", 33, 640, {}),
         ("int4 zeros", 5, 256, FP8),
-        ("int4 zeros", 2050, 128, {}),
-        ("int4", 2050, 96, {}),
         ("fp8 block", 5, 400, {}),
         ("fp8 channel", 70, 400, FP8),
         ("fp8 tensor", 5, 400, {}),

@@ -76,8 +76,6 @@ def _results(x: Any, weight: Weight, out_dtype: Any) -> Any:
 
 def _choose_method(form: Format, is_fp8: bool, rows: int, weights: int) -> Method:
     """Each method after the first adds stages, which the work that it saves must pay for."""
-    if not is_fp8 and form.name == "int4" and rows >= 2048:
-        return "unpacked"
     if not is_fp8:
         return "interleaved" if rows <= 256 and weights >= 2**26 else "plain"
     # Rebasing saves promotions, whose count grows with the rows.

@@ -14,10 +14,9 @@ from .._weight import Format, Matrix, Tensors, annotate, best_order, interleaved
 
 Values, Scales, Zeros, Late = map(weights, annotate("weight"))
 
-Method = Literal["plain", "interleaved", "rebased", "widened", "unpacked"]
+Method = Literal["plain", "interleaved", "rebased", "widened"]
 """The first two multiply the weight as it is, and the second has the rows in the order that suits
-4 bits. The next two are for MXFP4 and FP8 rows, and make the weight FP8: in registers, or in
-memory. The last is for INT4 and 16-bit rows, and stores the weight's integers in their dtype.
+4 bits. The others are for MXFP4 and FP8 rows, and make the weight FP8: in registers, or in memory.
 """
 
 
@@ -56,7 +55,7 @@ def linear(
             multiply(a, w, m, n, TILE[2])
 
     if not QUANTIZE and order is None:
-        multiply_all(x, _unpacked(exact, dtype) if METHOD == "unpacked" else exact)
+        multiply_all(x, exact)
         return
     # TMA is slow on rows outside a tensor, so these fill the shortest tile.
     padded = g.cdiv(M, 8) * 8
@@ -102,16 +101,3 @@ def _widened(rebased: Matrix) -> Matrix:
     for n, k in g.work(g.blocks(N, 32), g.blocks(K, 256)):
         wide[n, k] = rebased[n, k]
     return Matrix(Tensors(wide, None), Format(), bases=rebased.bases)
-
-
-def _unpacked(packed: Matrix, dtype: g.DType) -> Matrix:
-    """A copy of an INT4 weight's integers in `dtype`, with its scales in the layout for a dot."""
-    values, scales, zeros, _ = packed.weight
-    group = packed.form.block[1]
-    wide = g.scratch(dtype[N, K], "wide")
-    wide_scales = g.scratch(g.f32[scales.shape], "wide_scales")
-    for n, k in g.work(g.blocks(N, 32), g.blocks(K, 256)):
-        zero = 8 if zeros is None else g.packed(zeros, g.u4, axis=0)[n, k // group][:, :, None]
-        wide[n, k] = (g.packed(values, g.u4)[n, k].reshape(n, -1, group) - zero).reshape(n, k)
-        wide_scales[n, k // group] = scales[n, k // group]
-    return Matrix(Tensors(wide, wide_scales), Format(dtype.name, packed.form.block))
