@@ -16,6 +16,7 @@
 // A *team* is one warp, or several, whose part of a chunk is a box: its *share*. A team of one warp
 // stores without meeting any other, so it is preferred wherever its rows are long enough.
 
+#include "Chains.h"
 #include "Chunks.h"
 #include "Handovers.h"
 #include "Overlaps.h"
@@ -249,8 +250,10 @@ private:
     whole = llvm::alignTo(whole / warps, 1024);
     int64_t free = getSharedMemoryLimit(kernel) - SharedMemoryMap(kernel).layOut() -
                    Handovers(kernel).countBytes();
-    // Where not every ring can have a second slot, the innermost ones still may.
-    if (free < slotBytes + least * warps)
+    // Where not every ring can have the slots that it needs, the innermost ones still may. A
+    // chain's need only two.
+    int64_t more = llvm::any_of(collect<scf::ForOp>(kernel), isChain) ? 1 : neededSlots - 1;
+    if (free < more * slotBytes + least * warps)
       slotBytes = innermostBytes;
     // The map counts one slot already.
     free += slotBytes;
