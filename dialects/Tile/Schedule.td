@@ -89,7 +89,7 @@ def Tile_Fallback : I32BitEnum<"Fallback", "what an attempt to compile does diff
     I32BitEnumCaseBit<"OtherRegisterSplit", 1, "other_register_split">,
     I32BitEnumCaseBit<"FreshSums", 2, "fresh_sums">, I32BitEnumCaseBit<"IsolatedSums", 3, "isolated_sums">,
     I32BitEnumCaseBit<"SharedOperands", 4, "shared_operands">, I32BitEnumCaseBit<"LateLoads", 5, "late_loads">,
-    I32BitEnumCaseBit<"ExactSizes", 6, "exact_sizes">]> {
+    I32BitEnumCaseBit<"ExactSizes", 6, "exact_sizes">, I32BitEnumCaseBit<"ScalarRows", 7, "scalar_rows">]> {
   let cppNamespace = "::gemmc::tile";
 }
 

@@ -73,12 +73,12 @@ SmallVector<int64_t> gemmc::getSourceRegisters(Operation *op) {
   return sources;
 }
 
-Layout gemmc::getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t elementBytes,
+Layout gemmc::getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t widest,
                                  int64_t threads) {
   auto coalesce = [&](int64_t vector) { return Layout::coalesced(shape, minor, vector, threads); };
   int64_t each = llvm::bit_floor<uint64_t>(llvm::divideCeil(computeProduct(shape), threads));
   // A long vector can take the factors of 2 that the threads need.
-  int64_t vector = std::min(each, 16 / elementBytes);
+  int64_t vector = std::min(each, widest);
   while (vector > 1 &&
          coalesce(vector / 2).getDistinctThreads() > coalesce(vector).getDistinctThreads())
     vector /= 2;

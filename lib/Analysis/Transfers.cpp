@@ -127,6 +127,19 @@ int64_t gemmc::getVectorWidth(const tile::Access &access, int64_t tileDim, bool 
   return view.getType().isDynamicDim(*dim) ? 1 : std::gcd(width, view.getType().getDimSize(*dim));
 }
 
+std::optional<int64_t> gemmc::getInnerTileWidth(tile::ViewAccessOpInterface op, int64_t run) {
+  tile::Access access = op.getAccess();
+  std::optional<int64_t> minor = access.getContiguousTileDim();
+  if (!minor || isa<TensorType>(access.indices[*access.getViewDim(*minor)].getType()) ||
+      tile::fallsBack(op, tile::Fallback::ScalarRows))
+    return std::nullopt;
+  int64_t width = std::gcd(getVectorWidth(access, *minor, /*mayStraddle=*/true), run);
+  // An accumulator's pairs would not repay the second copy.
+  if (width < 4 || width == std::gcd(getVectorWidth(access, *minor), run))
+    return std::nullopt;
+  return width;
+}
+
 int64_t gemmc::getCopyVectorWidth(const tile::Access &access, BufferType buffer,
                                   tile::Transfer transfer) {
   // cp.async fills the rest of a vector with zeros by itself.

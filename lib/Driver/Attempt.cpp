@@ -5,6 +5,7 @@
 #include "dialects/Thread/Thread.h"
 #include "gemmc/Analysis/Footprint.h"
 #include "gemmc/Analysis/Liveness.h"
+#include "gemmc/Analysis/Transfers.h"
 #include "gemmc/Lowering/Backend.h"
 #include "gemmc/Passes.h"
 
@@ -23,6 +24,16 @@ static func::FuncOp getKernel(ModuleOp module) {
 static pipe::RoleOp getConsumer(func::FuncOp kernel) {
   return *llvm::find_if(kernel.getOps<pipe::RoleOp>(),
                         [](pipe::RoleOp role) { return role.isConsumer(); });
+}
+
+static bool hasInnerTiles(Operation *op) {
+  if (!isa<tile::LoadOp, tile::StoreOp>(op))
+    return false;
+  auto access = cast<tile::ViewAccessOpInterface>(op);
+  Value moved = isa<tile::LoadOp>(op) ? op->getResult(0) : op->getOperand(0);
+  std::optional<int64_t> minor = access.getAccess().getContiguousTileDim();
+  return minor && pipe::getLayoutAttr(moved.getType()) &&
+         getInnerTileWidth(access, pipe::getLayout(moved).getRun(*minor));
 }
 
 Attempt::Attempt(ModuleOp input, const CompileOptions &options, Settings settings)
@@ -79,6 +90,7 @@ void Attempt::plan() {
       planned.transfers.push_back(*load.getTransfer());
     if (auto copy = dyn_cast<pipe::CopyOp>(op))
       planned.transfers.push_back(copy.getTransfer());
+    planned.hasInnerTiles |= hasInnerTiles(op);
     planned.packsOperands |= isa<pipe::PackOp>(op);
     planned.hasMmas |= isa<pipe::MmaStartOp>(op);
     planned.hasAnchor |= isa<pipe::AnchorOp>(op);

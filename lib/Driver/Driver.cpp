@@ -102,8 +102,14 @@ private:
       settings.chosen.*field = modest;
       change = spelling;
     };
+    if (failed.planned.hasInnerTiles) {
+      initial.fallback = initial.fallback | Fallback::ScalarRows;
+      settings.fallback = settings.fallback | Fallback::ScalarRows;
+      change = "rows of unknown length move an element at a time";
+    }
     // With no MMAs, only pipe-hoist-loads leaves an anchor.
-    if (failed.planned.hasAnchor && !failed.planned.hasMmas && !settings.has(Fallback::LateLoads)) {
+    if (change.empty() && failed.planned.hasAnchor && !failed.planned.hasMmas &&
+        !settings.has(Fallback::LateLoads)) {
       settings.fallback = settings.fallback | Fallback::LateLoads;
       change = "loads stay where they are written";
     }

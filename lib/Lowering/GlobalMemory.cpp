@@ -49,7 +49,8 @@ GlobalPlace gemmc::locate(Site &site, const tile::Access &access, ArrayRef<Int> 
 }
 
 void gemmc::forEachGlobalRun(Site &site, const tile::Access &access, const Layout &layout,
-                             function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit) {
+                             function_ref<void(ArrayRef<int64_t>, const GlobalPlace &)> visit,
+                             bool isInside) {
   struct Axis {
     Registers starts;
     int64_t granule = 1;
@@ -66,7 +67,7 @@ void gemmc::forEachGlobalRun(Site &site, const tile::Access &access, const Layou
   }
 
   int64_t minor = access.getContiguousTileDim().value_or(0);
-  int64_t width = std::gcd(getVectorWidth(access, minor), layout.getRun(minor));
+  int64_t width = std::gcd(getVectorWidth(access, minor, isInside), layout.getRun(minor));
   DenseMap<SmallVector<int64_t>, std::optional<GlobalPlace>> places;
   forEachRun(layout, minor, width, [&](ArrayRef<int64_t> registers, const Coordinates &first) {
     SmallVector<int64_t> picks, offsets;
@@ -90,24 +91,63 @@ void gemmc::forEachGlobalRun(Site &site, const tile::Access &access, const Layou
   });
 }
 
-static Registers lowerLoad(tile::LoadOp op, Site &site) {
-  tile::Access access = op.getAccess();
-  int64_t elementBytes = tile::getElementBytes(op.getType());
-  if (access.shape.empty())
-    return {loadElement(site, access, {})};
+namespace {
+/// See getInnerTileWidth.
+struct InnerTile {
+  Int isInside;
+  int64_t minor, width;
 
+  static std::optional<InnerTile> find(Site &site, tile::ViewAccessOpInterface op,
+                                       const Layout &layout) {
+    tile::Access access = op.getAccess();
+    int64_t minor = access.getContiguousTileDim().value_or(0);
+    std::optional<int64_t> width = getInnerTileWidth(op, layout.getRun(minor));
+    if (!width)
+      return std::nullopt;
+    int64_t dim = *access.getViewDim(minor);
+    Int limit = getSize(site, access.view, dim) - (access.shape[minor] - 1);
+    return InnerTile{site.getInt(access.indices[dim]) < limit, minor, *width};
+  }
+};
+} // namespace
+
+static Registers loadTile(tile::LoadOp op, Site &site, bool isInside) {
+  int64_t elementBytes = tile::getElementBytes(op.getType());
   Registers results(getRegisterCount(op.getType()));
   DenseMap<std::pair<Value, Value>, Registers> loaded;
-  forEachGlobalRun(
-      site, access, getLayout(op), [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
-        Registers &run = loaded[{place.address, place.inside}];
-        if (run.empty())
-          run = Arithmetic(site).unpack(
-              site.loadGlobal(place.address, registers.size() * elementBytes, place.inside),
-              op.getType());
-        for (auto [index, value] : llvm::zip_equal(registers, run))
-          results[index] = value;
-      });
+  auto loadRun = [&](ArrayRef<int64_t> registers, const GlobalPlace &place) {
+    Registers &run = loaded[{place.address, place.inside}];
+    if (run.empty())
+      run = Arithmetic(site).unpack(
+          site.loadGlobal(place.address, registers.size() * elementBytes, place.inside),
+          op.getType());
+    for (auto [index, value] : llvm::zip_equal(registers, run))
+      results[index] = value;
+  };
+  forEachGlobalRun(site, op.getAccess(), getLayout(op), loadRun, isInside);
+  return results;
+}
+
+static Registers lowerLoad(tile::LoadOp op, Site &site) {
+  tile::Access access = op.getAccess();
+  if (access.shape.empty())
+    return {loadElement(site, access, {})};
+  std::optional<InnerTile> inner = InnerTile::find(site, op, getLayout(op));
+  if (!inner)
+    return loadTile(op, site, /*isInside=*/false);
+
+  // The branch gives whole words. Unpacking them inside it would wait for the loads.
+  SmallVector<int64_t> order;
+  forEachRun(getLayout(op), inner->minor, inner->width,
+             [&](ArrayRef<int64_t> run, const Coordinates &) { llvm::append_range(order, run); });
+  auto loadWords = [&](bool isInside) {
+    return Arithmetic(site).pack(pick(loadTile(op, site, isInside), order));
+  };
+  Registers words = site.choose(
+      inner->isInside, [&] { return loadWords(true); }, [&] { return loadWords(false); });
+  Registers results(order.size());
+  for (auto [index, value] : llvm::zip_equal(order, Arithmetic(site).unpack(words, op.getType())))
+    results[index] = value;
   return results;
 }
 
@@ -124,8 +164,18 @@ static void lowerStore(tile::StoreOp op, Site &site) {
     thread::StoreGlobalOp::create(site, place.address, place.inside,
                                   Arithmetic(site).pack(pick(values, registers)));
   };
-  whenStoring(site, op,
-              [&] { forEachGlobalRun(site, op.getAccess(), getLayout(op.getValue()), storeRun); });
+  tile::Access access = op.getAccess();
+  Layout layout = getLayout(op.getValue());
+  auto store = [&](bool isInside) {
+    forEachGlobalRun(site, access, layout, storeRun, isInside);
+    return Registers();
+  };
+  whenStoring(site, op, [&] {
+    if (std::optional<InnerTile> inner = InnerTile::find(site, op, layout))
+      site.choose(inner->isInside, [&] { return store(true); }, [&] { return store(false); });
+    else
+      store(false);
+  });
 }
 
 void gemmc::addGlobalMemoryPatterns(Patterns &patterns) {

@@ -17,9 +17,10 @@ GlobalPlace locate(Site &site, const tile::Access &access, ArrayRef<Int> starts,
                    ArrayRef<int64_t> offsets = {});
 
 /// Visits each run of a tile's registers that one instruction can move. Runs at one address get one
-/// place.
+/// place. With `isInside`, the tile is known to end before its view does along its rows.
 void forEachGlobalRun(Site &site, const tile::Access &access, const pipe::Layout &layout,
-                      function_ref<void(ArrayRef<int64_t> registers, const GlobalPlace &)> visit);
+                      function_ref<void(ArrayRef<int64_t> registers, const GlobalPlace &)> visit,
+                      bool isInside = false);
 
 /// Emits `body` for the threads that write `store`'s tile: one for each element, and only if the
 /// store's condition holds.

@@ -29,7 +29,9 @@ public:
       : anchor(largest.shape), sizes(sizes), threads(threads),
         minor(largest.contiguous == kNone ? anchor.size() - 1 : size_t(largest.contiguous)) {
     auto shape = llvm::map_to_vector(anchor, [&](const Extent &each) { return each.at(sizes); });
-    pipe::Layout layout = getCoalescedLayout(shape, int64_t(minor), largest.elementBytes, threads);
+    int64_t widest =
+        largest.isAligned || largest.contiguous == kNone ? 16 / largest.elementBytes : 1;
+    pipe::Layout layout = getCoalescedLayout(shape, int64_t(minor), widest, threads);
     registers = layout.getRegisterCount();
     for (int64_t dim = 0; dim < layout.getRank(); ++dim) {
       Spread &spread = spreads.emplace_back();

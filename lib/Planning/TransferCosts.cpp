@@ -82,8 +82,11 @@ void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
     entry.cost = measured.estimate(kind, entry.bytes);
     return;
   }
-  kind = {kind.consumer, stringifyEnum(transfer).str(),
-          getCopyVectorWidth(fetch.access, buffer, transfer) * elementBytes, 1,
+  int64_t width = getCopyVectorWidth(fetch.access, buffer, transfer);
+  // With no MMAs to dictate its layout, a tile gets runs of 16 bytes.
+  if (transfer == Transfer::Direct && !contains<pipe::MmaStartOp>(tile::getKernel(load)))
+    width = getInnerTileWidth(load, 16 / elementBytes).value_or(width);
+  kind = {kind.consumer, stringifyEnum(transfer).str(), width * elementBytes, 1,
           fetch.access.isGather()};
   entry.cost = measured.estimate(kind, entry.bytes);
   if (transfer != Transfer::Direct) {

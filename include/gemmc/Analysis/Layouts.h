@@ -16,8 +16,9 @@ std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &r
 /// operands in turn.
 SmallVector<int64_t> getSourceRegisters(Operation *op);
 
-/// For a tile that no MMA constrains: the longest vectors along `minor` that keep `threads` busy.
-pipe::Layout getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t elementBytes,
+/// For a tile that no MMA constrains: the longest vectors along `minor`, of at most `widest`
+/// elements, that keep `threads` busy.
+pipe::Layout getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t widest,
                                 int64_t threads);
 
 /// The layout in which each element along `dim` is replaced by `count` in the same thread.

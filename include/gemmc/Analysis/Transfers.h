@@ -34,6 +34,11 @@ SmallVector<SmallVector<Box>> getBoxes(const tile::Access &access, pipe::BufferT
 /// `mayStraddle`, no vector lies partly outside the view.
 int64_t getVectorWidth(const tile::Access &access, int64_t tileDim, bool mayStraddle = false);
 
+/// Where rows may end anywhere, no vector is safe. But only the last tile of a row meets its end,
+/// so the others can branch to a copy of the access that has vectors. Their width for `op`, whose
+/// threads hold runs of `run` elements; nothing if there is no such copy.
+std::optional<int64_t> getInnerTileWidth(tile::ViewAccessOpInterface op, int64_t run);
+
 /// The vector of a cp_async or staged copy, in elements.
 int64_t getCopyVectorWidth(const tile::Access &access, pipe::BufferType buffer,
                            tile::Transfer transfer);
