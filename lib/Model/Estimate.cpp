@@ -54,8 +54,10 @@ public:
     // The GPU waits for the longest item, which may come last.
     last.nanoseconds *= launch.imbalance;
     rest.nanoseconds *= full;
-    if (whole > 0)
-      rest.nanoseconds += whole * getWave(perWave, whole, memory, parts).nanoseconds;
+    if (whole > 0) {
+      Estimate unsplit = getWave(perWave, whole, memory, parts);
+      rest = {rest.nanoseconds + whole * unsplit.nanoseconds, unsplit.bound};
+    }
     double waves = rest.nanoseconds + last.nanoseconds;
     return {waves * getDrag(std::max(1 - memory / waves, 0.0)) + ends.nanoseconds,
             longest({rest, last, ends}).bound};
@@ -98,7 +100,7 @@ private:
                   missingRows * c.missingRow + d.straddlingBytes * c.straddlingByte +
                   d.splitSectorBytes * c.splitSectorByte;
     double threads = std::max(d.threadNs * c.threadCopy + d.smallCopies * c.smallCopy,
-                              d.converting * c.instruction * (1 + c.dependent));
+                              d.converting * c.converterStep);
 
     // A warpgroup waits for its own MMAs, and then works on their results.
     double mmas = overlap<3>(tensor, shared);

@@ -37,8 +37,8 @@ Search::Search(ArrayRef<Workload> variants, SearchOptions given)
   if (!options.batchInvariant || choices.empty())
     for (size_t index = 0; index < variants.size(); ++index)
       enumerate(index, /*modest=*/true);
-  // Planning would warn the author of a slow load that is the search's own doing.
-  auto isSlow = [](const Choice &choice) { return choice.demand.isTooNarrowForTma; };
+  // The author must not be warned of a slow path that is the search's own doing.
+  auto isSlow = [](const Choice &choice) { return choice.demand.isSlowPath; };
   if (!llvm::all_of(choices, isSlow))
     llvm::erase_if(choices, isSlow);
 }

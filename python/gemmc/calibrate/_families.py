@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..jit._kernel import Kernel
-from ..lang._dtypes import bf16, e4m3, f32, i32
+from ..lang._dtypes import DType, bf16, e4m3, e8m0, f32, i32, u8
 from ..lang._signature import stand_in
 from ..lang._sizes import cdiv
 from ..ops._dense.matmul import matmul
@@ -52,6 +52,10 @@ def _gelu(m: int, n: int, k: int) -> Call:
 
 def _bias(m: int, n: int, k: int) -> Call:
     return Call(_kernels.linear, [*_operands(m, n, k), f32[n], bf16[m, n]])
+
+
+def _four_bit(dtype: DType, group: int, m: int, n: int, k: int) -> Call:
+    return Call(_kernels.four_bit, [bf16[m, k], u8[n, k // 2], dtype[n, k // group], bf16[m, n]])
 
 
 def _swiglu(m: int, n: int, k: int) -> Call:
@@ -115,6 +119,7 @@ _WEIGHTS = (
     *((7168, 2048), (512, 7168), (7168, 256), (3072, 1536), (5120, 3200)),
 )
 _MORE = ((1536, 4096), (12288, 3072), (2048, 11008), (9216, 1024), (1024, 1024), (14336, 6144))
+_FOUR_BIT = (*_WEIGHTS[4:6], _MORE[5])
 # The rows of a block and K; the groups, N and K; the experts, H and F.
 _QUANTIZED = ((1, 7168), (128, 7168), (0, 7168), (1, 2048), (0, 2048))
 _GROUPED = ((32, 4096, 7168), (32, 7168, 2048), (6, 4096, 7168), (6, 7168, 2048))
@@ -130,6 +135,8 @@ FAMILIES = {
     "constant": Family(functools.partial(_fp8, CONSTANT_WEIGHTS=True), _WEIGHTS[4:6], _USUAL[:5]),
     "scales32": Family(functools.partial(_fp8, BLOCK=(32, 32)), _WEIGHTS[4:6], _FEW),
     "mxfp8": Family(functools.partial(_fp8, BLOCK=(1, 32)), _WEIGHTS[4:6], _FEW),
+    "mxfp4": Family(functools.partial(_four_bit, e8m0, 32), _FOUR_BIT, (16, 128, 512, 4096)),
+    "int4": Family(functools.partial(_four_bit, bf16, 128), _FOUR_BIT, (16, 128, 512, 4096)),
     "bias": Family(_bias, (_WEIGHTS[1], _WEIGHTS[5], _WEIGHTS[7]), _FEW),
     "gelu": Family(_gelu, (_WEIGHTS[4], _WEIGHTS[5], _MORE[1], _MORE[3]), _FEW),
     "to_fp8": Family(_to_fp8, (_WEIGHTS[4], _WEIGHTS[5], _MORE[0], _MORE[3]), _FEW),

@@ -38,6 +38,20 @@ def linear(
 
 
 @g.kernel
+def four_bit(
+    x: bf16[M, K], codes: g.u8[N, K // 2], scales: (g.e8m0 | bf16)[N, PARTS], out: bf16[M, N]
+) -> None:
+    """The weights are MXFP4 or, with scales in BF16, INT4."""
+    values = g.packed(codes, g.e2m1 if scales.dtype is g.e8m0 else g.i4)
+    w = g.scaled(values, scales, (1, K // PARTS))
+    for m, n in g.work(g.blocks(M), g.blocks(N)):
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, g.auto):
+            acc += g.dot(x[m, k], w[n, k].T)
+        out[m, n] = acc
+
+
+@g.kernel
 def swiglu(
     a: Rows,
     a_scale: RowScales,

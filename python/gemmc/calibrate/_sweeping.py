@@ -93,6 +93,8 @@ class _Operands:
             # The clock depends on the data, so it is spread as a quantised model's is.
             if dtype == "e4m3":
                 values = (values * 160).clamp(-448, 448)
+            elif dtype == "u8":
+                values = (values * 4096).abs() % 256
             elif dtype != "bf16":
                 values = values.abs() * (500 if dtype == "i32" else 1e-3)
             whole = values.to(element).view(torch.uint8)

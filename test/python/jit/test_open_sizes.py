@@ -11,6 +11,7 @@ from dsl_support import BF16, Problem, assert_exact, on_emulator, skip_compiling
 import gemmc as g
 from gemmc import bf16, cdiv, compiler, e4m3, f32, i32
 from gemmc._errors import Refusal
+from gemmc.calibrate._families import FAMILIES
 
 M, N, K = g.Size("M", dynamic=True), g.Size("N"), g.Size("K")
 OPEN = {"BM": g.auto, "BN": g.auto, "BK": g.auto}
@@ -357,3 +358,29 @@ def test_a_vector_of_millions_gets_long_blocks():
     own = total._selection(total._describe((f32[64], f32[1]), None, {}))
     point = {"x.0": 1 << 26}
     assert own.choose(point).sizes[0] >= own.rank(point, 1)[0].sizes[0] // 2 >= 1024
+
+
+def explain_family(name, m, *shape):
+    call = FAMILIES[name].make(m, *shape)
+    with g.Target("h200"):
+        return call.kernel.compile(*call.arguments, **call.constants).explanation
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(128, 4096, 7168), (4096, 7168, 2048)])
+def test_4_bit_weights_are_unpacked_in_registers(shape):
+    assert "converted in registers" in explain_family("mxfp4", *shape)
+
+
+def test_an_epilogues_ring_leaves_the_main_one_three_stages():
+    @g.kernel(schedule=g.Schedule(warpgroups=2))
+    def adapted(a: bf16[M, K], b: bf16[N, K], up: bf16[N, 64], out: bf16[M, N]):
+        for m, n in g.work(g.blocks(M, 128), g.blocks(N, 256)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, 64):
+                acc += g.dot(a[m, k], b[n, k].T)
+            out[m, n] = g.dot(g.full((m, 64), 1.0).to(bf16), up[n, :].T, acc)
+
+    square = bf16[4096, 4096]
+    compiled = adapted.compile(square, square, bf16[4096, 64], square)
+    assert "stages = 3, of 49" in compiled.explanation

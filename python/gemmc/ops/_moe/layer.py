@@ -90,7 +90,7 @@ def moe(
     usual = T * TOP if expert_map is None else g.cdiv(T * TOP * E, max(int(E), int(ALL)))
     hidden = make_hidden(DTYPE, routes.tiles.shape[0] - 1, BM)
     results = g.scratch(result_dtype(hidden)[T * TOP, H], "results")
-    turns = rebase(first, second, routes.tiles) if REBASE else [(first, second, routes.tiles)]
+    turns = rebase(first, second, routes.tiles, BM) if REBASE else [(first, second, routes.tiles)]
     for up_weights, down_weights, tiles in turns:
         swiglu(rows, sources, up_weights, ACTIVATION, tiles, hidden, usual, BM)
         down(hidden, down_weights, tiles, results, usual, BN)

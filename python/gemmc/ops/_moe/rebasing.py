@@ -13,7 +13,7 @@ Turn = tuple[Projection, Projection, g.View]
 """Both products' weights, and the table of the tiles to multiply by them."""
 
 
-def rebase(first: Projection, second: Projection, tiles: g.View) -> list[Turn]:
+def rebase(first: Projection, second: Projection, tiles: g.View, tile_rows: int) -> list[Turn]:
     """The fast turn and then the exact one, whose table counts no tiles unless a row is lost."""
     again = g.scratch(g.i32[tiles.shape], "tiles_again")
     for rows in g.work(g.blocks(tiles.shape[0], 128)):
@@ -31,5 +31,10 @@ def rebase(first: Projection, second: Projection, tiles: g.View) -> list[Turn]:
                 rows = g.span(g.maximum(own, 0) * height, height)
                 with g.when(_rebased.scan(w.values, w.scales, w.bases, expert, rows) > 0):
                     g.atomic_max(again, (0, 0), tiles[0, 0])
+    # A longer step leaves a tall tile room for only one stage.
+    first_turn = [own._replace(step=g.auto(128, 256)) if tile_rows > 64 else own for own in both]
     # The second turn is rare, so its step is one that compiles quickly.
-    return [(both[0], both[1], tiles), (first._replace(step=128), second._replace(step=128), again)]
+    return [
+        (first_turn[0], first_turn[1], tiles),
+        (first._replace(step=128), second._replace(step=128), again),
+    ]
