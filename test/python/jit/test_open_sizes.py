@@ -374,13 +374,23 @@ def test_4_bit_weights_are_unpacked_in_registers(shape):
 
 def test_an_epilogues_ring_leaves_the_main_one_three_stages():
     @g.kernel(schedule=g.Schedule(warpgroups=2))
-    def adapted(a: bf16[M, K], b: bf16[N, K], up: bf16[N, 64], out: bf16[M, N]):
+    def kernel(
+        a: e4m3[M, K],
+        a_scale: f32[M, 32],
+        b: e4m3[N, K],
+        b_scale: f32[32, 32],
+        table: bf16[M, 128],
+        out: bf16[M, N],
+    ):
+        x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
         for m, n in g.work(g.blocks(M, 128), g.blocks(N, 256)):
             acc = g.accumulator(m, n)
-            for k in g.steps(K, 64):
-                acc += g.dot(a[m, k], b[n, k].T)
-            out[m, n] = g.dot(g.full((m, 64), 1.0).to(bf16), up[n, :].T, acc)
+            for k in g.steps(K, 128):
+                acc += g.dot(x[m, k], w[n, k].T)
+            out[m, n] = acc * table[m, :].sum(axis=1, keepdims=True)
 
-    square = bf16[4096, 4096]
-    compiled = adapted.compile(square, square, bf16[4096, 64], square)
-    assert "stages = 3, of 49" in compiled.explanation
+    operands = *stand_ins(4096, 4096, 4096)[:4], bf16[4096, 128], bf16[4096, 4096]
+    explanation = kernel.compile(
+        *operands, schedule=g.Schedule(transfers={"table": "tma"})
+    ).explanation
+    assert re.findall(r"stages = (\d+)", explanation) == ["3", "1"]
