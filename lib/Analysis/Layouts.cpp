@@ -73,6 +73,13 @@ SmallVector<int64_t> gemmc::getSourceRegisters(Operation *op) {
   return sources;
 }
 
+int64_t gemmc::getRunBytes(Operation *op, const tile::Access &access) {
+  std::optional<int64_t> minor = access.getContiguousTileDim();
+  if (!minor || access.shape[*minor] < kLongRow || tile::fallsBack(op, tile::Fallback::ScalarRows))
+    return 16;
+  return std::gcd(16, tile::Argument(access.view).getRowAlignment(*access.getViewDim(*minor)));
+}
+
 Layout gemmc::getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t widest,
                                  int64_t threads) {
   auto coalesce = [&](int64_t vector) { return Layout::coalesced(shape, minor, vector, threads); };

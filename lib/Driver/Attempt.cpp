@@ -4,6 +4,7 @@
 
 #include "dialects/Thread/Thread.h"
 #include "gemmc/Analysis/Footprint.h"
+#include "gemmc/Analysis/Layouts.h"
 #include "gemmc/Analysis/Liveness.h"
 #include "gemmc/Analysis/Transfers.h"
 #include "gemmc/Lowering/Backend.h"
@@ -26,14 +27,15 @@ static pipe::RoleOp getConsumer(func::FuncOp kernel) {
                         [](pipe::RoleOp role) { return role.isConsumer(); });
 }
 
-static bool hasInnerTiles(Operation *op) {
+static bool movesIrregularRows(Operation *op) {
   if (!isa<tile::LoadOp, tile::StoreOp>(op))
     return false;
   auto access = cast<tile::ViewAccessOpInterface>(op);
   Value moved = isa<tile::LoadOp>(op) ? op->getResult(0) : op->getOperand(0);
   std::optional<int64_t> minor = access.getAccess().getContiguousTileDim();
   return minor && pipe::getLayoutAttr(moved.getType()) &&
-         getInnerTileWidth(access, pipe::getLayout(moved).getRun(*minor));
+         (getInnerTileWidth(access, pipe::getLayout(moved).getRun(*minor)) ||
+          getRunBytes(op, access.getAccess()) < 16);
 }
 
 Attempt::Attempt(ModuleOp input, const CompileOptions &options, Settings settings)
@@ -90,7 +92,7 @@ void Attempt::plan() {
       planned.transfers.push_back(*load.getTransfer());
     if (auto copy = dyn_cast<pipe::CopyOp>(op))
       planned.transfers.push_back(copy.getTransfer());
-    planned.hasInnerTiles |= hasInnerTiles(op);
+    planned.hasIrregularRows |= movesIrregularRows(op);
     planned.packsOperands |= isa<pipe::PackOp>(op);
     planned.hasMmas |= isa<pipe::MmaStartOp>(op);
     planned.hasAnchor |= isa<pipe::AnchorOp>(op);

@@ -29,8 +29,9 @@ struct Planned {
   /// Whether wgmma reads an operand from registers.
   bool packsOperands = false;
   bool hasMmas = false, hasAnchor = false;
-  /// Whether a direct load or store may be lowered twice: see getInnerTileWidth.
-  bool hasInnerTiles = false;
+  /// Whether threads spend registers on rows that are not aligned, or of unknown length: see
+  /// getRunBytes and getInnerTileWidth.
+  bool hasIrregularRows = false;
   /// What the consumer's tiles take at their peak, and what each of its threads has.
   int64_t liveRegisters = 0, registerLimit = 0;
 };

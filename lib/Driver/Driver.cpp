@@ -102,10 +102,10 @@ private:
       settings.chosen.*field = modest;
       change = spelling;
     };
-    if (failed.planned.hasInnerTiles) {
+    if (failed.planned.hasIrregularRows) {
       initial.fallback = initial.fallback | Fallback::ScalarRows;
       settings.fallback = settings.fallback | Fallback::ScalarRows;
-      change = "rows of unknown length move an element at a time";
+      change = "irregular rows get no faster code";
     }
     // With no MMAs, only pipe-hoist-loads leaves an anchor.
     if (change.empty() && failed.planned.hasAnchor && !failed.planned.hasMmas &&

@@ -335,7 +335,7 @@ private:
     bool isInRing =
         access.feedsMma || isEpiloguesVector || (!body.dots.empty() && body.parent != kNone);
     bool isTurned = isTransposedByThreads(access, body), isAligned = access.isAligned && !isTurned;
-    demand.isSlowPath |= isTurned && access.isAligned;
+    demand.isTooNarrowForTma |= isTurned && access.isAligned;
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     // A box that starts a little early is longer than its tile, and none may be longer than 256.
     byTma &= access.startsAligned || rowBytes / access.elementBytes < 256;
@@ -441,7 +441,6 @@ private:
     if (needed > most)
       return Misfit{Misfit::Kind::SharedMemory, needed, most};
     demand.slots = schedule.stages.value_or(std::clamp<int64_t>(slots, 1, kMostSlots));
-    demand.isSlowPath |= demand.slots == 1 && deepest > 0 && !schedule.stages;
     // Staging gets what is left beside the slots that matter.
     int64_t staging = most - fixed - slot * std::min<int64_t>(demand.slots, 6);
     if (stored > staging)

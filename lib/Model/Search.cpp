@@ -38,7 +38,7 @@ Search::Search(ArrayRef<Workload> variants, SearchOptions given)
     for (size_t index = 0; index < variants.size(); ++index)
       enumerate(index, /*modest=*/true);
   // The author must not be warned of a slow path that is the search's own doing.
-  auto isSlow = [](const Choice &choice) { return choice.demand.isSlowPath; };
+  auto isSlow = [](const Choice &choice) { return choice.demand.isTooNarrowForTma; };
   if (!llvm::all_of(choices, isSlow))
     llvm::erase_if(choices, isSlow);
 }

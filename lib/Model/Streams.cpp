@@ -29,8 +29,8 @@ public:
       : anchor(largest.shape), sizes(sizes), threads(threads),
         minor(largest.contiguous == kNone ? anchor.size() - 1 : size_t(largest.contiguous)) {
     auto shape = llvm::map_to_vector(anchor, [&](const Extent &each) { return each.at(sizes); });
-    int64_t widest =
-        largest.isAligned || largest.contiguous == kNone ? 16 / largest.elementBytes : 1;
+    bool hasRuns = largest.isAligned || largest.contiguous == kNone || shape[minor] < kLongRow;
+    int64_t widest = hasRuns ? 16 / largest.elementBytes : 1;
     pipe::Layout layout = getCoalescedLayout(shape, int64_t(minor), widest, threads);
     registers = layout.getRegisterCount();
     for (int64_t dim = 0; dim < layout.getRank(); ++dim) {

@@ -200,11 +200,7 @@ private:
     std::optional<int64_t> minor = access ? access->getContiguousTileDim() : std::nullopt;
     int64_t elementBytes =
         isa<TensorType>(best.getType()) ? tile::getElementBytes(best.getType()) : 4;
-    // A run that is longer than an aligned vector would only set a warp's lanes apart.
-    int64_t bytes = 16;
-    if (minor)
-      bytes = std::gcd(bytes,
-                       tile::Argument(access->view).getRowAlignment(*access->getViewDim(*minor)));
+    int64_t bytes = access ? getRunBytes(kernel, *access) : 16;
     Layout layout = getCoalescedLayout(shape, minor.value_or(shape.size() - 1),
                                        std::max<int64_t>(bytes / elementBytes, 1), threads);
     setLayout(best, layout);

@@ -16,6 +16,11 @@ std::optional<pipe::Layout> getSourceLayout(Operation *op, const pipe::Layout &r
 /// operands in turn.
 SmallVector<int64_t> getSourceRegisters(Operation *op);
 
+/// How many neighbouring bytes of a tile a thread should hold. In a long row, more than an aligned
+/// vector would only set a warp's lanes apart.
+int64_t getRunBytes(Operation *op, const tile::Access &access);
+inline constexpr int64_t kLongRow = 128;
+
 /// For a tile that no MMA constrains: the longest vectors along `minor`, of at most `widest`
 /// elements, that keep `threads` busy.
 pipe::Layout getCoalescedLayout(ArrayRef<int64_t> shape, int64_t minor, int64_t widest,

@@ -96,9 +96,8 @@ struct Demand {
   SmallVector<Iteration, 3> bodies;
   /// Empty if the kernel has dots.
   SmallVector<Stream, 3> streams;
-  /// Whether planning would warn of what other sizes avoid: an operand that is too narrow for wgmma
-  /// to transpose, or a ring with room for one stage.
-  bool isSlowPath = false;
+  /// Whether threads must transpose an operand, only because of its tile's size.
+  bool isTooNarrowForTma = false;
   /// In each thread: for accumulators, and for all that the model can foresee.
   int64_t sumRegisters = 0, registers = 0;
   /// With one slot in each ring.

@@ -48,7 +48,7 @@ def grouped_product(mean: int, groups: int, n: int, k: int) -> Call:
 
     total = sum(sizes) + 256
     operands = e4m3[total, k], by_columns(total, k // 128), *_weights(groups, n, k)
-    arguments = *operands, None, i32[total, 5], bf16[total, n], None, mean * groups
+    arguments = *operands, None, i32[total, 5], bf16[total, n], None, mean * groups, None, None
     return Call(grouped, arguments, {"RECIPE": Recipe()}, contents)
 
 

@@ -116,3 +116,10 @@ def test_a_bad_sweep_is_named(tmp_path, capsys, text, message):
     (tmp_path / "sweep.tsv").write_text(text)
     assert _cli.main(["--regret", str(tmp_path / "sweep.tsv")]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_sweep_has_a_value_for_each_argument(name):
+    family = FAMILIES[name]
+    call = family.make(family.ms[0], *family.shapes[0])
+    assert len(call.arguments) == len(call.kernel._signature.names)

@@ -43,3 +43,14 @@ def test_aligned_rows_that_end_anywhere(device, width):
     device(add_one, x[:, :width], whole[:, :width])
     assert_exact(whole[:, :width], x[:, :width] + 1)
     assert not whole[:, width:].any()
+
+
+def test_a_kernel_with_no_registers_to_spare_keeps_plain_rows():
+    @g.kernel(schedule=g.Schedule(warpgroups=1, ctas_per_sm=6))
+    def extremes(x: g.u8[M, 250], tops: g.i32[M], bottoms: g.i32[M]):
+        for m in g.work(g.blocks(M, 32)):
+            rows = x[m, g.span(0, 256)]
+            tops[m], bottoms[m] = rows.max(axis=1), rows.min(axis=1)
+
+    compiled = extremes.compile(g.u8[4096, 250], g.i32[4096], g.i32[4096])
+    assert "irregular rows get no faster code" in compiled.explanation

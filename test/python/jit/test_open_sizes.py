@@ -372,6 +372,14 @@ def test_4_bit_weights_are_unpacked_in_registers(shape):
     assert "converted in registers" in explain_family("mxfp4", *shape)
 
 
+def test_latent_attention_keeps_all_64_rows():
+    from mla_decode import mla_decode
+
+    tables = i32[64, 64], i32[64]
+    tensors = bf16[64, 128, 576], bf16[4096, 64, 576], *tables, bf16[64, 128, 512]
+    assert "64 for BH" in mla_decode.compile(*tensors).explanation
+
+
 def test_an_epilogues_ring_leaves_the_main_one_three_stages():
     @g.kernel(schedule=g.Schedule(warpgroups=2))
     def kernel(
