@@ -21,10 +21,13 @@ using namespace gemmc;
 static void leaveOutPadding(tile::ReduceOp reduce, int64_t size) {
   ImplicitLocOpBuilder builder(reduce.getLoc(), reduce);
   auto type = cast<RankedTensorType>(reduce.getSource().getType());
-  RankedTensorType integers = type.clone(builder.getI32Type());
+  SmallVector<int64_t> line(type.getRank(), 1);
+  line[reduce.getDim()] = size;
+  auto integers = RankedTensorType::get(line, builder.getI32Type());
   Value isReal = arith::CmpIOp::create(
       builder, arith::CmpIPredicate::slt, tile::IotaOp::create(builder, integers, reduce.getDim()),
       arith::ConstantOp::create(builder, DenseElementsAttr::get(integers, int32_t(size))));
+  isReal = tile::BroadcastOp::create(builder, type.clone(builder.getI1Type()), isReal);
   Value identity = arith::ConstantOp::create(builder, getIdentity(reduce.getCombiner(), type));
   reduce.getSourceMutable().assign(
       arith::SelectOp::create(builder, isReal, reduce.getSource(), identity));

@@ -3,7 +3,7 @@
 !row = tensor<4x1001xf32>
 // CHECK-LABEL: @a_reduction_leaves_the_padding_out
 // CHECK: %[[X:.*]] = tile.load {{.*}} -> tensor<4x1024xf32>
-// CHECK-DAG: arith.constant dense<1001> : tensor<4x1024xi32>
+// CHECK-DAG: arith.constant dense<1001> : tensor<1x1024xi32>
 // CHECK-DAG: %[[LEAST:.*]] = arith.constant dense<0xFF800000>
 // CHECK: %[[REAL:.*]] = arith.select %{{.*}}, %[[X]], %[[LEAST]]
 // CHECK: tile.reduce %[[REAL]] max

@@ -27,7 +27,8 @@ def test_a_softmax_of_any_width(device, width):
     out, powers = np.empty_like(x), np.exp(np.float64(x))
     device(softmax, x, out)
     np.testing.assert_allclose(out, powers / powers.sum(1, keepdims=True), rtol=1e-5)
-    assert f"tiles of {width} are padded" in softmax.compile(x, out).explanation
+    explanation = softmax.compile(x, out).explanation
+    assert f"tiles of {width} are padded" in explanation and "bound by the launch" in explanation
 
 
 # Each takes the library, the rows, a vector along them and their columns' numbers. Most would let

@@ -5,6 +5,7 @@ import pytest
 from dsl_support import BF16, assert_exact
 
 import gemmc as g
+from gemmc.ops._top_k.top_k import top_k
 
 M, N = g.Size("M", dynamic=True), g.Size("N", dynamic=True)
 Element = g.f32 | g.bf16 | g.i8
@@ -46,11 +47,6 @@ def test_aligned_rows_that_end_anywhere(device, width):
 
 
 def test_a_kernel_with_no_registers_to_spare_keeps_plain_rows():
-    @g.kernel(schedule=g.Schedule(warpgroups=1, ctas_per_sm=6))
-    def extremes(x: g.u8[M, 250], tops: g.i32[M], bottoms: g.i32[M]):
-        for m in g.work(g.blocks(M, 32)):
-            rows = x[m, g.span(0, 256)]
-            tops[m], bottoms[m] = rows.max(axis=1), rows.min(axis=1)
-
-    compiled = extremes.compile(g.u8[4096, 250], g.i32[4096], g.i32[4096])
-    assert "irregular rows get no faster code" in compiled.explanation
+    rows = g.f32[64, 32768], None, None, g.i32[64, 2048]
+    explanation = top_k.compile(*rows, WIDTHS=(16384, 4096)).explanation
+    assert "irregular rows get no faster code" in explanation
