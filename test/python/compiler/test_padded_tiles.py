@@ -1,6 +1,7 @@
 """Tiles whose sizes have few factors of 2, which the compiler pads."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -27,8 +28,15 @@ def test_a_softmax_of_any_width(device, width):
     out, powers = np.empty_like(x), np.exp(np.float64(x))
     device(softmax, x, out)
     np.testing.assert_allclose(out, powers / powers.sum(1, keepdims=True), rtol=1e-5)
-    explanation = softmax.compile(x, out).explanation
-    assert f"tiles of {width} are padded" in explanation and "bound by the launch" in explanation
+    assert f"tiles of {width} are padded" in softmax.compile(x, out).explanation
+
+
+def test_padding_adds_little_to_the_estimate():
+    def estimate(width):
+        explanation = softmax.compile(*[f32[16, width]] * 2).explanation
+        return float(re.search(r"the estimate is ([\d.]+)", explanation)[1])
+
+    assert estimate(1000) < 1.2 * estimate(1024)
 
 
 # Each takes the library, the rows, a vector along them and their columns' numbers. Most would let
