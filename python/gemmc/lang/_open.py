@@ -136,9 +136,9 @@ class OpenSizes:
             marker.scalar = emit(f"tile.open_size {_trace.quote(marker.name)} = {probe} ", i32, ())
             self._lines.append((trace.scope.lines[-1], marker))
 
-    def check_probe(self, shape: Sequence[int]) -> None:
-        """Refuses a probe that makes a tile too large, so that a smaller one is tried."""
-        if self._lines and math.prod(shape) > _MAX_ELEMENTS:
+    def check_tile(self, shape: Sequence[int]) -> None:
+        """Refuses open sizes that make a tile too large, so that smaller ones are tried."""
+        if self.sizes and math.prod(shape) > _MAX_ELEMENTS:
             raise _trace.error(
                 f"this tile is {list(shape)}, but may hold at most {_MAX_ELEMENTS} elements; "
                 "loop over its long dimension with `steps`"

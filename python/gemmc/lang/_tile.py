@@ -251,7 +251,7 @@ class Tile:
 def emit(text: str, dtype: DType, shape: Shape, axes: Axes = (), edges: Edges = ()) -> Tile:
     """Writes an operation, and returns its result."""
     trace = _trace.current()
-    trace.open.check_probe(shape)
+    trace.open.check_tile(shape)
     tile = Tile(trace.fresh_name(), dtype, shape, axes, edges)
     tile._line = trace.write(f"{tile._name} = {text}", tile._made)
     return tile

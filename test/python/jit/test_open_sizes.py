@@ -402,3 +402,17 @@ def test_an_epilogues_ring_leaves_the_main_one_three_stages():
         *operands, schedule=g.Schedule(transfers={"table": "tma"})
     ).explanation
     assert re.findall(r"stages = (\d+)", explanation) == ["3", "1"]
+
+
+def test_sizes_that_make_a_tile_too_large_are_passed_over():
+    @g.kernel
+    def count(out: f32[M], length: i32):
+        for m in g.work(g.blocks(M, 256)):
+            total = g.var(g.full(m, 0.0))
+            for k in g.steps(length, g.auto(16, 8192)):
+                total += g.full((m, k), 1.0).sum(axis=k)
+            out[m] = total
+
+    out = np.zeros(300, np.float32)
+    on_emulator(count, out, 20_000)
+    assert_exact(out, np.full(300, 20_000))
