@@ -143,7 +143,8 @@ struct Body {
   SmallVector<Dot, 2> dots;
   SmallVector<Arithmetic> arithmetic;
   SmallVector<Shape, 2> carried;
-  /// Whether `split_k` can share the loop out: it only adds dots, or is a running softmax.
+  /// Whether `split_k` can share the loop out: it only adds dots, is a running softmax, or is the
+  /// one reduction of a kernel with no dots.
   bool onlyAccumulates = false;
   /// Whether it is a running softmax with dots.
   bool isSoftmax = false;
