@@ -45,7 +45,7 @@ def _reordered(tile: Tile, dim: int, itemsize: int) -> Tile:
     dims[dim + 1 : dim + 4] = (dim + 1 + digit for digit in order)
     runs = _shapes.reshape(_shapes.relabelled(tile, (None,) * len(tile.shape), ()), shape)
     result = _shapes.reshape(_shapes.transpose(runs, dims), tile.shape)
-    edges = tuple(e if _keeps_its_place(e, dim) else e._replace(lost=True) for e in tile._edges)
+    edges = tuple(e if _keeps_its_place(e, dim) else e.forgotten() for e in tile._edges)
     return _shapes.relabelled(result, tile._axes, edges)
 
 

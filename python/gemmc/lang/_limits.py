@@ -170,7 +170,7 @@ class Passage:
         groups: dict[Steps, list[Edge]] = {}
         for edge in _padding.computed(edges):
             if edge.lost:
-                self._lost.append(edge)
+                self._lost.append(edge.forgotten())
             elif edge not in self._variable._own_edges:
                 groups.setdefault(edge.steps, []).append(edge)
         return groups

@@ -37,11 +37,17 @@ class Edge(NamedTuple):
     """Whether the padding is known to hold zeros."""
     lost: bool = False
     """Whether the formula no longer holds. `steps` then only marks the dimensions affected."""
+    run: int = 0
+    """If a merge lost it, the formula still holds for `e[d] // run`, and a split can restore it."""
 
     @property
     def is_whole(self) -> bool:
         """Whether the tile is all real or all padding."""
         return not any(self.steps)
+
+    def forgotten(self) -> Edge:
+        """The edge with its place lost for good."""
+        return self._replace(lost=True, run=0)
 
     def without(self, dims: Iterable[int]) -> Edge:
         """The edge of the tile's first slice along each of `dims`."""
@@ -86,6 +92,7 @@ def sliced(edges: Edges, dim: int, start: int, size: int) -> Edges:
         is_first = size == 1 and edge.offset == 0 and edge.without([dim]).is_whole
         return edge.lost or not (is_first and edge.cut._is_never_empty)
 
+    edges = tuple(edge.forgotten() if edge.run and edge.steps[dim] else edge for edge in edges)
     shifted = (edge._replace(offset=edge.offset + start * edge.steps[dim]) for edge in edges)
     return merged(filter(keeps_padding, shifted))
 
@@ -96,8 +103,8 @@ def joined(parts: Sequence[Edges], dim: int) -> Edges:
 
     def after(edge: Edge) -> Edge:
         if edge.is_whole and not all(edge in edges for edges in parts):
-            return edge._replace(steps=unit_steps(dim, len(edge.steps)), lost=True)
-        return edge._replace(lost=True) if edge.steps[dim] else edge
+            return edge._replace(steps=unit_steps(dim, len(edge.steps))).forgotten()
+        return edge.forgotten() if edge.steps[dim] else edge
 
     return merged(after(edge) for edges in parts for edge in edges)
 
@@ -109,16 +116,28 @@ def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 def reshaped(edges: Edges, old: Sequence[int], new: Sequence[int]) -> Edges:
     """Splitting a dimension keeps an edge's formula; merging it with another loses it."""
-    result = []
-    for edge in edges:
-        steps, lost = [0] * len(new), edge.lost
-        for step, (low, high) in zip(edge.steps, spans(old), strict=True):
-            if step and low == high and (low, high) in spans(new):
-                steps[spans(new).index((low, high))] = step
-            for d, (inner, outer) in enumerate(spans(new)):
-                if step and low < high and inner < outer and inner < high and low < outer:
-                    inside = inner % low == 0 and high % outer == 0
-                    steps[d] = step * inner // low if inside else 1
-                    lost |= not inside
-        result.append(edge._replace(steps=tuple(steps), lost=lost))
-    return merged(result)
+    return merged(_reshaped(edge, spans(old), spans(new)) for edge in edges)
+
+
+def _reshaped(edge: Edge, old: list[tuple[int, int]], new: list[tuple[int, int]]) -> Edge:
+    steps, lost = [0] * len(new), edge.lost and not edge.run
+    ragged = [
+        (step, low * (edge.run or 1), high)
+        for step, (low, high) in zip(edge.steps, old, strict=True)
+        if step
+    ]
+    if len(ragged) == 1 and not lost:
+        step, low, high = ragged[0]
+        for d, (inner, outer) in enumerate(new):
+            if inner < low < high == outer and low % inner == 0:
+                steps[d] = step
+                return edge._replace(steps=tuple(steps), lost=True, run=low // inner)
+    for step, low, high in ragged:
+        if low == high and (low, high) in new:
+            steps[new.index((low, high))] = step
+        for d, (inner, outer) in enumerate(new):
+            if low < high and inner < outer and inner < high and low < outer:
+                inside = inner % low == 0 and high % outer == 0
+                steps[d] = step * inner // low if inside else 1
+                lost |= not inside
+    return edge._replace(steps=tuple(steps), lost=lost, run=0)

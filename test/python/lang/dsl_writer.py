@@ -212,10 +212,16 @@ class Writer:
         over, how = self.span(16), self.pick("sum", "max", "min")
         x, first = self.load([over]), self.pick(0, 1)
 
+        text = f"{x}.reshape(4, 4)"
+        if self.chance(0.4):
+            # It is merged with a second dimension on the way.
+            pairs = f"({x}[:, None] + g.full((1, 2), 0.0)).reshape({self.pick('32', '1, 32')})"
+            text = f"{pairs}.reshape(4, 4, 2).max(axis=2)"
+
         def run(env):
             return elementwise(lambda x: np.clip(x, -99, 99), x.run(env).reduce(how, 0))
 
-        return Expression(f"g.clamp({x}.reshape(4, 4).{how}(axis={first}).{how}(), -99, 99)", run)
+        return Expression(f"g.clamp({text}.{how}(axis={first}).{how}(), -99, 99)", run)
 
     def row(self, dims, depth):
         over = self.other_dim(dims)

@@ -31,6 +31,12 @@ def reduced_before_it_is_set(x, m, count):
     return total
 
 
+@gives(80, 80, 80)
+def merged_and_split_again(x, m, count):
+    flat = (x[m][:, None] + g.full((1, 4), 1.0)).reshape(64)
+    return (flat * 1.0).reshape(8, 2, 4).sum(axis=2).sum()
+
+
 @gives(0, 15, 31)
 def loses_its_padding_in_a_loop(x, m, count):
     v, total = g.var(g.full(16, 1.0)), g.accumulator(1)
@@ -175,7 +181,17 @@ def elements_joined(x, m, count):
     g.concat([x[m][4], x[m][5]]).sum()
 
 
-@pytest.mark.parametrize("body", [lost_later, split_later, elements_joined])
+def sliced_while_merged(x, m, count):
+    (x[m][:, None] + g.full((1, 4), 1.0)).reshape(64)[2:34].reshape(8, 4).sum()
+
+
+def split_within_a_row(x, m, count):
+    (x[m][:, None] + g.full((1, 4), 1.0)).reshape(64).reshape(32, 2).sum(axis=0)
+
+
+@pytest.mark.parametrize(
+    "body", [lost_later, split_later, elements_joined, sliced_while_merged, split_within_a_row]
+)
 def test_padding_that_cannot_be_followed_is_refused(body):
     with pytest.raises(g.CompileError, match="`reshape` or `concat`"):
         kernel_of(body).mlir(f32[20], 5, 1, f32[1])
