@@ -15,6 +15,18 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Axes = tuple["Block | None", ...]
 
+# Methods of NumPy's arrays and PyTorch's tensors, as a kernel spells them.
+_SPELLINGS = {
+    **dict.fromkeys(("astype", "float", "half", "bfloat16"), "x.to(dtype)"),
+    **{name: f"g.{name}(x)" for name in ("abs", "exp", "log", "relu", "sigmoid", "sqrt", "tanh")},
+    "amax": "x.max(axis)",
+    "amin": "x.min(axis)",
+    "mean": "x.sum(axis) / count",
+    "permute": "x.transpose(order)",
+    "unsqueeze": "x[:, None]",
+    "view": "x.reshape(shape)` or `x.bitcast(dtype)",
+}
+
 
 def type_text(dtype: DType, shape: Sequence[int]) -> str:
     return f"tensor<{'x'.join(map(str, shape))}x{dtype._mlir}>" if shape else dtype._mlir
@@ -145,6 +157,12 @@ class Tile:
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise _trace.error("NumPy cannot work on a tile; use gemmc's functions, such as `where`")
+
+    if not TYPE_CHECKING:  # It would hide every misspelt name from the type checker.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = f"; write `{_SPELLINGS[name]}`" if name in _SPELLINGS else ""
+            raise AttributeError(f"a tile has no `{name}`{advice}")
 
     def __hash__(self) -> NoReturn:
         raise _trace.error("a value known only when the kernel runs cannot be a key")

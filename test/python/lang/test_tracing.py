@@ -21,6 +21,16 @@ def refused(message):
     return lambda body: REFUSED.append(pytest.param(body, message, id=body.__name__))
 
 
+def test_a_method_of_numpy_gets_its_spelling_here():
+    @g.kernel
+    def kernel(x: f32[64], out: bf16[64]):
+        for _ in g.work(1):
+            out[:] = x[:].astype(bf16)
+
+    with pytest.raises(AttributeError, match=r"a tile has no `astype`; write `x.to\(dtype\)`"):
+        kernel.mlir(f32[64], bf16[64])
+
+
 @refused("Python cannot branch")
 def branch(x, m, n):
     if x[0, 0] > 0:  # here
