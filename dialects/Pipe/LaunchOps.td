@@ -37,7 +37,7 @@ def Pipe_SortOp : Pipe_MemoryOwnerOp<"sort", [Pipe_Declares]> {
   let description = [{
     Every CTA sorts `count` indices for itself before its roles start, and after the previous kernel has
     ended. `count` is at most 512. With `differences`, the key of index `i` is element `i + 1` less element `i`.
-    Equal keys keep their order.
+    Keys are clamped to 0 to 2^22 - 1, and equal ones keep their order.
 
     ```mlir
     %sorted = pipe.sort %lengths count %sequences : memref<?xi32>

@@ -1,5 +1,6 @@
 // Lowers the sort of a CTA's items. A thread finds the place of each of its indices by counting the
-// keys that come before. The keys are few and stay in L1, so that needs only one barrier.
+// keys that come before. The lanes of a warp load 32 keys at a time, and pass them round by
+// shuffles, so that needs only one barrier.
 
 #include "GlobalMemory.h"
 
@@ -7,32 +8,37 @@ using namespace gemmc;
 using namespace gemmc::pipe;
 
 static constexpr int64_t kIndexBytes = 2;
-/// How many keys a thread asks for at once.
-static constexpr int64_t kBatch = 8;
 
 static Int getCount(Site &site, Value count) {
   return site.getInt(count).min(SortOp::kMostIndices).max(0);
 }
 
-static Int loadKey(Site &site, SortOp op, Int index) {
+/// A key with its index in the low bits, so that one comparison also settles a tie. It is
+/// negative beyond `count`.
+static Int loadRank(Site &site, SortOp op, Int index, Int count) {
   tile::Access access{op.getView()};
   auto load = [&](int64_t offset) {
     GlobalPlace place = locate(site, access, {index}, {offset});
     return site.integer(site.loadGlobal(place.address, sizeof(int32_t), place.inside).front());
   };
-  return op.getDifferences() ? load(1) - load(0) : load(0);
+  constexpr int64_t indices = SortOp::kMostIndices;
+  Int key = (op.getDifferences() ? load(1) - load(0) : load(0)).max(0).min(INT32_MAX / indices);
+  return (index < count)
+      .select(key * indices + (site.integer(indices - 1) - index), site.integer(-1));
 }
 
+/// Every lane of a warp must run this.
 static Int findPlace(Site &site, SortOp op, Int index, Int count) {
-  Int own = loadKey(site, op, index), zero = site.integer(0);
-  auto loop = scf::ForOp::create(site, zero, count, site.integer(kBatch), ValueRange{zero});
+  Int own = loadRank(site, op, index, count), zero = site.integer(0);
+  auto loop = scf::ForOp::create(site, zero, count, site.integer(kWarpThreads), ValueRange{zero});
   OpBuilder::InsertionGuard guard(site);
   site.setInsertionPointToStart(loop.getBody());
   Int place = site.integer(loop.getRegionIterArg(0));
-  for (int64_t step = 0; step < kBatch; ++step) {
-    Int other = site.integer(loop.getInductionVar()) + step, key = loadKey(site, op, other);
-    Int comesBefore = ((own < key) | (own.equals(key) & (other < index))) & (other < count);
-    place = comesBefore.select(place + 1, place);
+  Int held = loadRank(site, op, site.integer(loop.getInductionVar()) + site.lane(), count);
+  for (int64_t lane = 0; lane < kWarpThreads; ++lane) {
+    Int other = site.integer(
+        thread::ShuffleOp::create(site, held, site.integer(lane), /*butterfly=*/false));
+    place = (own < other).select(place + 1, place);
   }
   scf::YieldOp::create(site, Value(place));
   return site.integer(loop.getResult(0));
@@ -43,13 +49,15 @@ static Registers lowerSort(SortOp op, Site &site) {
   site.when(site.integer(0) < count, [&] {
     if (site.kernel.schedule.dependentLaunch == true && !tile::Argument(op.getView()).isConstant())
       thread::GridWaitOp::create(site);
-    auto loop = scf::ForOp::create(site, site.thread(), count,
+    auto loop = scf::ForOp::create(site, site.warp() * kWarpThreads, count,
                                    site.integer(int64_t(site.kernel.entry.getThreads())));
     site.setInsertionPointToStart(loop.getBody());
-    Int index = site.integer(loop.getInductionVar());
+    Int index = site.integer(loop.getInductionVar()) + site.lane();
     Int address = site.getAddress(op) + findPlace(site, op, index, count) * kIndexBytes;
-    thread::StoreSharedOp::create(site, address,
-                                  Value(arith::TruncIOp::create(site, site.getI16Type(), index)));
+    site.when(index < count, [&] {
+      thread::StoreSharedOp::create(site, address,
+                                    Value(arith::TruncIOp::create(site, site.getI16Type(), index)));
+    });
     site.setInsertionPointAfter(loop);
     thread::SyncCtaOp::create(site);
   });
