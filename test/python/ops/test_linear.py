@@ -188,6 +188,8 @@ def test_no_rows_and_no_depth():
 @pytest.mark.parametrize(
     ("kind", "options"), [("mxfp4", FP8), ("mxfp4", {}), ("int4", {})], ids=str
 )
+# Rows of 90 scales are not 16 bytes apart.
+@pytest.mark.filterwarnings("ignore:.*`scales` is loaded the slow way")
 def test_gpt_oss_sizes(kind, options, m):
     from dsl_support import on_gpu
 
