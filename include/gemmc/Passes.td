@@ -52,8 +52,8 @@ def ShiftEdges : KernelPass<"tile-shift-edges", "Move the last tile along each a
 
 def Reassociate : KernelPass<"tile-reassociate", "Take fewer instructions for the arithmetic on a dot's result"> {
   let description = [{
-    Fuses a scale and an offset into one FMA before an exponential, and turns a division by a row or a
-    column into a product.
+    Fuses a scale and an offset into one FMA before an exponential, and a product with the sum that takes
+    it. Turns a division by a row or a column into a product.
   }];
 }
 

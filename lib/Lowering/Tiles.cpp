@@ -7,6 +7,8 @@
 
 #include "gemmc/Analysis/Layouts.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 using namespace gemmc;
 using namespace gemmc::pipe;
 
@@ -116,6 +118,24 @@ static Registers lowerIota(tile::IotaOp op, Site &site) {
   return results;
 }
 
+/// The product behind `value`, if it may skip its own rounding.
+static arith::MulFOp getContractible(Value value) {
+  auto product = value.getDefiningOp<arith::MulFOp>();
+  bool may = product && bitEnumContainsAny(product.getFastmath(), arith::FastMathFlags::contract);
+  return may ? product : nullptr;
+}
+
+/// Adds up `products` in that many chains of FMAs, and returns the sum of each.
+static Registers addInChains(Site &site, ArrayRef<Value> products, size_t chains) {
+  Registers sums(products.take_front(chains));
+  for (size_t next = sums.size(); next < products.size(); ++next) {
+    arith::MulFOp product = getContractible(products[next]);
+    Value &sum = sums[next % chains];
+    sum = math::FmaOp::create(site, product.getLhs(), product.getRhs(), sum);
+  }
+  return sums;
+}
+
 static Registers lowerWarpReduce(WarpReduceOp op, Site &site) {
   Layout from = getLayout(op.getSource()), to = getLayout(op);
   SmallVector<Registers> groups(to.getRegisterCount());
@@ -125,6 +145,9 @@ static Registers lowerWarpReduce(WarpReduceOp op, Site &site) {
 
   Registers results;
   for (Registers &group : groups) {
+    // An FMA's result is ready four instructions later, so four chains keep the thread busy.
+    if (op.getCombiner() == tile::Combiner::Sum && llvm::all_of(group, getContractible))
+      group = addInChains(site, group, llvm::divideCeil(4, groups.size()));
     // A tree, for the sake of both latency and rounding.
     for (size_t next = 0; next + 1 < group.size(); next += 2)
       group.push_back(Arithmetic(site).combine(op.getCombiner(), group[next], group[next + 1]));

@@ -7,7 +7,7 @@ gemmc_mlir_library(GemmcPlanning
   AddForwarders.cpp CheckRequests.cpp HoldIndices.cpp OrderUpdates.cpp PlaceSums.cpp
   RecordTimeline.cpp ReuseRings.cpp
   HoistLoads.cpp OrderStores.cpp Overlaps.cpp PadTiles.cpp Races.cpp Scans.cpp
-  Balance.cpp Chains.cpp Masks.cpp PingPong.cpp Reassociate.cpp RotateLoops.cpp SkipMasks.cpp
+  Balance.cpp Chains.cpp Masks.cpp PingPong.cpp Products.cpp Reassociate.cpp RotateLoops.cpp SkipMasks.cpp
   Orientations.cpp WarnOfSlowPaths.cpp
   Converter.cpp CutConversions.cpp Handovers.cpp PlanConsumers.cpp PlanConversions.cpp SplitConsumers.cpp
   LINK GemmcAnalysis GemmcVerify MLIRDialectUtils MLIRTransforms)

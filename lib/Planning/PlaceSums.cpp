@@ -70,12 +70,18 @@ static size_t assignRegisterSets(func::FuncOp kernel) {
   return sets.size();
 }
 
+/// A sign or a magnitude is only a modifier of the next instruction, unless a pin comes between.
+static bool preparesPromotion(Operation *op) {
+  return isa_and_nonnull<arith::SIToFPOp, arith::NegFOp, math::AbsFOp>(op);
+}
+
 static bool isPromotion(Operation *op) {
   auto isPartialSum = [](Value operand) {
-    auto conversion = operand.getDefiningOp<arith::SIToFPOp>();
-    return (conversion ? conversion.getIn() : operand).getDefiningOp<MmaAwaitOp>() != nullptr;
+    while (preparesPromotion(operand.getDefiningOp()))
+      operand = operand.getDefiningOp()->getOperand(0);
+    return operand.getDefiningOp<MmaAwaitOp>() != nullptr;
   };
-  return op->hasTrait<OpTrait::Elementwise>() && !isa<arith::SIToFPOp>(op) &&
+  return op->hasTrait<OpTrait::Elementwise>() && !preparesPromotion(op) &&
          getElementTypeOrSelf(op->getResult(0)).isF32() &&
          llvm::any_of(op->getOperands(), isPartialSum);
 }

@@ -7,7 +7,7 @@
 //     arith.truncf (%dot / %rows) to bf16   =>   arith.truncf (%dot * (1 / %rows)) to bf16
 //
 // A running sum of a dot's rows is also kept in four parts, one for each lane that holds some of a
-// row, and those are added only after the loop.
+// row, and those are added only after the loop. Products.h has the rules for a dot's own loop.
 //
 // Needs: a simplified kernel.
 // Leaves: a simplified kernel.
@@ -16,9 +16,8 @@
 // last bits the tensor cores leave undefined anyway.
 
 #include "Parts.h"
+#include "Products.h"
 #include "Rewriting.h"
-
-#include "llvm/ADT/SetVector.h"
 
 #include <numbers>
 
@@ -42,23 +41,6 @@ static Value makeConstant(ImplicitLocOpBuilder &builder, Value like, float const
 }
 
 static bool isInfinite(Value value) { return std::isinf(getConstant(value).value_or(0)); }
-
-/// Whether `value` is a sum from the tensor cores, perhaps one that loops and branches passed on.
-static bool isDotResult(Value value) {
-  SetVector<Value> sources;
-  sources.insert(value);
-  bool hasDot = false;
-  for (size_t next = 0; next < sources.size(); ++next) {
-    Operation *op = sources[next].getDefiningOp();
-    SmallVector<Value, 2> incoming = getIncomingValues(sources[next]);
-    sources.insert_range(incoming);
-    if (op && (op->hasTrait<tile::Dot>() || isa<tile::DotAwaitOp>(op)))
-      hasDot = true;
-    else if (incoming.empty() && getConstant(sources[next]) != 0.0F)
-      return false;
-  }
-  return hasDot && getElementTypeOrSelf(value).isF32();
-}
 
 /// The exponential of `tile` less a row or a column, if that is all that `user` serves for.
 static Operation *getExponential(Operation *user, Value tile) {
@@ -293,11 +275,17 @@ struct Reassociate : gemmc::impl::ReassociateBase<Reassociate> {
         explain(loop, "reassociate = true: lanes add up their parts of a row's sum after the loop");
         changed = true;
       }
+    // The steps above leave products that nothing uses any more.
+    if (changed)
+      simplifyTiles(kernel);
+    for (scf::ForOp loop : collect<scf::ForOp>(kernel))
+      changed |= !loop->getParentOfType<scf::ForOp>() && fuseProducts(loop);
     if (changed)
       simplifyTiles(kernel);
     else if (tile::Schedule::requested(kernel).reassociate == true)
       warnOfNoEffect(kernel, "`reassociate`",
-                     "no dot's result goes into an exponential, or is divided by a row or column");
+                     "no dot's result goes into an exponential or a sum of products, or is divided "
+                     "by a row or column");
   }
 };
 } // namespace

@@ -5,7 +5,10 @@ from collections import Counter
 import numpy as np
 from test_random_kernels import Program, check
 
-SWITCHES = ("skip_masks", "balance", "split_rings", "rotate", "ping_pong", "transpose_in_place")
+SWITCHES = (
+    *("reassociate", "skip_masks", "balance", "split_rings"),
+    *("rotate", "ping_pong", "transpose_in_place"),
+)
 
 
 class Chain(Program):
@@ -34,6 +37,20 @@ class Chain(Program):
     def less_rows(self, x, rows):
         spread = self.rearrange("broadcast", rows, "", x.shape, lambda x: x)
         return self.binary("sub", x, spread)
+
+    def weighed(self, x, positions):
+        """Adds or subtracts a product of `x`, or its rows' sums: work for FMAs."""
+        weights = self.load((1, x.shape[1]), "f32", tidy=True, positions=positions)
+        spread = self.rearrange("broadcast", weights, "", x.shape, lambda x: x)
+        is_relu = self.chance(0.5)
+        product = self.binary("mul", self.binary("max", x, 0) if is_relu else x, spread)
+        if self.chance(0.5):
+            return self.binary(self.pick("add", "sub"), *self.random.sample([x, product], 2))
+        rows, columns = x.shape
+        sums = self.rearrange(
+            "reduce", product, "sum dim 1", (rows, 1), lambda x: x.sum(1, keepdims=True), columns
+        )
+        return self.less_rows(x, sums)
 
     def key(self, shape, dtype, positions):
         """It may be widened from FP8, gathered, and scaled by the row: work for a converter."""
@@ -68,6 +85,8 @@ class Chain(Program):
                 s = self.plain_dot(q, key, zero)
             else:
                 s = self.dot(zero, step, 0)
+            if self.chance(0.3):
+                s = self.weighed(s, (item, step))
             for _ in range(self.pick(0, 1, 1, 2)):
                 s = self.masked(s, step)
             if self.chance(0.6):
