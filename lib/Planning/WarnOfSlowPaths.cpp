@@ -103,6 +103,21 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
                        advice));
   }
 
+  /// An exchange holds all warpgroups at two barriers, while no MMA runs.
+  void checkExchange(ShareOp share) {
+    constexpr int64_t fewBytes = 16384;
+    Operation *loop = share->getParentOfType<scf::ForOp>();
+    if (!repeats(share) || contains<scf::ForOp>(loop) || !contains<MmaStartOp>(loop) ||
+        share.getType().getBytes() <= fewBytes ||
+        llvm::none_of(share->getUsers(), llvm::IsaPred<ReadOp>))
+      return;
+    warn(share.getLoc(),
+         llvm::formatv("a tile of {0} bytes moves between threads, through shared memory, in every "
+                       "iteration, which is slow; reshape or transpose it outside the loop, or "
+                       "after a reduction",
+                       share.getType().getBytes()));
+  }
+
   void checkDepth(RingOp ring) {
     if (ring.getOwner().getDepth() != 1 || tile::Schedule::requested(ring).stages)
       return;
@@ -124,7 +139,10 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
     markAllAnalysesPreserved();
     given.clear();
     getOperation().walk([&](RingOp ring) { checkDepth(ring); });
-    getOperation().walk([&](ShareOp share) { checkOperand(share); });
+    getOperation().walk([&](ShareOp share) {
+      checkOperand(share);
+      checkExchange(share);
+    });
   }
 
   DenseSet<std::pair<Location, StringAttr>> given;

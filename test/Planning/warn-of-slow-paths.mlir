@@ -37,3 +37,23 @@ func.func @copied_in_a_loop(%a: !a {tile.name = "weights"}, %n: i32, %m: i32) {
   }
   return
 }
+
+// -----
+
+!t = tensor<128x64xf32>
+!b = !pipe.buffer<128x64xf32, minor 1, swizzle 128>
+!x = !pipe.buffer<64x64xbf16, minor 1, swizzle 128>
+func.func @exchanged_in_a_loop(%n: i32, %m: i32) {
+  %ones = arith.constant dense<1.0> : tensor<64x64xbf16>
+  %x = pipe.share %ones : tensor<64x64xbf16> -> !x
+  %tile = arith.constant dense<1.0> : !t
+  %once = pipe.share %tile : !t -> !b
+  %early = pipe.read %once[%m, %m] block [1, 1] : !b -> !t
+  scf.for %k = %m to %n step %n : i32 {
+    %mma = pipe.mma.start %x[0, 0], %x[0, 0] depth 64 : !x, !x -> !tile.in_flight<tensor<64x64xf32>>
+    // expected-warning @below {{a tile of 32768 bytes moves between threads}}
+    %each = pipe.share %tile : !t -> !b
+    %moved = pipe.read %each[%m, %m] block [1, 1] : !b -> !t
+  }
+  return
+}
