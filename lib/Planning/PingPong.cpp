@@ -51,6 +51,18 @@ static SmallVector<Burst> findBursts(scf::ForOp loop) {
   return bursts;
 }
 
+/// Whether two warpgroups convert the operands of long 16-bit MMAs. Those of FP8 are too short to
+/// cover the other's conversion, and lose by taking turns.
+static bool convertsInPairs(scf::ForOp loop) {
+  constexpr int64_t leastWidth = 64;
+  auto isLong = [](MmaStartOp mma) {
+    return mma.getPacked() && tile::getElementBytes(*mma.getPacked()) == 2 && mma.getTiling() &&
+           mma.getTiling()->width >= leastWidth;
+  };
+  return tile::Schedule::of(loop).warpgroups == 2 &&
+         llvm::all_of(loop.getOps<MmaStartOp>(), isLong);
+}
+
 /// With one burst in each iteration, a warpgroup has the whole of the others' bursts for its
 /// arithmetic. A pair of warpgroups also gains with two. Barriers among the warpgroups would hold
 /// them in step whatever the baton does.
@@ -59,8 +71,8 @@ static bool gains(scf::ForOp loop) {
     return WalkResult(failure(op->hasTrait<SyncsConsumer>()));
   };
   size_t mostBursts = tile::Schedule::of(loop).warpgroups == 2 ? 2 : 1;
-  return findBursts(loop).size() <= mostBursts && isChain(loop) &&
-         !loop.walk(stopAtSync).wasInterrupted();
+  bool suits = isChain(loop) ? findBursts(loop).size() <= mostBursts : convertsInPairs(loop);
+  return suits && !loop.walk(stopAtSync).wasInterrupted();
 }
 
 namespace {
