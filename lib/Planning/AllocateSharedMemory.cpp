@@ -24,6 +24,23 @@ using namespace gemmc::pipe;
 /// More slots than this hide no more latency.
 static constexpr int64_t kMaxUsefulDepth = 16;
 
+/// The most slots that are of use to `rings`. A loop whose MMAs are all narrow only waits for
+/// memory, which is a few per cent slower with more than 120 KB on its way to each SM. Constant
+/// operands still gain from each slot that they fill before the previous kernel ends.
+static int64_t countUsefulSlots(func::FuncOp kernel, ArrayRef<RingOp> rings) {
+  constexpr int64_t narrow = 16, enoughBytes = 120 << 10, least = 6;
+  auto isWide = [](MmaStartOp mma) { return !mma.getTiling() || mma.getTiling()->width > narrow; };
+  auto isConstant = [](CopyOp copy) { return tile::Argument(copy.getView()).isConstant(); };
+  SmallVector<MmaStartOp> mmas = collect<MmaStartOp>(kernel);
+  if (mmas.empty() || rings.empty() || llvm::any_of(mmas, isWide) ||
+      llvm::any_of(collect<CopyOp>(kernel), isConstant))
+    return kMaxUsefulDepth;
+  int64_t bytes = 0;
+  for (RingOp ring : rings)
+    bytes += ring.getSlotBytes();
+  return std::clamp(enoughBytes / bytes, least, kMaxUsefulDepth);
+}
+
 static int64_t countSlotsHeld(RingOp ring) {
   int64_t held = 0, most = 1;
   tile::getKernel(ring).walk([&](Operation *op) {
@@ -41,6 +58,20 @@ static int64_t getLoopDepth(RingOp ring) {
   for (Operation *user : llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<WaitOp>))
     deepest = std::max(deepest, countLoopsAround(user));
   return deepest;
+}
+
+/// Whether the consumer keeps a slot of `ring` through an inner loop.
+static bool isHeldThroughLoop(RingOp ring) {
+  auto holdsThroughLoop = [](Operation *wait) {
+    for (Operation *op = wait;
+         op && !(isa<ReleaseOp>(op) && op->getOperand(0) == wait->getOperand(0));
+         op = op->getNextNode())
+      if (isa<scf::ForOp>(op) || contains<scf::ForOp>(op))
+        return true;
+    return false;
+  };
+  return llvm::any_of(llvm::make_filter_range(ring->getUsers(), llvm::IsaPred<WaitOp>),
+                      holdsThroughLoop);
 }
 
 namespace {
@@ -84,19 +115,27 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
     // Each ring of a chain is idle for half of an iteration, so two stages do the work of three.
     bool hasChain = llvm::any_of(collect<scf::ForOp>(kernel), isChain);
     deepen(map, inner, stages ? 0 : hasChain ? 2 : 3);
+    // An outer ring that is released at once is refilled during the inner loop, even with one slot.
+    deepen(map, llvm::filter_to_vector(outer, isHeldThroughLoop), 2);
+    deepen(map, inner, stages ? 0 : 4);
     deepen(map, outer, 2);
-    deepen(map, inner, stages ? 0 : kMaxUsefulDepth);
+    int64_t useful = countUsefulSlots(kernel, inner);
+    deepen(map, inner, stages ? 0 : useful);
+    // Were there room for another CTA, the next kernel's would crowd the SMs that finish first.
+    int64_t limit = getSharedMemoryLimit(kernel);
+    while (!stages && useful < kMaxUsefulDepth && 2 * map.layOut() <= limit)
+      deepen(map, inner, ++useful);
 
     if (!rings.empty() || !getPlacedBytes(kernel))
       map.record();
 
-    int64_t bytes = *getPlacedBytes(kernel), limit = getSharedMemoryLimit(kernel);
+    int64_t bytes = *getPlacedBytes(kernel);
     for (RingOp ring : rings) {
       StringRef reason = !llvm::is_contained(inner, ring)           ? "it serves an outer loop"
                          : tile::Schedule::requested(kernel).stages ? "as requested"
                          : stages ? "chosen with the rest of the schedule"
-                         : ring.getDepth() == kMaxUsefulDepth ? "more would not help"
-                                                              : "no more fit";
+                         : int64_t(*ring.getDepth()) == useful ? "more would not help"
+                                                               : "no more fit";
       explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), ring.getSlotBytes(),
               reason);
     }

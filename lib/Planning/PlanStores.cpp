@@ -154,6 +154,12 @@ static bool isGoodAsItIs(tile::StoreOp store) {
   return layout.getRegisterCount() <= 8 || runBytes * lanes >= (runBytes >= 8 ? 64 : 128);
 }
 
+/// How many of its tiles a store could keep on their way at once. In an inner loop the next comes
+/// soon, while TMA may still hold the last behind the loads that it has queued.
+static int64_t countUsefulTiles(tile::StoreOp store) {
+  return store->getParentOfType<scf::ForOp>() ? 4 : 1;
+}
+
 namespace {
 class Planner {
 public:
@@ -183,8 +189,9 @@ public:
       plans.emplace_back(store, *plan);
       int64_t &bytes = bytesByTeam[plan->teamWarps];
       bytes = std::max(bytes, plan->share.getAlignedBytes());
-      chunksByTeam[plan->teamWarps] +=
-          store.getValue().getType().getNumElements() / computeProduct(plan->chunk);
+      chunksByTeam[plan->teamWarps] += countUsefulTiles(store) *
+                                       store.getValue().getType().getNumElements() /
+                                       computeProduct(plan->chunk);
       alignment = std::max(alignment, plan->share.getAlignment());
     }
     auto builder = ImplicitLocOpBuilder::atBlockBegin(kernel.getLoc(), &kernel.front());
@@ -244,7 +251,7 @@ private:
       innermostBytes += llvm::any_of(ring->getUsers(), isInnermost) ? bytes : 0;
     }
     for (tile::StoreOp store : staged)
-      whole += store.getValue().getType().getNumElements() *
+      whole += countUsefulTiles(store) * store.getValue().getType().getNumElements() *
                tile::getElementBytes(store.getValue().getType());
     int64_t warps = getConsumerWarps(kernel);
     whole = llvm::alignTo(whole / warps, 1024);

@@ -211,3 +211,29 @@ func.func @exchange_is_live_while_an_mma_reads_it() {
   }
   return
 }
+
+// -----
+
+!x = !pipe.buffer<272x64xbf16, minor 1, swizzle 128>
+!w = !pipe.buffer<320x64xbf16, minor 1, swizzle 128>
+// Only one of the rings can have another slot.
+// CHECK-LABEL: @an_epilogues_ring_yields_to_a_fourth_stage
+// CHECK: depth 1
+// CHECK: depth 4
+func.func @an_epilogues_ring_yields_to_a_fourth_stage(%n: i32) {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %outer = pipe.ring [!x]
+  %ring = pipe.ring [!w]
+  pipe.role threads 128 {
+    pipe.work %item in %n {
+      scf.for %i = %c0 to %n step %c1 : i32 {
+        %slot = pipe.wait %ring
+        pipe.release %ring[%slot]
+      }
+      %once = pipe.wait %outer
+      pipe.release %outer[%once]
+    }
+  }
+  return
+}
