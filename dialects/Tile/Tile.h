@@ -105,6 +105,8 @@ struct Access {
   LogicalResult verify(Operation *op) const;
   bool isGather() const;
   bool isBlocked() const;
+  /// Whether one stored element serves all of `tileDim`, as a scale for a whole dimension does.
+  bool repeatsAlong(int64_t tileDim) const { return !isGather() && !getViewDim(tileDim); }
   /// The view dimension that tile dimension `tileDim` runs along.
   std::optional<int64_t> getViewDim(int64_t tileDim) const;
   /// The tile dimension that runs along the view's contiguous dimension.

@@ -1,5 +1,7 @@
 #include "gemmc/Analysis/Operands.h"
 
+#include "gemmc/Analysis/Scalars.h"
+
 #include "llvm/ADT/SetVector.h"
 
 #include <numeric>
@@ -43,6 +45,12 @@ bool gemmc::isReadBothWays(Value matrix) {
          llvm::any_of(matrix.getUsers(), transposesForDot);
 }
 
+bool gemmc::isDescriptorOffset(tile::SliceOp slice) {
+  int64_t step = slice.getDim() == 0 ? 8 : 32 / tile::getElementBytes(slice.getType());
+  return slice.getOffset() % step == 0 &&
+         slice.getSource().getType().getDimSize(slice.getDim()) % step == 0;
+}
+
 Origin gemmc::getOrigin(Operation *dot, bool isRight) {
   Value matrix = getMatrices(dot)[isRight];
   auto loop = dot->getParentOfType<scf::ForOp>();
@@ -52,7 +60,11 @@ Origin gemmc::getOrigin(Operation *dot, bool isRight) {
     bool needsThreads = findTransposedLoad(matrix) && tile::getElementBytes(matrix.getType()) != 2;
     return needsThreads && !isOutside(load) ? Origin::Converted : Origin::Stored;
   }
-  if (isOutside(matrix) || matchPattern(matrix, m_Constant()) ||
+  Value whole = matrix;
+  for (tile::SliceOp slice;
+       (slice = whole.getDefiningOp<tile::SliceOp>()) && isDescriptorOffset(slice);)
+    whole = slice.getSource();
+  if (isOutside(matrix) || isOutside(whole) || matchPattern(matrix, m_Constant()) ||
       (isReadBothWays(matrix) && tile::Schedule::of(dot).transposeInPlace != false))
     return Origin::Stored;
   return findConversion(matrix).empty() ? Origin::Computed : Origin::Converted;
@@ -117,6 +129,22 @@ static bool chooseSwap(Operation *dot, bool usual, int64_t warpgroups) {
   bool wantsOther =
       getPreferredSwap(dot) == !usual && !tile::fallsBack(dot, tile::Fallback::SharedOperands);
   return (wantsOther || !hasWholeRows(dot, usual)) && covers(!usual) ? !usual : usual;
+}
+
+int64_t gemmc::countRowsSharing(Value scales) {
+  int64_t dim = 0;
+  Operation *op = scales.getDefiningOp();
+  for (; isa_and_nonnull<arith::ExtFOp, arith::BitcastOp, tile::TransposeOp>(op);
+       op = op->getOperand(0).getDefiningOp())
+    dim = isa<tile::TransposeOp>(op) ? 1 - dim : dim;
+  if (isa_and_nonnull<arith::ConstantOp>(op))
+    return 0;
+  auto load = dyn_cast_or_null<tile::LoadOp>(op);
+  if (!load || load.getAccess().isGather())
+    return 1;
+  tile::Access access = load.getAccess();
+  std::optional<int64_t> viewDim = access.getViewDim(dim);
+  return viewDim ? std::gcd(access.block[*viewDim], getDivisor(access.indices[*viewDim])) : 0;
 }
 
 int64_t gemmc::countParts(int64_t width, int64_t block) {

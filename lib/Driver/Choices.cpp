@@ -70,12 +70,16 @@ static json::Object spellChosen(const tile::Schedule &schedule, const tile::Sche
   add("late_scales", &tile::Schedule::lateScales);
   if (requested.cluster.empty())
     fields["cluster"] = json::Array(schedule.cluster);
-  if (schedule.eviction && !requested.eviction) {
-    json::Object hints;
-    for (NamedAttribute hint : schedule.eviction)
-      hints[hint.getName().str()] = cast<StringAttr>(hint.getValue()).str();
-    fields["eviction"] = std::move(hints);
-  }
+  auto addByView = [&](StringRef name, DictionaryAttr tile::Schedule::*field) {
+    if (!(schedule.*field) || requested.*field)
+      return;
+    json::Object views;
+    for (NamedAttribute view : schedule.*field)
+      views[view.getName().str()] = cast<StringAttr>(view.getValue()).str();
+    fields[name] = std::move(views);
+  };
+  addByView("transfers", &tile::Schedule::transfers);
+  addByView("eviction", &tile::Schedule::eviction);
   return fields;
 }
 

@@ -339,13 +339,23 @@ private:
     bool byTma = isInRing && isAligned && !access.isGather && rowBytes % 16 == 0;
     // A box that starts a little early is longer than its tile, and none may be longer than 256.
     byTma &= access.startsAligned || rowBytes / access.elementBytes < 256;
+    int64_t rows = bytes / rowBytes, shortRows = 0;
+    if (isInRing && !isEpiloguesVector && isAligned && !access.isGather && !access.feedsMma &&
+        !access.isBlocked && access.contiguous != kNone && access.elementBytes == 4 &&
+        rowBytes < 16 && rows > kMostShortRows) {
+      // Threads copy a few rows as fast as TMA does.
+      if (rows >= pipe::kMmaRows)
+        demand.shortRowViews.push_back(access.view);
+      byTma = schedule.getTransfer(workload.views[access.view].value) == tile::Transfer::Tma;
+      shortRows = byTma ? rows : 0;
+    }
     int64_t sharers = 1;
     for (auto [axis, ctas] : llvm::enumerate(schedule.cluster))
       if (byTma && access.feedsMma && sharers == 1 && !(access.axes >> axis & 1))
         sharers = ctas;
     // Memory moves whole sectors of 32 bytes.
     double asked = double(bytes) / double(sharers) * std::max(32.0 / double(rowBytes), 1.0);
-    iteration.requests.push_back({access.view, access.axes, asked});
+    iteration.requests.push_back({access.view, access.axes, asked, double(shortRows)});
     iteration.isMulticast |= sharers > 1;
     if (access.feedsMma) {
       iteration.straddlingBytes += asked * (1 - double(access.pitchAlignment) / kPanelBytes);
@@ -360,7 +370,7 @@ private:
       vectorBytes += 2 * int64_t(llvm::alignTo(bytes, 128));
       return;
     }
-    iteration.ringBytes += double(llvm::alignTo(bytes, 128));
+    iteration.ringBytes += double(llvm::alignTo(std::max(bytes, 16 * shortRows), 128));
     if (byTma) {
       int64_t panel = access.feedsMma ? std::gcd(rowBytes, kPanelBytes) : rowBytes;
       if (access.feedsMma)

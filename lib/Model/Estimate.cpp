@@ -59,8 +59,10 @@ public:
       rest = {rest.nanoseconds + whole * unsplit.nanoseconds, unsplit.bound};
     }
     double waves = rest.nanoseconds + last.nanoseconds;
-    return {waves * getDrag(std::max(1 - memory / waves, 0.0)) + ends.nanoseconds,
-            longest({rest, last, ends}).bound};
+    Estimate queue{getLineQueue(), "L2"};
+    return {overlap<2>(waves, queue.nanoseconds) * getDrag(std::max(1 - memory / waves, 0.0)) +
+                ends.nanoseconds,
+            longest({rest, last, ends, queue}).bound};
   }
 
 private:
@@ -77,10 +79,22 @@ private:
     for (const Launch::Traffic &view : launch.traffic)
       all += view.isWritten ? 0 : view.bytes;
     double odds = schedule.getClusterSize() > 1 ? c.farNeighbours : c.neighbours;
-    for (auto [view, axes, bytes] : d.requests)
+    for (auto [view, axes, bytes, shortRows] : d.requests)
       time += bytes / (axes >> launch.fastestAxis & 1 ? 1 : 1 + odds) *
               (c.l2Byte + c.coldByte * launch.traffic[view].bytes / all);
     return time * (1 + d.shallow * c.shortRequest);
+  }
+
+  /// L2 answers the requests for one line in turn. TMA passes L1 by, so with a small view of short
+  /// rows, every SM waits in the same few queues.
+  double getLineQueue() const {
+    constexpr double requestNs = 4;
+    double most = 0;
+    for (auto [body, iterations] : llvm::zip_equal(demand.bodies, launch.iterations))
+      for (const Demand::Request &request : body.requests)
+        most = std::max(most, request.shortRows * iterations * launch.items /
+                                  std::max(launch.traffic[request.view].bytes / 128, 1.0));
+    return most * requestNs;
   }
 
   Times getIteration(const Demand::Iteration &d, double missingRows, double crowd,

@@ -193,7 +193,17 @@ bool Search::add(size_t variant, const Candidate &candidate) {
   ++tried;
   std::variant<Demand, Misfit> result = Demand::of(variants[variant], candidate, gpu);
   if (auto *demand = std::get_if<Demand>(&result)) {
+    // Whether TMA or threads should take short rows depends on the call, so both are candidates.
+    MLIRContext *context = variants[variant].kernel->getContext();
+    NamedAttrList byTma;
+    for (int view : demand->shortRowViews)
+      byTma.set(variants[variant].views[view].name, StringAttr::get(context, "tma"));
     choices.push_back({variant, candidate, std::move(*demand)});
+    if (!byTma.empty() && !candidate.schedule.transfers) {
+      Candidate other = candidate;
+      other.schedule.transfers = byTma.getDictionary(context);
+      add(variant, other);
+    }
     return true;
   }
   // Shared memory is checked last, so a candidate that lacks only that came nearest.

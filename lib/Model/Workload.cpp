@@ -101,23 +101,6 @@ static double countConversion(Value matrix, ArrayRef<Operation *> steps) {
   return double(forEight + (isInterleaved ? 0 : isWide ? 7 : 3)) / 8;
 }
 
-/// The rows of an operand that share each of these scales; 0 for all of them.
-static int64_t countRowsSharing(Value scales) {
-  int64_t dim = 0;
-  Operation *op = scales.getDefiningOp();
-  for (; isa_and_nonnull<arith::ExtFOp, arith::BitcastOp, tile::TransposeOp>(op);
-       op = op->getOperand(0).getDefiningOp())
-    dim = isa<tile::TransposeOp>(op) ? 1 - dim : dim;
-  if (isa_and_nonnull<arith::ConstantOp>(op))
-    return 0;
-  auto load = dyn_cast_or_null<tile::LoadOp>(op);
-  if (!load || load.getAccess().isGather())
-    return 1;
-  tile::Access access = load.getAccess();
-  std::optional<int64_t> viewDim = access.getViewDim(dim);
-  return viewDim ? std::gcd(access.block[*viewDim], getDivisor(access.indices[*viewDim])) : 0;
-}
-
 /// Whether each variable of `loop` only passes through the accumulators of dots.
 static bool onlyAccumulates(scf::ForOp loop) {
   auto accumulates = [&](BlockArgument carried) {
@@ -265,8 +248,9 @@ private:
         result.edges[access.along[dim]] = int(index.getArgNumber());
     }
     result.isGather = access.isGather();
+    result.isBlocked = access.isBlocked();
     for (auto [dim, extent] : llvm::enumerate(result.shape))
-      if (!result.isGather && !access.getViewDim(int64_t(dim)))
+      if (access.repeatsAlong(int64_t(dim)))
         extent = {1};
     result.axes = axes;
     result.feedsMma = matrices.contains(tile);

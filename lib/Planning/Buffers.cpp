@@ -59,6 +59,8 @@ BufferType gemmc::getOperandBufferType(Value tile, int64_t contiguous) {
 /// The most stored elements that the tile can span along each dimension.
 static SmallVector<int64_t> getStoredShape(const tile::Access &access) {
   SmallVector<int64_t> shape = access.shape;
+  for (auto [dim, size] : llvm::enumerate(shape))
+    size = access.repeatsAlong(int64_t(dim)) ? 1 : size;
   for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
     if (tileDim < 0)
       continue;
@@ -91,9 +93,9 @@ int64_t gemmc::getFetchAlignment(tile::LoadOp load) {
   if (side % alignment == 0)
     return getStoredDivisor(access, *dim) % alignment != 0 && side + alignment <= 256 ? alignment
                                                                                       : 1;
-  // Rows shorter than 16 bytes waste the rest, so there must be few of them.
-  constexpr int64_t maxShortRows = 8;
-  bool isCheap = scalesOperand || computeProduct(stored) <= maxShortRows * side;
+  // Rows shorter than 16 bytes waste the rest, so unless the schedule asks for TMA there must be
+  // few of them.
+  bool isCheap = scalesOperand || requested || computeProduct(stored) <= kMostShortRows * side;
   return side < alignment && isCheap ? alignment : 1;
 }
 

@@ -40,9 +40,7 @@ struct Operand {
   static Operand get(Value value, int64_t row, int64_t column) {
     Operand operand{value, {row, column}};
     while (auto slice = operand.tile.getDefiningOp<tile::SliceOp>()) {
-      int64_t step = slice.getDim() == 0 ? 8 : 32 / tile::getElementBytes(value.getType());
-      if (slice.getOffset() % step != 0 ||
-          slice.getSource().getType().getDimSize(slice.getDim()) % step != 0)
+      if (!isDescriptorOffset(slice))
         break;
       operand.offsets[slice.getDim()] += slice.getOffset();
       operand.tile = slice.getSource();

@@ -122,7 +122,9 @@ static Operation *readIntoRegisters(tile::LoadOp load, Value buffer, int64_t ali
   ImplicitLocOpBuilder builder(load.getLoc(), buffer.getDefiningOp());
   tile::Access access = load.getAccess();
   SmallVector<Value> offsets(access.shape.size(), Int(builder, 0));
-  SmallVector<int64_t> blocks(access.shape.size(), 1);
+  SmallVector<int64_t> blocks;
+  for (auto [dim, size] : llvm::enumerate(access.shape))
+    blocks.push_back(access.repeatsAlong(int64_t(dim)) ? size : 1);
   for (auto [index, tileDim, block] : llvm::zip_equal(access.indices, access.along, access.block)) {
     if (tileDim < 0)
       continue;

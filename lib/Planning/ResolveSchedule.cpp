@@ -161,17 +161,14 @@ private:
   bool hasColumnScales() {
     return llvm::any_of(dots, [&](Operation *op) {
       auto dot = dyn_cast<tile::ScaledDotOp>(op);
+      if (!dot)
+        return false;
+      Value scales = *schedule.swap ? dot.getLhsScale() : dot.getRhsScale();
       auto isBlockedLoad = [](Operation *source) {
         auto load = dyn_cast<tile::LoadOp>(source);
         return load && load.getAccess().isBlocked();
       };
-      if (!dot)
-        return false;
-      Value scales = *schedule.swap ? dot.getLhsScale() : dot.getRhsScale();
-      // Against a converted operand with scales, an operand that has none is given ones.
-      bool isUnscaled =
-          matchPattern(scales, m_Constant()) && getOrigin(op, *schedule.swap) == Origin::Converted;
-      return !isUnscaled && !dependsOn(scales, isBlockedLoad);
+      return countRowsSharing(scales) != 0 && !dependsOn(scales, isBlockedLoad);
     });
   }
 

@@ -28,6 +28,10 @@ static constexpr double kDrainNs = 250;
 /// Parts overlap less than perfectly, so their times add as this norm rather than as a maximum.
 static constexpr double kNorm = 4;
 
+/// What each row of a few bytes, such as a row-major scale, took from a loop of MMAs when a
+/// producer's threads copied it.
+static constexpr double kShortRowNs = 0.45;
+
 Fetch::Fetch(tile::LoadOp load) : buffer(getBufferType(load)), access(load.getAccess()) {
   access.shape.assign(buffer.getShape().begin(), buffer.getShape().end());
   // A start that is rounded down is as aligned as 0 is.
@@ -55,6 +59,23 @@ static double getContention(tile::LoadOp load) {
   return RegisterPlan::get(getTarget(load), schedule, /*producerWarps=*/4, wanted).traded
              ? kContentionWithFewRegisters
              : kContention;
+}
+
+/// The rows of a tile that takes a few bytes from each, and their neighbours in the next iteration
+/// of a loop of MMAs; 0 for any other tile.
+static int64_t countShortRows(tile::LoadOp load) {
+  tile::Access access = load.getAccess();
+  std::optional<int64_t> minor = access.getContiguousTileDim();
+  auto loop = dyn_cast<scf::ForOp>(load->getParentOp());
+  if (!minor || !loop || access.isGather() || access.isBlocked() || feedsMma(load) ||
+      loop.getOps<pipe::MmaStartOp>().empty() ||
+      access.shape[*minor] * tile::getElementBytes(load.getType()) >= 16)
+    return 0;
+  auto isInLoop = [&](Value value) { return !loop.isDefinedOutsideOfLoop(value); };
+  for (auto [index, along] : llvm::zip_equal(access.indices, access.along))
+    if (along != *minor && isInLoop(index))
+      return 0;
+  return computeProduct(getBufferType(load).getShape()) / getBufferType(load).getShape()[*minor];
 }
 
 void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
@@ -89,6 +110,7 @@ void TransferCosts::assume(tile::LoadOp load, Transfer transfer) {
   kind = {kind.consumer, stringifyEnum(transfer).str(), width * elementBytes, 1,
           fetch.access.isGather()};
   entry.cost = measured.estimate(kind, entry.bytes);
+  entry.shortRows = countShortRows(load);
   if (transfer != Transfer::Direct) {
     double fixed = measured.estimate(kind, 0).interval;
     entry.threads = fixed + getContention(load) * (entry.cost.interval - fixed);
@@ -193,6 +215,7 @@ TransferCosts::Busy TransferCosts::measure(Block &block, int64_t slots) const {
     const Load &load = found->second;
     busy.add({.path = load.path, .boxes = load.boxes, .threads = load.threads}, 1);
     if (load.transfer != Transfer::Direct) {
+      busy.idle += double(load.shortRows) * kShortRowNs;
       busy.ring = std::max({busy.ring, usesTma(load.transfer) ? load.cost.interval : 0,
                             (load.cost.latency + work) / double(hasLoops ? 1 : slots)});
       // With no MMAs to cover them, the ring's set-up and first slot are waited for.
@@ -203,6 +226,9 @@ TransferCosts::Busy TransferCosts::measure(Block &block, int64_t slots) const {
     } else if (hasMmas && hasLoops) {
       // No earlier trip has brought it into L1, as one may have in a probe.
       busy.idle += std::max(load.cost.latency, getMemoryLatency(measured));
+    } else if (load.shortRows > 0) {
+      // They come from L1, while the iteration's MMAs run.
+      wait = std::max(wait, load.cost.latency - busy.tensorCores / 4);
     } else {
       // The consumer issues such loads together.
       wait = std::max(wait, load.cost.latency);

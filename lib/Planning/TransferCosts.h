@@ -43,6 +43,7 @@ private:
     LoadCost cost;
     /// Nanoseconds of the SM's path to L2, of its TMA unit, and of a producer's threads.
     double path, boxes, threads;
+    int64_t shortRows = 0;
   };
   struct Busy;
 

@@ -23,6 +23,9 @@ enum class Origin : uint8_t {
 std::array<Value, 2> getMatrices(Operation *dot);
 Origin getOrigin(Operation *dot, bool isRight);
 
+/// Whether wgmma can take this slice of a matrix by moving its descriptor.
+bool isDescriptorOffset(tile::SliceOp slice);
+
 /// Whether `matrix` is a 16-bit tile, or the transpose of one, that dots take both as it is and
 /// transposed. If threads compute it, they then store it once, and it counts as Stored.
 bool isReadBothWays(Value matrix);
@@ -34,9 +37,14 @@ SmallVector<Operation *> findConversion(Value matrix);
 /// The one load behind `matrix`, if it is contiguous across K rather than along it.
 tile::LoadOp findTransposedLoad(Value matrix);
 
+/// The rows of an operand that share each of a dot's `scales`; 0 for all of them.
+int64_t countRowsSharing(Value scales);
+
 /// The registers that a rotated chain of dots needs beyond its tiles and the usual spare ones. With
 /// fewer, ptxas computes addresses in the threads' own registers, and rotation no longer pays.
 inline constexpr int64_t kRegistersBetweenDots = 32;
+/// How many rows of under 16 bytes TMA takes in one tile, unless the schedule asks it for more.
+inline constexpr int64_t kMostShortRows = 8;
 /// The most elements of K that threads convert for one MMA.
 inline constexpr int64_t kConversionDepth = 128;
 

@@ -56,6 +56,8 @@ struct Demand {
     int view;
     unsigned axes;
     double bytes;
+    /// Rows of under 16 bytes that TMA takes, each in a request of its own.
+    double shortRows = 0;
   };
 
   /// One iteration of one of the workload's bodies. Instructions are counted for one thread.
@@ -105,6 +107,8 @@ struct Demand {
   int64_t slots = 1, inFlight = 1;
   /// A `piece` that would read the columns' scales less often; 0 if there is none.
   int64_t widerPiece = 0;
+  /// The views with many rows of under 16 bytes, which TMA would take if the schedule asked.
+  SmallVector<int, 2> shortRowViews;
   double splitElements = 0;
   /// The part of an item's results that does not fit in its staging memory at once.
   double unstaged = 0;

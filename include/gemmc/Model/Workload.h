@@ -65,7 +65,7 @@ struct Access {
   unsigned axes = 0;
   /// For each dimension of `shape`, the work axis whose last tile may leave the view along it.
   SmallVector<int, 2> edges;
-  bool isStore = false, feedsMma = false, isGather = false;
+  bool isStore = false, feedsMma = false, isGather = false, isBlocked = false;
   /// Whether it is a store that stops at a row of its own, which TMA cannot do.
   bool isRagged = false;
   /// Whether the view's address and strides let TMA take it.

@@ -41,8 +41,8 @@ class Measured(NamedTuple):
 
     def line(self) -> str:
         (family, shape), given = self.case, self.choice.schedule._given()
-        if "eviction" in given:
-            given["eviction"] = dict(given["eviction"])
+        for field in given.keys() & {"transfers", "eviction"}:
+            given[field] = dict(given[field])
         fields = (
             family,
             "x".join(map(str, shape)),

@@ -218,6 +218,9 @@ class Writer:
         )
         if shape and self.chance(0.05):
             self.transfers[name] = self.pick("cp_async", "staged", "staged", "direct")
+        elif tidy and shape[1:] == (1,) and not gathers and self.chance(0.2):
+            # Unasked, TMA would not take so many short rows.
+            self.transfers[name] = "tma"
 
         def read(*indices):
             return gather(array, indices, along, block, shape)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from attention import attention
 from attention_fp8 import attention_fp8
-from dsl_support import BF16, K, M, N, assert_exact, matrices, unwritten
+from dsl_support import BF16, K, M, N, assert_exact, matrices, small_integers, unwritten
 from mla_decode import mla_decode
 from mla_sparse import mla_sparse
 from support import attend, check_overall
@@ -182,3 +182,74 @@ def test_each_cta_gets_long_and_short_sequences(tmp_path):
 
     assert set(count_mmas().values()) == {20}
     assert max(count_mmas(band=1).values()) == 30
+
+
+@g.kernel
+def weighed_heads(q: bf16[M, 64, 32], k: bf16[N, 32], weights: f32[M, 64], out: f32[M, N]):
+    for t in g.work(g.blocks(M, 2)):
+        queries, w = q[t, :, :].reshape(-1, 32), weights[t, :]
+        for j in g.steps(N, 128):
+            scores = g.relu(g.dot(k[j, :], queries.T)).reshape(j, t, 64)
+            out[t, j] = (scores * w[None]).sum(axis=2).T
+
+
+def test_a_weighted_sum_of_a_dot_is_a_chain_of_fmas(device):
+    rng = np.random.default_rng(0)
+    q, k, weights = (small_integers(rng, shape, BF16) for shape in ((192, 32), (300, 32), (3, 64)))
+    arguments = q.reshape(3, 64, 32), k, weights.astype(np.float32), unwritten((3, 300))
+    device(weighed_heads, *arguments)
+    scores = np.maximum(q.astype(float) @ k.astype(float).T, 0).reshape(3, 64, 300)
+    assert_exact(arguments[-1], np.einsum("thj,th->tj", scores, weights.astype(float)))
+
+    def count(instruction, **fields):
+        compiled = weighed_heads.compile(*arguments, schedule=Schedule(unroll=1, **fields))
+        return compiled.ptx.count(instruction)
+
+    # A thread has 64 scores, in four sums that each start with a plain product.
+    assert (count("fma.rn.f32"), count("fma.rn.f32", reassociate=False)) == (60, 0)
+
+
+def test_a_slice_of_a_tile_from_before_the_loop_is_read_where_it_lies(device):
+    @g.kernel
+    def halves(a: bf16[64, K], b: bf16[128, 64], out: f32[64, 64]):
+        for _ in g.work(1):
+            doubled, acc = (b[:, :] * 2).to(bf16), g.accumulator(64, 64)
+            for k in g.steps(K, 64):
+                for first in 0, 64:
+                    acc += g.dot(a[:, k], doubled[first : first + 64].T)
+            out[:, :] = acc
+
+    (a, b), (x, y) = matrices((64, 256), (128, 64))
+    out = unwritten((64, 64))
+    device(halves, a, b, out)
+    assert_exact(out, x.reshape(64, 4, 64).sum(1) @ (2 * (y[:64] + y[64:])).T)
+    assert "converted in registers" not in halves.compile(a, b, out).explanation
+
+
+@pytest.mark.parametrize(("dtype", "maxima"), [(e4m3, 0), (bf16, 32)], ids=str)
+def test_a_relu_is_an_addition_where_no_score_can_be_infinite(device, dtype, maxima):
+    @g.kernel
+    def weighed(q: dtype[64, 32], k: dtype[N, 32], weights: f32[64], out: f32[N]):
+        for _ in g.work(1):
+            for j in g.steps(N, 64):
+                out[j] = (g.relu(g.dot(k[j, :], q[:, :].T)) * weights[:][None, :]).sum(axis=1)
+
+    (q, k), (x, y) = matrices((64, 32), (200, 32), dtype=g.runtime.numpy_dtype(dtype.name))
+    k[7, 0] = y[7, 0] = np.nan
+    arguments = q, k, np.arange(-20, 44, dtype=np.float32), unwritten(200)
+    device(weighed, *arguments)
+    np.testing.assert_array_equal(arguments[-1], np.maximum(y @ x.T, 0) @ arguments[2])
+    ptx = weighed.compile(*arguments, schedule=Schedule(unroll=1)).ptx
+    assert (ptx.count("max.NaN.f32"), ptx.count("abs.f32")) == (maxima, 32 - maxima)
+
+
+def test_a_loop_of_narrow_mmas_keeps_a_short_ring_and_several_stores_on_their_way():
+    @g.kernel(schedule=Schedule(warpgroups=1))
+    def few_rows(x: bf16[16, 64], w: bf16[N, 64], out: f32[16, N]):
+        for _ in g.work(1):
+            for n in g.steps(N, 128):
+                out[:, n] = g.dot(x[:, :], w[n, :].T)
+
+    explanation = few_rows.compile(bf16[16, 64], bf16[4096, 64], f32[16, 4096]).explanation
+    assert re.search(r"stages = 6, .*: more would not help", explanation)
+    assert "within staging = 8192" in explanation

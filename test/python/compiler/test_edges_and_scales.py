@@ -1,9 +1,20 @@
 """`shift_edges`, `late_scales` and `fast_accum` change a kernel's speed, and not its results."""
 
+import re
+
 import numpy as np
 import pytest
 from dense_kernel import dense
-from dsl_support import BF16, Problem, assert_exact, operand
+from dsl_support import (
+    BF16,
+    E4M3,
+    Problem,
+    assert_exact,
+    operand,
+    powers_of_two,
+    small_integers,
+    unwritten,
+)
 
 import gemmc as g
 from gemmc import bf16, e4m3, f32
@@ -139,3 +150,28 @@ def test_fast_accum_refuses_scales_that_change():
         g.CompileError, match=r"needs scales that do not change along K.*\n.*g\.dot"
     ):
         blocked.compile(e4m3[64, 256], f32[64, 2], f32[64, 64])
+
+
+@g.kernel
+def one_scale_for_all_rows(
+    a: e4m3[64, K], b: e4m3[128, K], scale: f32[1, K // 128], out: f32[64, 128]
+):
+    w = g.scaled(b, scale, (None, 128))
+    for _ in g.work(1):
+        acc = g.accumulator(64, 128)
+        for k in g.steps(K, 128):
+            acc += g.dot(a[:, k], w[:, k].T)
+        out[:, :] = acc
+
+
+@pytest.mark.parametrize("transfer", ["tma", "cp_async", "staged"])
+def test_a_scale_for_a_whole_dimension_is_read_once(device, transfer):
+    rng = np.random.default_rng(0)
+    a, b = (small_integers(rng, (rows, 512), E4M3) for rows in (64, 128))
+    arguments = a, b, powers_of_two(rng, (1, 4)), unwritten((64, 128))
+    schedule = g.Schedule(unroll=1, transfers={"scale": transfer})
+    device(one_scale_for_all_rows, *arguments, schedule=schedule)
+    assert_exact(arguments[-1], a.astype(float) @ (b * arguments[2].repeat(128, 1)).T)
+    ptx = one_scale_for_all_rows.compile(*arguments, schedule=schedule).ptx
+    # The loop's first iteration may be peeled.
+    assert len(re.findall(r"ld\.(volatile\.)?shared", ptx)) in (1, 2)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from dense_kernel import dense
-from dsl_support import BF16, Problem, assert_exact, unwritten
+from dsl_support import BF16, K, M, N, Problem, assert_exact, unwritten
 from indexer_support import Contiguous, Paged
 
 import gemmc as g
@@ -128,3 +128,50 @@ def test_other_transfers_are_refused(name):
         for transfer in set(_PER_ARGUMENT["transfers"]) - set(kinds):
             with pytest.raises(g.CompileError, match=f"`{operand}` cannot be loaded by {transfer}"):
                 call.explain({**firsts, operand: transfer})
+
+
+@g.kernel
+def by_rows(
+    a: g.e4m3[M, K],
+    a_scale: g.f32[M, K // 128],
+    b: g.e4m3[N, K],
+    b_scale: g.f32[g.cdiv(N, 128), K // 128],
+    out: g.f32[M, N],
+    *,
+    BM=g.auto,
+    BN=g.auto,
+):
+    x, w = g.scaled(a, a_scale, (1, 128)), g.scaled(b, b_scale, (128, 128))
+    for m, n in g.work(g.blocks(M, BM), g.blocks(N, BN)):
+        acc = g.accumulator(m, n)
+        for k in g.steps(K, 128):
+            acc += g.dot(x[m, k], w[n, k].T)
+        out[m, n] = acc
+
+
+@pytest.mark.parametrize("transfer", UNSHARED)
+def test_row_major_scales_by_each_transfer(device, transfer):
+    problem, out = Problem.draw(150, 72, 1024), unwritten((150, 72))
+    a, a_scale, b, b_scale = problem
+    schedule = g.Schedule(transfers={"a_scale": transfer})
+    device(by_rows, a, a_scale.copy("C"), b, b_scale, out, BM=128, BN=64, schedule=schedule)
+    assert_exact(out, problem.product())
+
+
+@pytest.mark.parametrize(
+    ("m", "sizes", "transfer"),
+    [
+        (4096, {}, "tma"),
+        # Every SM would ask for the same six lines.
+        (16, {}, "cp_async"),
+        (128, {}, "(direct|cp_async)"),
+        # One kernel serves every M.
+        (4096, {"BM": 128, "BN": 256}, "direct"),
+    ],
+)
+def test_row_major_scales_take_the_transfer_that_suits_the_call(m, sizes, transfer):
+    n, k = 24576, 1536
+    tensors = g.e4m3[m, k], g.f32[m, 12], g.e4m3[n, k], g.f32[192, 12], g.f32[m, n]
+    assert re.search(
+        f"`a_scale` loads by {transfer}", by_rows.compile(*tensors, **sizes).explanation
+    )
