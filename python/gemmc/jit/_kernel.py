@@ -105,7 +105,12 @@ class _Request(NamedTuple):
 
 
 class Kernel:
-    """A function that is traced and compiled for each kind of call, and runs on the GPU."""
+    """A function that is traced and compiled for each kind of call, and runs on the GPU.
+
+    It is compiled once for each combination of constants, schedule, target, dtypes, sizes that are
+    not dynamic, strides, and alignment up to 16 bytes. A stride that steps over a dynamic dimension
+    is read at run time. Globals that the function reads are taken as fixed.
+    """
 
     __module__ = "gemmc"
 
@@ -135,9 +140,9 @@ class Kernel:
     ) -> None:
         """Launches on the tensors' device and the current stream, using at most `num_sms` SMs.
 
-        Other keywords set the kernel's constants. `schedule` replaces the decorator's. With
-        `batch_invariant=True`, open sizes are chosen so that no result's bits depend on a dynamic
-        size.
+        Other keywords set the kernel's constants. `schedule` replaces the decorator's. Open sizes
+        are chosen for `num_sms`. With `batch_invariant=True`, they are chosen so that no result's
+        bits depend on a dynamic size, which rules out a split of K.
         """
         if _trace.tracing():
             raise _trace.error("a kernel cannot launch another; share code in a plain function")
@@ -163,7 +168,11 @@ class Kernel:
         prepared.launch(call, arguments, num_sms)
 
     def mlir(self, /, *arguments: Any, schedule: Schedule | None = None, **keywords: Any) -> str:
-        """The tile IR for such a call. A tensor may be a stand-in, such as `bf16[64, 128]`."""
+        """The tile IR for such a call. A tensor may be a stand-in, such as `bf16[64, 128]`.
+
+        It only traces. Each `work` loop gives one function, with `// -----` between them, and
+        `gemm-opt` compiles one at a time.
+        """
         request = self._describe(arguments, schedule, keywords)
         if request.source.is_chain:
             return self._chain(request).trace(request.point)

@@ -26,6 +26,7 @@ class Target:
     """
 
     name: str | None = None
+    """One of "h100", "h100-pcie", "h200", "h800" and "h20"."""
     max_shared_memory: int | None = None
     """The most bytes of shared memory that a CTA may use."""
     file: str | os.PathLike[str] | None = field(default=None, compare=False, kw_only=True)

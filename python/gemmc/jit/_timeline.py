@@ -191,8 +191,18 @@ def _trace(launches: Sequence[_Launch]) -> dict[str, Any]:
 def timeline(path: str | os.PathLike[str], *, ctas: int = 8, records: int = 4096) -> Iterator[None]:
     """Records the kernels and ops called inside, and then writes a trace for ui.perfetto.dev.
 
-    It keeps the first `ctas` CTAs of each launch, and up to `records` starts and ends for each of
-    their roles. The setting belongs to the current thread or task.
+    On leaving, it waits for the GPU. In the trace, each launch is a process, and each consumer
+    warpgroup and producer of a CTA is a thread. An event has its source line and its length in
+    cycles. On the emulator the order of events is real, but the times mean nothing.
+
+    A recorded kernel is compiled apart, so outside a timeline nothing changes. It is slower: each
+    record is a store and takes registers, and it waits for the previous kernel before it begins.
+    The setting belongs to the current thread or task.
+
+    Args:
+        path: Where the trace goes, in Chrome's JSON format.
+        ctas: How many CTAs of each launch are recorded, from the first.
+        records: Room for starts and ends in each thread of the trace. Running out costs a warning.
     """
     ctas, records = count_in("ctas", ctas, 1, 1 << 16), count_in("records", records, 2, 1 << 24)
     if ctas * records > _MOST_RECORDS:

@@ -29,17 +29,29 @@ def _update(name: str, combiner: str, view: View, index: Any, value: Any) -> Non
 def atomic_add(view: View, index: Any, value: Any) -> None:
     """Adds `value` to `view[index]`, each element in one indivisible step.
 
-    Any number of items may add to one element, in any order. The old value is not returned.
-    `index` is what would stand between the brackets, as in `atomic_add(out, (m, n), acc)`.
+    Any number of items and elements may add to one place, in any order. Each real element counts
+    exactly once under every schedule, and padding never counts. The old value is not returned, so
+    only the rounding of a floating-point sum can differ between runs.
+
+    A load, a store or another kind of atomic that may touch the same elements in the same `work`
+    loop is refused. Clear the tensor in an earlier loop, and read it in a later one.
+
+    Args:
+        view: A tensor of f32, bf16, f16, i32 or i64. An f32 sum flushes subnormal values to zero.
+        index: What would stand between the brackets, as in `atomic_add(out, (m, n), acc)`.
+        value: What would stand on the right of a store.
     """
     _update("atomic_add", "sum", view, index, value)
 
 
 def atomic_max(view: View, index: Any, value: Any) -> None:
-    """Raises `view[index]` to at least `value`, each element in one indivisible step."""
+    """Raises `view[index]` to at least `value`, under the rules of `atomic_add`.
+
+    The tensor holds f32, i32 or i64. A NaN in `value` wins. The tensor must not start with one.
+    """
     _update("atomic_max", "max", view, index, value)
 
 
 def atomic_min(view: View, index: Any, value: Any) -> None:
-    """Lowers `view[index]` to at most `value`, each element in one indivisible step."""
+    """Lowers `view[index]` to at most `value`, under the rules of `atomic_max`."""
     _update("atomic_min", "min", view, index, value)

@@ -64,7 +64,14 @@ def _shifted_stop(stop: Any, distance: Any) -> Any:
 class Block(NotATile):
     """A run of coordinates, from `work`, `steps` or `span`. It indexes a tensor as a slice does.
 
-    `n + F` shifts it, and `n // 128` is the block of 128-wide groups that it covers.
+    Like a slice, it is cut short at its stop, for any i32 bounds. `n + F` shifts it, and `n // 128`
+    is the block of 128-wide groups that it covers.
+
+    Tiles line up by their blocks, and tracing warns where dimensions along different blocks meet.
+    Blocks of two loops, or of two axes of `work`, are different. `f` and `f + F` count as the same,
+    and so do `m` and a span whose start is computed from `m.start`. A static slice, or a span that
+    no loop moves, counts as the same as any block. `m.start + iota(m.size)` runs along `m`, as
+    `m.indices` does.
 
     Attributes:
         start: The first coordinate.
@@ -181,7 +188,13 @@ def _block_size(size: Any, what: str) -> int:
 
 
 def span(start: Any, size: Any, *, stop: Any = None) -> Block:
-    """One block of `size` coordinates from `start`, cut short at `stop` if that is given."""
+    """One block of `size` coordinates from `start`, cut short at `stop` if that is given.
+
+    `start` and `stop` may be loaded from memory. A store drops what lies beyond the stop, so
+    `out[g.span(start, 128, stop=end), n]` writes the last tile of an unpadded group. With one such
+    block, TMA still carries the parts of the tile that lie wholly before the stop, if the start is
+    known not to be negative, as after `g.maximum(start, 0)`. With two, the store is a scatter.
+    """
     first = integer(start, "a span's start")
     end = None if stop is None else integer(stop, "a span's stop")
     if isinstance(size, Auto):

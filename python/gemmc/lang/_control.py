@@ -125,12 +125,21 @@ def _name(value: Any) -> str:
 def work(*axes: Any, schedule: Schedule | None = None) -> _Loop:
     """A loop over independent items, which are spread over the GPU and run in any order.
 
-    A kernel stores only inside such a loop. If it has several, they run one after another.
-
     ```python
     for batch, m, n in g.work(B, g.blocks(M), g.blocks(N)):
         out[batch, m, n] = x[batch, m, n] + bias[n]
     ```
+
+    A kernel stores only inside such a loop. It may have up to 64, its *stages*, which run in order:
+
+    - Each stage computes again the scalars that it needs from outside the loops. A load there is
+      refused if a stage writes that tensor between the load and its use.
+    - Each stage has its own open sizes. A constant that several stages depend on is chosen for the
+      first that has a dot, or else for the first.
+    - Each stage starts while the previous one ends. One with a dot loads early whatever the
+      previous stage does not write, as if it were `constant`; the explanation lists those tensors.
+      `launch_after_wait=False` in the previous stage's schedule prevents that. The first stage
+      loads early only what is marked `constant`.
 
     Args:
         axes: Each is `blocks(...)`, which gives a block, or a count, which gives an integer.
@@ -203,7 +212,10 @@ def _scalar_condition(condition: Any, user: str, advice: str) -> Tile:
 
 
 def holds(condition: Any) -> bool:
-    """`while holds(condition):` repeats its body for as long as a scalar condition holds."""
+    """`while holds(condition):` repeats its body for as long as a scalar condition holds.
+
+    The body must change a variable.
+    """
     # Python evaluates the test before and after the body, which thus opens and closes the loop.
     trace = _trace.current()
     mask = _scalar_condition(condition, "holds", "reduce it first, as in `(x > 0).sum() > 0`")
@@ -282,7 +294,8 @@ class when:
 def require(condition: Any, message: str, argument: str | None = None) -> None:
     """Refuses, before any launch, a call in which a condition on sizes and scalars is false.
 
-    The error has the name of `argument`, if given, and then the message.
+    It stands before the `work` loop. The `ArgumentError` has the name of `argument`, if given, and
+    then the message.
     """
     trace = _trace.current()
     holds = _arithmetic.condition(condition)

@@ -159,16 +159,30 @@ class _Product:
 
 
 def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False, tf32: bool = False) -> Tile:
-    """`x @ y` in f32, plus `acc` if given. Either operand may be a scaled tile.
+    """Multiplies M × K by K × N on the tensor cores, and adds `acc` if given. Also `x @ y`.
 
-    Operands of different dtypes are converted to one that holds both exactly. Integers that fit in
-    i8 are summed in i32, unless they are scaled. `tf32` admits operands that only f32 holds, of
-    which the tensor cores ignore the low 13 bits.
+    Either operand may be a scaled tile. K spans a multiple of 32 bytes. `acc += dot(x, y)` on a
+    variable accumulates on the tensor cores, as `acc=` does. In FP8, their sums keep fewer bits
+    than f32.
 
-    `acc += dot(x, y)` on a variable accumulates on the tensor cores, as `acc=` does.
+    The product is taken in the first of these types that holds both operands exactly, so converting
+    never rounds. The sum is f32 unless stated.
 
-    With `fast_accum`, scaled operands do so too, and their scales are applied once, after the loop.
-    The scales must not change along K. In FP8, such a sum keeps fewer bits than f32.
+    | Multiplied as | Operands |
+    |---|---|
+    | INT8 | i8, i4, u4. With no scales the sum is i32, and wraps. |
+    | FP8 | e4m3, e5m2, 4 bits |
+    | BF16 or FP16 | That type, 8 bits, 4 bits |
+    | TF32, only with `tf32=True` | f32, and any of the others |
+
+    Args:
+        x: The M × K tile.
+        y: The K × N tile.
+        acc: What the product is added to. For an i32 sum, use `accumulator(m, n, dtype=i32)`.
+        fast_accum: Leave the whole sum of scaled operands on the tensor cores, and apply the scales
+            once, after the loop. In FP8 that is faster and less exact. The scales must not change
+            along K.
+        tf32: Admit operands that only f32 holds. The tensor cores ignore their low 13 bits.
     """
     if not isinstance(fast_accum, bool):
         raise _trace.error(f"`fast_accum` must be True or False, not {fast_accum!r}")
@@ -196,9 +210,12 @@ def dot(x: Any, y: Any, acc: Any = None, *, fast_accum: bool = False, tf32: bool
 
 
 def dot_start(x: Any, y: Any, acc: Any = None, *, tf32: bool = False) -> Tile:
-    """Starts `dot(x, y, acc)` and does not wait for it. `acc` may itself be in flight.
+    """Starts `dot(x, y, acc)` on tiles with no scales, and does not wait for it.
 
-    The result goes exactly once to `dot_await` or another `dot_start`, perhaps through a `var`.
+    The result is *in flight*, and goes exactly once to `dot_await`, or to another `dot_start` as
+    its `acc`. A `var` can carry it round a loop, if its operands are loaded outside that loop, or
+    if each MMA that the variable holds has two loads of its own, of the same shapes. An MMA that is
+    carried to the next iteration forgets the padding of the iteration that started it.
     """
     product = _Product(x, y, tf32)
     if isinstance(x, ScaledTile) or isinstance(y, ScaledTile):

@@ -127,9 +127,10 @@ class Annotation:
 
 
 def constant(tensor: Annotation, *, when: str | None = None) -> Annotation:
-    """Promises that no unfinished kernel writes this argument, so it may be loaded early.
+    """Promises that no unfinished kernel writes this argument: `constant(e4m3[N, K])`.
 
-    `when` names a compile-time constant; the promise then holds only if that is true.
+    It may then be loaded before the previous kernel ends. `when` names a compile-time constant; the
+    promise then holds only if that is true.
     """
     if not isinstance(tensor, Annotation) or tensor.shape is None:
         raise _trace.error("`constant` takes a tensor's annotation, such as e4m3[N, K]")
@@ -139,7 +140,8 @@ def constant(tensor: Annotation, *, when: str | None = None) -> Annotation:
 def unaligned(tensor: Annotation) -> Annotation:
     """Assumes only an element's alignment, so that one kernel serves every offset and row pitch.
 
-    It suits a tensor that is read or written an element at a time, such as a table of indices.
+    The kernel then uses neither TMA nor vectors on the tensor. That suits one that is read or
+    written an element at a time, such as a table of indices: `unaligned(i32[B, W])`.
     """
     if not isinstance(tensor, Annotation) or tensor.shape is None:
         raise _trace.error("`unaligned` takes a tensor's annotation, such as i32[B, W]")

@@ -19,52 +19,52 @@ def abs(x: Any) -> Tile:
 
 
 def exp(x: Any) -> Tile:
-    """e to the power of `x`."""
+    """e to the power of `x`. Approximate."""
     return apply("math.exp", x)
 
 
 def exp2(x: Any) -> Tile:
-    """2 to the power of `x`."""
+    """2 to the power of `x`. Approximate."""
     return apply("math.exp2", x)
 
 
 def log(x: Any) -> Tile:
-    """The natural logarithm."""
+    """The natural logarithm. Approximate."""
     return apply("math.log", x)
 
 
 def log2(x: Any) -> Tile:
-    """The logarithm to base 2."""
+    """The logarithm to base 2. Approximate."""
     return apply("math.log2", x)
 
 
 def sin(x: Any) -> Tile:
-    """The sine of `x` radians."""
+    """The sine of `x` radians, within 2e-6 for angles up to 4 million."""
     return apply("math.sin", x)
 
 
 def cos(x: Any) -> Tile:
-    """The cosine of `x` radians."""
+    """The cosine of `x` radians, within 2e-6 for angles up to 4 million."""
     return apply("math.cos", x)
 
 
 def tanh(x: Any) -> Tile:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent. Approximate."""
     return apply("math.tanh", x)
 
 
 def erf(x: Any) -> Tile:
-    """The error function."""
+    """The error function. Approximate."""
     return apply("math.erf", x)
 
 
 def sqrt(x: Any) -> Tile:
-    """The square root."""
+    """The square root, correctly rounded."""
     return apply("math.sqrt", x)
 
 
 def rsqrt(x: Any) -> Tile:
-    """1 / sqrt(x)."""
+    """1 / sqrt(x). Approximate."""
     return apply("math.rsqrt", x)
 
 
@@ -115,17 +115,20 @@ def relu(x: Any) -> Tile:
 
 
 def sigmoid(x: Any) -> Tile:
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)). Approximate."""
     return apply("arith.divf", 1.0, 1.0 + exp(-operand(x)), flags=_APPROXIMATE)
 
 
 def silu(x: Any) -> Tile:
-    """x * sigmoid(x)."""
+    """x * sigmoid(x). Approximate."""
     return apply("arith.divf", x, 1.0 + exp(-operand(x)), flags=_APPROXIMATE)
 
 
 def gelu(x: Any, approximate: str = "none") -> Tile:
-    """x times the normal distribution's CDF, or with "tanh" the usual approximation of that."""
+    """x times the normal distribution's CDF. Approximate.
+
+    `approximate` is "none" for the formula with `erf`, or "tanh" for the usual one with `tanh`.
+    """
     x = operand(x)
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which takes half as many instructions.

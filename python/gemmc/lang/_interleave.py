@@ -80,9 +80,11 @@ class _InterleavedTile(ScaledTile):
 def interleave(tile: Any, dtype: Any) -> Any:
     """`tile`, plain or scaled, with each 32 along its last dimension reordered.
 
-    In that order a 4-bit operand is unpacked fastest to `dtype`, the type that the dot multiplies
-    in. A dot is unchanged if both its operands are reordered along K, so an earlier stage should
-    store the other operand that way.
+    In that order a 4-bit operand is unpacked fastest to `dtype`, the 8-bit or 16-bit type that the
+    dot multiplies in. A dot is unchanged if both its operands are reordered along K, so an earlier
+    stage should store the other operand that way.
+
+    K must be a multiple of 32, or some elements would be moved past the end of a tensor.
     """
     tile = tile if isinstance(tile, ScaledTile) else _arithmetic.operand(tile)
     element = as_dtype(dtype)

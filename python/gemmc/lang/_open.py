@@ -56,8 +56,15 @@ class Auto:
 auto = Auto()
 """Leaves a block's size, or a constant, to the compiler's cost model.
 
-`auto(64, 128)` lists the choices, and `auto(multiple_of=128)` limits them. As the default of a
-constant, it may list values of any kind, and the kernel is traced with each.
+`auto(64, 128)` lists the choices, and `auto(multiple_of=128)` limits them.
+
+As the default of a constant, `*, BM=auto` serves as an open size unless a call sets it. There it
+may also list values of any kind, as in `*, WAY=auto("a", "b")`. The kernel is traced with each, so
+it may branch on the value.
+
+Inside the kernel, an open block's `size` is an ordinary integer. A size at which tracing fails, as
+by an `assert`, is passed over. Nothing outside the kernel may depend on the size, so the block's
+`index` is refused.
 """
 
 

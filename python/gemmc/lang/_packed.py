@@ -75,7 +75,11 @@ def _decoded(code: Any, dtype: DType) -> Any:
 def packed(tensor: View, dtype: DType, axis: int = -1) -> View:
     """`tensor`, whose every element holds several values of e2m1, i4 or u4, the lowest bits first.
 
-    It has u8, i8 or i32 elements. The result is 2 or 8 times as long along `axis`.
+    It has u8, i8 or i32 elements. The result's shape and indices count the 4-bit values, so it is 2
+    or 8 times as long along `axis`. It can be loaded from, and not stored to.
+
+    A block of whole bytes is converted a word at a time. Any other index, and a tensor of i32, is
+    read an element at a time, which suits zero points but not a matrix.
     """
     if not isinstance(tensor, View) or tensor.dtype not in (u8, i8, i32):
         found = f"{tensor!r} of {tensor.dtype}" if isinstance(tensor, View) else repr(tensor)

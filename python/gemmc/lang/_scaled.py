@@ -250,11 +250,28 @@ def _per_dimension(values: Any, rank: int, usual: int, what: str) -> list[Any]:
 def scaled(view: Any, scales: Any, block: Any, *, offset: Any = None, zeros: Any = None) -> Any:
     """`view`, in which the element at `i` is multiplied by `scales[(i + offset) // block]`.
 
-    `block` and `offset` are tuples for the last dimensions. A block of None is the whole dimension.
-    `view` and `scales` are both tensors, or both matrix tiles. Scales of u8 are read as E8M0.
+    A dot of its tiles scales each block's sum and adds it in full f32. `.to(f32)` on such a tile
+    multiplies the scales out instead. The blocks of a dot's two operands may differ.
 
-    `zeros` is first subtracted from a tensor of u4. It is a number from 0 to 15, or a tensor of u4
-    with an element for each scale.
+    Tiles may be deeper or shallower than a block, and may straddle blocks. Along K, the tile's
+    depth, its start, the block and the offset must all be multiples of 32 bytes. Write a run-time
+    one as `count * 32`, so that tracing can tell.
+
+    Applying scales never rounds a 4-bit operand. They are multiplied into it only where its 16-bit
+    type holds every product: E8M0 into BF16, and E4M3 into either. Any other scale multiplies its
+    block's sum in f32, and its block must then span a multiple of 32 bytes in the multiplied type.
+    A weight beyond the range of f32 may give infinity.
+
+    Args:
+        view: A tensor, plain or `packed`. Or a matrix tile that the kernel computed, such as by
+            quantising.
+        scales: A tensor if `view` is one, and otherwise a tile. Scales of u8 are read as E8M0.
+        block: The elements that share a scale, in the last dimensions, such as `(1, 128)` or
+            `(128, 128)`. None is the whole dimension: `(1, None)` takes scales of `[M, 1]`, and
+            `(None, None)` takes `[1, 1]`.
+        offset: A tuple for the last dimensions. It serves a shard that starts inside a block.
+        zeros: What is first subtracted from a tensor of u4, as in `(code - 8) * scale`. It is a
+            number from 0 to 15, or a packed tensor of u4 with an element for each scale.
     """
     are_tiles = all(isinstance(v, Tile) and len(v.shape) == 2 for v in (view, scales))
     if not are_tiles and not (isinstance(view, View) and isinstance(scales, View)):

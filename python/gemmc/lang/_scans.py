@@ -27,7 +27,8 @@ def cumsum(tile: Tile, axis: Any) -> Tile:
 def histogram(values: Any, bins: Any, *, where: Any = None) -> Tile:
     """How many of a tile's integers are 0, 1, ..., `bins` - 1, as an i32 vector.
 
-    Other values are not counted, nor is padding, nor any element for which `where` is false.
+    Other values are not counted, nor is padding, nor any element for which `where` is false. The
+    counts are built in shared memory.
     """
     tile, size = _arithmetic.operand(values), _shapes.positive(bins, "the number of bins")
     if _arithmetic.common_dtype([tile]) is not i32 or not tile.shape:

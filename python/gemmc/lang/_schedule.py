@@ -75,67 +75,170 @@ def _by_argument(name: str, value: Any) -> tuple[tuple[str, str], ...]:
 class Schedule:
     """The compiler chooses what is left as None. A request that it cannot meet is an error.
 
-    One that has no effect is a warning. Give a schedule to `kernel`, to `work` or in a call.
+    One that has no effect is a warning. Give a schedule to `kernel`, to `work` or in a call. It
+    changes a kernel's speed and, through the order of sums, its rounding.
     """
 
     warpgroups: int | None = None
-    """Consumer warpgroups."""
+    """Consumer warpgroups, which run the MMAs and the arithmetic: 1 to 4."""
     cluster: tuple[int, ...] | None = None
-    """CTAs of a cluster along each axis of the work loop."""
+    """For each axis of the work loop, the CTAs that run together and may share loads."""
     split_k: int | None = None
-    """CTAs that share one reduction loop and sum their parts."""
+    """CTAs that share one reduction loop and combine their parts: 1 to 8.
+
+    With `cluster`, there may be at most 8 CTAs in all.
+
+    The loop must stand directly in the work loop, and store nothing. Each of its variables is a
+    tile of f32 or i32 that only gathers a sum (`+=`, `-=`, `fma` or a dot), a `maximum` or a
+    `minimum`, perhaps under `when` or in an inner loop. Nothing else in the loop may read it.
+
+    Or its variables are those of a *running softmax*: a maximum, `new = maximum(top, ...)`, with
+    any number of sums of the form `total * exp(top - new) + term`. Each term is `exp(x - new)`,
+    which may then be scaled, masked, converted, summed or put through a dot. `exp2` serves too. The
+    CTAs agree on the maximum, and rescale their sums to it.
+
+    Of several loops, those that only add dots, or are a softmax with dots, are split if there are
+    any, and otherwise all that can be. A loop that needs the result of a split one is not. The cost
+    model splits those two kinds by itself, and the only loop of a kernel with no dots. Any other is
+    split only if this field asks.
+    """
     swap: bool | None = None
     """Put a dot's second operand on wgmma's 64-row side."""
     stages: int | None = None
-    """Slots in the ring of each innermost loop."""
+    """Slots in the ring of each innermost loop, that is, its pipeline stages: 1 to 32."""
     piece: int | None = None
-    """Width of a scaled dot's partial sum along wgmma's N side."""
+    """Width of a scaled dot's partial sum along wgmma's N side: 8 to 256."""
     in_flight: int | None = None
-    """Partial sums in flight."""
+    """Partial sums in flight: 1 or 2."""
     unroll: int | None = None
-    """Iterations of each innermost MMA loop in one pass of its code."""
+    """Iterations of each innermost MMA loop in one pass of its code: 1 to 16.
+
+    A known remainder makes one more pass.
+    """
     band: int | None = None
-    """Clusters along the work loop's second-last axis that advance together along its last."""
+    """Clusters along the work loop's second-last axis that advance together along its last.
+
+    It is from 1 to 1024, and is followed approximately.
+    """
     overlap_epilogue: bool | None = None
     """Store each tile under the next tile's first MMAs."""
     staging: int | None = None
-    """Bytes of shared memory through which each warp stores."""
+    """Bytes of shared memory through which each warp stores: 0 to 65536."""
     ctas_per_sm: int | None = None
-    """CTAs that must fit on one SM."""
+    """CTAs that must fit on one SM: 1 to 16."""
     dependent_launch: bool | None = None
     """Start before the previous kernel ends, and wait for it inside."""
     prefetch: int | None = None
-    """Iterations prefetched into L2 while the previous kernel ends."""
+    """Iterations prefetched into L2 while the previous kernel ends: 0 to 1024.
+
+    A kernel that loads only into registers prefetches its first tiles, unless this is 0.
+    """
     transfers: _ByArgument = None
-    """How each named argument moves. Kept as sorted pairs, so that a schedule can be a key."""
+    """How each named tensor moves, as in `{"out": "direct"}`.
+
+    A load takes "tma", "multicast", "dsm", "cp_async", "staged" or "direct". A store takes "tma",
+    "staged" or "direct". It is kept as sorted pairs, so that a schedule can be a key.
+    """
     eviction: _ByArgument = None
-    """The L2 hint of each named argument."""
+    """The L2 hint of each named tensor: "normal", "first" or "last"."""
     launch_after_wait: bool | None = None
-    """Let the next kernel start only once the previous one has ended."""
+    """Let the next kernel start only once the previous one has ended.
+
+    The next may then declare `constant` whatever this one does not write.
+    """
     shift_edges: bool | None = None
-    """Move the last tile along each axis of the work loop back inside its tensors."""
+    """Move the last tile along each axis of the work loop back inside its tensors.
+
+    TMA is slow on rows outside them. This applies only where no result can tell.
+    """
     late_scales: bool | None = None
     """Apply scales that do not change along K once, after the loop."""
     reassociate: bool | None = None
-    """Let arithmetic on a dot's result round differently where that takes fewer instructions."""
+    """Let arithmetic on a dot's result round differently where that takes fewer instructions.
+
+    It is on by default where that result goes into an exponential or a sum of products, or is
+    divided by a row or column. Each rewrite changes the last bit or two of an f32:
+
+    - `exp2(s * scale - top)` becomes one FMA and one `ex2` for each element, with the scale applied
+      to the row's maximum.
+    - A dot's result that is divided by a row or a column, and then rounded to 16 bits, is
+      multiplied by the reciprocal.
+    - A running sum of exponentials stays in four parts, one in each lane of a row, until the loop
+      ends.
+    - In a dot's loop, a product of its result and the sum that takes it make one FMA, as in
+      `acc += g.dot(x, y) * scale`.
+    - There a ReLU of an E4M3 dot that is then weighted becomes `(x + |x|) / 2`, as an addition
+      issues at twice the rate of a maximum.
+    """
     skip_masks: bool | None = None
-    """Skip a mask in the iterations where it keeps every element."""
+    """Skip a mask in the iterations where it keeps every element.
+
+    It is on by default where a loop masks a dot by coordinates.
+    """
     balance: bool | None = None
-    """Order items of unequal length so that each SM gets the same work."""
+    """Order items of unequal length so that each CTA gets both long and short ones.
+
+    It is on by default where a loop's length grows or shrinks along an axis of the work, or is
+    loaded, and `band` is not set.
+
+    In the first case, the work loop crosses that axis forwards and backwards in turn, in bands of
+    the other axes that last four rounds of the grid, and ends on the shortest items.
+
+    Where a loop's stop comes from `lengths[b]` or `offsets[b + 1]`, and `b` is a coordinate of the
+    work, each CTA first sorts that axis, longest first. It sorts the first 512 coordinates, in 1 KB
+    of shared memory, and takes any others before them. A single round is not sorted.
+    """
     split_rings: bool | None = None
-    """Give the operands of each dot in a chain a ring of their own."""
+    """Give the operands of each dot a ring of their own. On by default where a loop chains dots."""
     rotate: bool | None = None
-    """Start each iteration's first dot before the previous iteration's second."""
+    """Start each iteration's first dot beside the previous iteration's second.
+
+    It is on by default where both results leave 32 more registers to spare than usual, and the
+    rings fit in shared memory.
+
+    A loop is not rotated if it stores, holds another loop, loads or multiplies under a branch, or
+    overlaps its MMAs by hand. Nor is it if its first dot needs the previous iteration's last. The
+    explanation says which.
+    """
     ping_pong: bool | None = None
-    """Have the warpgroups start their MMAs one after another."""
+    """Have the warpgroups start their MMAs one after another.
+
+    It is on by default where a chain of dots has no barrier among its warpgroups, and is rotated or
+    has two of them. It is also on where two convert operands for 16-bit MMAs of 64 columns or more.
+    """
     transpose_in_place: bool | None = None
-    """Keep a 16-bit tile and its transpose in one buffer."""
+    """Keep a 16-bit tile and its transpose in one buffer.
+
+    It is on by default where a dot takes the transpose of a tile that is computed, or that another
+    dot takes.
+    """
     converter_warps: int | None = None
-    """Warps that convert operands between two rings: 1, 2 or 4. With 0 the consumer does that."""
+    """Warps that convert operands between two rings: 1, 2 or 4. With 0 the consumer does that.
+
+    By default there is a converter where a loop makes an operand of over 4 KB from loads, for wgmma
+    to read from shared memory. A transpose gets two warps, beside the producers. Arithmetic gets
+    four, in a warpgroup that takes 16 to 24 of each consumer thread's registers.
+
+    A converter can do any arithmetic on each element of loads, gathered or not, with transposes,
+    slices and 4-bit unpacking along K. It can do no reduction, and use no scalar that comes from a
+    tile or from a tensor that the kernel writes.
+
+    Both rings need two stages, and the CTA an SM to itself. Otherwise the consumer makes the
+    operand, with a warning.
+    """
     split_consumers: bool | None = None
-    """Leave a chain's first dot to one warpgroup, which hands the result to the others."""
+    """Leave a chain's first dot to one warpgroup, which hands the result to the others.
+
+    It is on by default where both dots have 64 rows, and there are several warpgroups. The first
+    dot may have up to 128 columns. If the warpgroups meet at a barrier elsewhere, as for an
+    exchange in the epilogue, each runs the first dot for itself, and the explanation says so.
+    """
     split_tail: bool | None = None
-    """Apply `split_k` only to the items of the last wave."""
+    """Apply `split_k` only to the items of the last wave.
+
+    Each CTA takes whole items for as many waves as are full, and only the remaining items are
+    split. Which those are depends on the number of SMs, and so do the last bits of the result.
+    """
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

@@ -60,9 +60,21 @@ class Scratch(View):
 
 
 def scratch(tensor: Annotation, name: str | None = None) -> View:
-    """A tensor such as `bf16[M, N]` that lives for one call. Its values start undefined.
+    """A tensor such as `bf16[M, N]` that lives for one call.
 
-    One `work` loop stores to it, and later ones load from it. `name` is for schedules and errors.
+    One `work` loop stores to it, and later ones load from it. Its values start undefined, so a load
+    or an atomic that comes before every store is refused.
+
+    It is row-major, with rows padded to 16 bytes, or column-major for `f32[N, M].T`. One that holds
+    the scales of single rows for `scaled` is laid out in columns without being asked.
+
+    Scratch tensors that are never in use together share memory. That comes from PyTorch's allocator
+    in a call on PyTorch tensors, and otherwise from gemmc's runtime.
+
+    Args:
+        tensor: A dtype, with a shape that is computed from sizes, constants and scalar arguments.
+            The result's `shape` gives it.
+        name: What schedules and errors call it.
     """
     trace = _trace.current()
     if not isinstance(tensor, Annotation) or tensor.shape is None or len(tensor.dtypes) != 1:

@@ -46,8 +46,12 @@ def _arithmetic(form: str, operation: _Operation, reflected: bool = False) -> _O
 class Size:
     """A named extent, which takes its value from the arguments of each call.
 
-    It is compiled into the kernel unless it is `dynamic`. A size that shares its name with one of
-    the kernel's constants has that constant's value.
+    The value comes from the first dimension where the size stands alone, or from the kernel's
+    constant of the same name. It is compiled in, and is a Python integer inside the kernel. A
+    `dynamic` size is read at run time instead, and is an i32 scalar there. A size of 0 is always
+    compiled in.
+
+    A shape is made of integers, sizes, `+`, `-`, `*`, `//`, `%` and `cdiv`.
     """
 
     __module__ = "gemmc"

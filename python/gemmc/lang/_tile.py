@@ -81,8 +81,12 @@ class NotATile:
 class Tile:
     """A value inside a kernel: an array of static shape, or a scalar if its shape is `()`.
 
-    Indexing a tensor gives one. It has NumPy's operators, and takes indices that are known while
-    tracing. Floats are computed in f32, and integers in i32 or i64, whatever they were loaded as.
+    Indexing a tensor gives one. It can itself be indexed by None, and by integers and slices that
+    are known while tracing. Its operators are `+ - * /`, `**` by a small integer, and comparisons.
+    Integers also have `// % << >>` and `cdiv`, and integers and masks have `& | ^ ~`.
+
+    Floats are computed in f32, and integers in i32 or i64, whatever they were loaded as. Integer
+    arithmetic wraps, and a division by zero gives any value.
 
     Attributes:
         dtype: The type of its elements.
@@ -222,7 +226,12 @@ class Tile:
         return _arithmetic.binary("cdiv", x, y)
 
     def to(self, dtype: Any) -> Tile:
-        """Converts the elements. Floats round to nearest, and saturate in FP8."""
+        """Converts the elements. Floats round to nearest, and saturate in FP8.
+
+        A float truncates to an integer. Beyond the range it gives the nearest i32 or i64, and i8
+        takes the low byte of the i32. Constants convert as loaded values do. Nothing converts to
+        e8m0 or to 4 bits.
+        """
         return _arithmetic.convert(_arithmetic.operand(self), as_dtype(dtype))
 
     def bitcast(self, dtype: Any) -> Tile:
@@ -246,23 +255,42 @@ class Tile:
         return _shapes.reshape(_arithmetic.operand(self), _shapes.unpacked(shape))
 
     def sum(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
-        """Adds along a dimension or block, or all of them, leaving out the padding."""
+        """Adds along a dimension or block, or all of them, leaving out the padding.
+
+        It also leaves out the elements for which `where` is false. A sum of nothing is 0. The
+        result keeps at least one dimension, of size 1.
+
+        After a `reshape` merges a dimension that has padding with another, or a `concat` joins
+        along one, a reduction over it is refused. It is accepted if it has `where`, or if another
+        `reshape` has split that dimension off from those after it.
+        """
         return _shapes.reduce("sum", self, axis, keepdims, where)
 
     def max(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
-        """As `sum`, for the greatest element."""
+        """As `sum`, for the greatest element. Of nothing, it is the type's least value."""
         return _shapes.reduce("max", self, axis, keepdims, where)
 
     def min(self, axis: Any = None, *, keepdims: bool = False, where: Any = None) -> Tile:
-        """As `sum`, for the least element."""
+        """As `sum`, for the least element. Of nothing, it is the type's greatest value."""
         return _shapes.reduce("min", self, axis, keepdims, where)
 
     def cumsum(self, axis: Any = None) -> Tile:
-        """Running sums along a dimension or block, leaving out the padding. A vector needs none."""
+        """Running sums along a dimension or block, leaving out the padding.
+
+        Each element is included in its own sum. A vector needs no `axis`.
+        """
         return _scans.cumsum(_arithmetic.operand(self), axis)
 
     def item(self) -> Tile:
-        """The one element of a tile, as a scalar; 0 if that element is padding."""
+        """The one element of a tile, as a scalar; 0 if that element is padding.
+
+        Such a tile also serves as it is wherever only a scalar could: as a condition, a bound, a
+        start or a scalar variable's value. As an index it gathers, so write `x[top.item()]` there.
+
+        Only the warps that compute tiles know such a scalar. A load that it steers is therefore not
+        fetched ahead, which gets a warning if the load feeds a dot, and the kernel cannot have
+        `split_k`. A scalar that is loaded from memory has neither limit.
+        """
         return _shapes.item(_arithmetic.operand(self))
 
 

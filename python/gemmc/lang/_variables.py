@@ -34,7 +34,14 @@ def _is_computed_from(new: Tile, old: Tile, scopes: list[_trace.Scope]) -> bool:
 
 
 class Variable(Tile):
-    """A tile or scalar that `set`, `+=` and the like change in place. It keeps its type."""
+    """A tile or scalar that `set`, `+=` and the like change in place. It keeps its type.
+
+    It has the padding that it was made with, and that of the value that it holds at the moment.
+    Where a new value has padding from a block made inside an inner loop, the variable keeps its old
+    value. So it does when `+=` or the like updates it from a span made under `when`.
+
+    One that is made from counts, and not blocks, runs along the blocks of the value that it holds.
+    """
 
     __module__ = "gemmc"
 

@@ -16,8 +16,19 @@ from ._tile import NotATile, Shape, Tile, emit, type_text
 class View(NotATile):
     """A tensor argument. Indexing it loads a tile, and assigning to an index stores one.
 
-    An index is a block, a slice, an integer, or an i32 tile, which gathers or scatters. A load
-    outside the tensor gives zero, and a store outside it is dropped.
+    A load outside the tensor gives zero, and a store outside it is dropped. A store broadcasts and
+    converts its value, but not from a float to an integer. Each index is one of these:
+
+    - A block, or a slice of a static dimension, gives the tile one dimension.
+    - An integer or i32 scalar gives it none. With only these, a load gives a scalar. Only a
+      negative Python integer counts from the end.
+    - An i32 tile gathers or scatters, and gives its own dimensions. Several broadcast together, and
+      stand where the first does. A matrix whose rows are gathered, as in `x[rows[m], k]`, reaches a
+      dot by `cp.async`, with its scales.
+
+    `out[m, n] = out[m, n] + x` on an f32 tensor loads nothing where TMA can store the tile: it is
+    added in L2, which flushes subnormal values to zero. A schedule with
+    `transfers={"out": "staged"}` keeps the load.
 
     Attributes:
         dtype: The type of its elements.

@@ -35,7 +35,14 @@ _searching = threading.RLock()
 
 
 class Autotuned(Kernel):
-    """A kernel whose first call of each kind finds, or looks up, its fastest variant."""
+    """A kernel whose first call of each kind finds, or looks up, its fastest variant.
+
+    A constant given in a call overrides the grids, and a `schedule` given in a call is what they
+    add to. `compile` and `mlir` do not search: pass them a trial's `constants` and `schedule`.
+
+    The emulator has no clock. There `tune` checks every candidate and keeps nothing, and a call
+    takes the first that compiles.
+    """
 
     __module__ = "gemmc.tune"
 
@@ -311,12 +318,33 @@ def autotune(
 ) -> Callable[[Kernel], Autotuned]:
     """Makes a kernel search for its fastest constants and schedule, once for each kind of call.
 
+    A search goes through these steps. Timing needs PyTorch, and cannot happen during a CUDA graph's
+    capture.
+
+    - Candidates compile on every core. One that the compiler, or an `assert` in the kernel, refuses
+      is dropped. Those that give the same code count once.
+    - Each runs on copies of the tensors that it writes. A wrong one is dropped with a warning.
+    - Each is timed briefly in a CUDA graph, on copies of the operands that together exceed L2.
+    - Up to three times, the best so far is tried with another value in each open field.
+    - The best four race at full length.
+
+    A winner belongs to a GPU model, the kernel's name, its grids, the arguments' dtypes, shapes,
+    strides and alignment, and any constants, schedule, `num_sms` and target given in the call.
+    Dynamic sizes up to the same power of two share a winner. Editing a kernel's body keeps its
+    winners, unless they no longer compile.
+
     Args:
-        grids: Each maps constants and fields of Schedule to lists; every combination is tried.
-            For open sizes, and with no grid, the search starts from the cost model's best choices.
-        file: Where winners are kept. By default they are in the cache.
+        grids: Each maps constants and fields of Schedule to lists; every combination is tried, 4096
+            at most. A constant hides a field of the same name. For open sizes, and with no grid,
+            the search starts from the cost model's best choices.
+        file: Where winners are kept. By default they are in the cache. Processes may share a file.
+            One that cannot be written costs a warning. One that is damaged, or of a later version,
+            is refused and left as it is; only the cache's is rebuilt.
         check: Gets the arguments after a candidate ran, and returns false or fails an assertion if
-            the result is wrong. By default, each result must be close to the first candidate's.
+            the result is wrong. By default, a result must agree with the first candidate's in every
+            element: integers exactly, and floats to 1/64 of the element (two steps in FP8) plus
+            1/32 of the tensor's root mean square. Tensors that are only written start as NaN. A
+            kernel whose result depends on the order of its atomics needs a check of its own.
         refine: Also search the fields of Schedule that are left open, around the grids' best.
         progress: Report on standard error.
     """

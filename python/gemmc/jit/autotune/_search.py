@@ -29,7 +29,9 @@ class Trial:
     __module__ = "gemmc.tune"
 
     constants: dict[str, Any]
+    """The constants that it was given."""
     schedule: Schedule
+    """The schedule that it was given."""
     microseconds: float | None
     """None if it failed, and on the emulator."""
     failure: str | None
