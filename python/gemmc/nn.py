@@ -34,8 +34,15 @@ _BUFFERS = {
 class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` for training, whose three products run in FP8.
 
-    The parameters keep their precision. Each call quantises the weight in blocks of 128 x 128, and
-    activations and gradients in runs of 128 along each sum.
+    The parameters keep their precision. Each call quantises the weight to E4M3 in blocks of 128 x
+    128, and activations and gradients in runs of 128 along each sum. The input is saved for the
+    backward pass in FP8. The result has the input's dtype, or autocast's. There is no second
+    derivative.
+
+    Batches may have any length. One whose tokens number 128 times a power of two, times 1, 3, 5 or
+    7, gets transposing quantisers compiled for it. All other lengths, and those that
+    `torch.compile` keeps dynamic, share one quantiser, and pay for a transposed copy of the input
+    and of the gradient.
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -53,11 +60,18 @@ class Linear(torch.nn.Linear):
 class QuantizedLinear(Frozen, torch.nn.Linear):
     """A linear layer with a frozen FP8 `weight[N, K]`, and a `scale` for each `block` of it.
 
-    The tensors are used as they are. Gradients reach the input, and the bias if it asks for them.
-    `constant_weights` is the promise that `gemmc.ops.scaled_mm` takes. `power_of_two` rounds the
-    scales of the activations up to powers of two.
+    The tensors are used as they are, as the buffers `weight` and `weight_scale_inv`. `.to(dtype)`
+    and `.type()` leave those alone, and `load_state_dict` refuses what it would have to round.
+    Gradients reach the input, and the bias if it asks for them.
 
     It is a `torch.nn.Linear` so that libraries that look for those, such as peft, find it.
+
+    Args:
+        scale: In FP32, BF16 or E8M0. Scales given as `uint8` are E8M0.
+        block: 1, 32, 64 or 128 rows, and 32, 64 or 128 columns. With one row, no gradient passes
+            through.
+        constant_weights: The promise that `gemmc.ops.scaled_mm` takes.
+        power_of_two: Rounds the scales of the activations up to powers of two.
     """
 
     # For layers that were pickled without it.

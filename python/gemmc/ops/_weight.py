@@ -56,19 +56,25 @@ class Tensors(NamedTuple):
 class Weight:
     """A matrix `[N, K]`, or a stack of them `[E, N, K]`, as it lies in a checkpoint.
 
-    It keeps views of the tensors, and copies nothing. In 4 bits, the low half of a byte is first.
+    It keeps views of the tensors, and copies nothing. In 4 bits, the low half of a byte is first. K
+    needs to be only a multiple of the block. For a stack, every tensor has one more dimension in
+    front.
 
     | `format` | `values` | `scales` |
     |---|---|---|
     | "mxfp4" | E2M1 in bytes, `[N, K / 2]` or `[N, K / 32, 16]` | E8M0 or bytes, `[N, K / 32]` |
     | "nvfp4" | E2M1 in bytes, `[N, K / 2]` | E4M3, `[N, K / 16]` |
-    | "int4" | The value plus 8, in bytes or in int32 | Floats for each 32, 64 or 128 of K |
+    | "int4" | The value plus 8, in bytes or int32 `[N, K / 8]` | For each 32, 64 or 128 of K |
     | "fp8" | E4M3 or E5M2 | For each `block`, each row, or the whole matrix |
     | "bf16", "f16" | Themselves | None |
 
+    The scales of "int4" are BF16, FP16 or FP32, and those of "fp8" may also be E8M0. A wrong shape
+    or dtype raises `gemmc.ArgumentError`, which names the tensor. Each argument is also a field,
+    and so is `shape`.
+
     Args:
         block: The rows and columns that share a scale. It follows from the shapes, but for FP8 in
-            blocks other than 128 x 128. None is a whole dimension.
+            blocks other than 128 x 128, such as `(1, 32)`. None is a whole dimension.
         zero_points: For "int4": int32 of `[ceil(N / 8), groups]`, each with the zero points plus 8
             of eight rows, as compressed-tensors packs them.
         global_scale: For "nvfp4": multiplies the matrix. With P values for a matrix, each

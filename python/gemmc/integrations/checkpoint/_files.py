@@ -93,6 +93,30 @@ class Checkpoint:
     """A folder of safetensors, sharded or not, or one such file. Tensors are read on demand.
 
     `block` is for a checkpoint with no block size in a `config.json` beside it.
+
+    Block FP8 becomes a `QuantizedLinear`. Its tensors are:
+
+    - `LAYER.weight`, E4M3 or E5M2 of `[N, K]` with no padding.
+    - `LAYER.weight_scale_inv`, `weight_scale` or `scale`, which multiplies the weight whatever its
+      name. It is FP32, BF16, FP16, or E8M0 as itself or as bytes, and its shape rounds up. The
+      block is `weight_block_size` or `block_structure` in `config.json`, or else `block`.
+
+    The other formats become a `WeightLinear`. They are known by these tensors:
+
+    - FP8 by channel or tensor: as above, with one scale for each row or for all, and no block size.
+    - INT4: `weight_packed` in int32, `weight_scale`, `weight_shape`, and perhaps a packed
+      `weight_zero_point`.
+    - DeepSeek-V4's MXFP4: `weight` in bytes, and a scale in E8M0.
+    - gpt-oss's MXFP4: the stacks of experts `gate_up_proj` and `down_proj`, each with `_blocks`,
+      `_scales` and `_bias`.
+    - compressed-tensors' MXFP4 and NVFP4: `weight_packed` in bytes, `weight_scale`, and for NVFP4
+      `weight_global_scale`, which divides.
+
+    An FP8 stack of experts, `gate_up_proj` or `down_proj`, has `_scale_inv` or `_scale` after its
+    name for its scales.
+
+    Refused are zero points for FP8, packed integers of another width, `weight_g_idx`, and quantised
+    tensors that are neither a linear layer's weight nor a stack of experts.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, block: Sequence[int] | None = None) -> None:

@@ -180,8 +180,20 @@ def swap_linears(
 ) -> list[str]:
     """Replaces each linear layer or fused set of experts that is quantised in the checkpoint.
 
-    Returns their names. A new layer is on `device`, or else where the old one was. A mismatch
-    changes nothing.
+    Returns their names. A new layer is on `device`, or else where the old one was, and has the old
+    one's forward and backward hooks.
+
+    Layers are found under the names that transformers gives them, as for Qwen3.5 and Qwen2.5-VL,
+    with or without the model's head, and inside the results of `torch.compile`. A quantised layer
+    in a part that the model lacks is left out with a warning. That part may be a draft layer, a
+    vision tower, a head, or another stage of a pipeline.
+
+    These are errors, which leave the model as it was:
+
+    - A layer that the model builds otherwise: fused with others, rearranged on loading, or with
+      another shape or bias.
+    - A layer whose `forward` computes anything but `x @ weight.T + bias`, as a run on meta tensors
+      shows.
     """
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)

@@ -90,6 +90,12 @@ def fp8_fp4_mqa_logits(
 
     With `max_seqlen_k`, the result has that many columns, and each row begins at its first key.
     `schedule_meta` has no effect, as each call shares out its own work.
+
+    The keys' scales may also be `[N, 1]`. `max_seqlen_k` is taken together with `clean_logits`, and
+    the rest of each row then gets -inf.
+
+    As in DeepGEMM 2.8, `max_seqlen_k, logits_dtype, schedule_meta` may stand from the sixth place
+    on. The sixth is 2.6's `clean_logits` if it is a `bool`, or if an integer follows it.
     """
     values, (k, k_scale) = _queries(q), pair(kv, "kv")
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
@@ -109,7 +115,9 @@ def get_paged_mqa_logits_metadata(
 ) -> Any:
     """Where each SM's share of the keys starts, in DeepGEMM's shape of `[num_sms + 1, 2]`.
 
-    Engines keep a buffer of that shape, and use one result for every layer of a step.
+    Engines keep a buffer of that shape, and use one result for every layer of a step. Its numbers
+    mean nothing to a real DeepGEMM. Metadata of other lengths only costs speed. `context_lens` is
+    `[B, Q]` or `[B]`.
     """
     if indices is not None:
         refuse("`indices`", BLACKWELL)
@@ -139,7 +147,10 @@ def fp8_fp4_paged_mqa_logits(
 ) -> Any:
     """`gemmc.ops.paged_indexer_logits`, for `q` as `(values, None)`.
 
-    `context_lens` is `[B, Q]`, or `[B]` with the keys of each sequence's last token.
+    `context_lens` is `[B, Q]`, or `[B]` with the keys of each sequence's last token. Token `j` then
+    has `context_lens[b] - Q + 1 + j` keys, which for Q > 1 costs two small launches.
+
+    As in DeepGEMM 2.8, `logits_dtype, indices` may stand from the eighth place on.
     """
     if indices is not None:
         refuse("`indices`", BLACKWELL)

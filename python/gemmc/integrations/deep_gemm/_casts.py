@@ -47,7 +47,8 @@ def _exponents(x: Any) -> Any:
 def pack_ue8m0_to_int(x: Any) -> Any:
     """Each four FP32 powers of two along the last dimension, as one int32.
 
-    Any other value is refused on the CPU, and becomes NaN on a GPU.
+    A value that is not a positive power of two is refused on the CPU. On a GPU, where no call waits
+    for a verdict, it becomes 255, which is NaN.
     """
     if tensor(x, "x").dtype != "f32" or not x.shape or x.shape[-1] % 4:
         raise ArgumentError("packing needs FP32 scales whose last dimension is a multiple of 4")

@@ -117,7 +117,10 @@ def fp8_gemm_nt_skip_head_mid(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`a @ b.T`, whose heads of `left + right` columns go to `d` with `mid` columns between."""
+    """`a @ b.T`, whose heads of `left + right` columns go to `d` with `mid` columns between.
+
+    `left` and `right` must be multiples of 8.
+    """
     (x, x_scale), (w, w_scale) = operand(a, "a"), operand(b, "b")
     require_usual_block(block_of(recipe))
     if not isinstance(head_splits, tuple | list) or len(head_splits) != 3:

@@ -47,7 +47,11 @@ def _project(operands: tuple[Any, ...], d: Any, c: Any, block: tuple[int, int] =
 
 
 def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool = False) -> None:
-    """`d = c + einsum(expr, a, b)` in BF16."""
+    """`d = c + einsum(expr, a, b)` in BF16.
+
+    "bhr,hdr->bhd" and "bhd,hdr->bhr" are a batched `gemmc.ops.scaled_mm`. "bmk,bnk->mn" is two
+    kernels of its own, whose sum has a fixed order.
+    """
     if use_cublaslt:
         refuse("`use_cublaslt`", "gemmc does not call cuBLAS; use torch.einsum")
     if expr == _SUM:
@@ -62,7 +66,10 @@ def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool 
 def fp8_einsum(
     expr: str, a: Any, b: Any, d: Any, c: Any = None, recipe: Any = (1, 128, 128)
 ) -> None:
-    """`d = c + einsum(expr, a, b)`, where `a` and `b` are pairs of FP8 values and scales."""
+    """`d = c + einsum(expr, a, b)`, where `a` and `b` are pairs of FP8 values and scales.
+
+    `expr` must be "bhr,hdr->bhd", which is a batched `gemmc.ops.scaled_mm`.
+    """
     if expr != _PROJECT:
         refuse(f"the FP8 einsum {expr!r}", f"on Hopper DeepGEMM has only {_PROJECT!r}")
     values, scales = operand(a, "a")

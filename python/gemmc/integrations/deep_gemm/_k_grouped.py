@@ -54,6 +54,8 @@ def k_grouped_fp8_gemm_nt_contiguous(
     """`d[i] = c[i] + a_i @ b_i.T`, where `a[0]` holds each `a_i[M, ks_cpu[i]]` in turn.
 
     The scales are `[M, sum(ks_cpu) / 128]`. `b` is laid out likewise.
+
+    `ks=` and `ks_tensor=` are also taken for `ks_cpu` and `grouped_layout`.
     """
     (x, x_scale), (y, y_scale) = operand(a, "a"), operand(b, "b")
     if block_of(recipe) != (1, 128):
@@ -97,7 +99,10 @@ def k_grouped_bf16_gemm_tn_contiguous(
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
 ) -> None:
-    """`d[i] = c[i] + a_i.T @ b_i`, where `a_i` and `b_i` are the next `ks_cpu[i]` rows."""
+    """`d[i] = c[i] + a_i.T @ b_i`, where `a_i` and `b_i` are the next `ks_cpu[i]` rows.
+
+    `ks=` and `ks_tensor=` are also taken for `ks_cpu` and `grouped_layout`.
+    """
     bounds = bounds_of(ks_cpu, grouped_layout, use_psum_layout)
     m, n = _result_sizes(d, bounds)
     expect(a, "a", (bounds[-1], m), "bf16")

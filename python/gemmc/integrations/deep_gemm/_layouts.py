@@ -90,6 +90,8 @@ def transform_sf_into_required_layout(
     """Checks the scales of an `[mn, k]` operand, and makes those of single rows column-major.
 
     `recipe` is `(mn, k)`, or `(m, n, k)`, and then `sf` belongs to `b` unless `is_sfa`.
+
+    A recipe of two sizes may also be given as `recipe_ab=`.
     """
     if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
         raise ArgumentError(f"`recipe` must be (m, n, k) or (mn, k), not {recipe!r}")

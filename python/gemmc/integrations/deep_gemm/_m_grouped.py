@@ -66,7 +66,17 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
 ) -> None:
     """`d[row] = a[row] @ b[group].T`, for `a[M, K]` and `b[G, N, K]`.
 
-    `grouped_layout` holds each row's group or -1, or with `use_psum_layout` each group's end.
+    It is one kernel in one launch, whose tiles' height divides the groups' alignment. The rows of
+    `d` that pad a group become 0.
+
+    Args:
+        grouped_layout: Each row's group or -1, or with `use_psum_layout` each group's end. It may
+            also be given as `m_indices=`. Ids whose groups do not keep to the alignment give the
+            right result if the groups ascend, but a tile is multiplied once for each group in it.
+            In another order, or if one group's rows lie amid another's, some rows may become NaN.
+        ensure_zero_padding: With `use_psum_layout`, padding becomes 0 only if this is set, and only
+            up to the last group's aligned end.
+        expected_m_for_psum_layout: Has no effect.
     """
     operands = (*operand(a, "a"), *operand(b, "b"))
     require_usual_block(block_of(recipe, recipe_a, recipe_b))
@@ -92,7 +102,8 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
 ) -> None:
     """`d[i] = a[i] @ b[i].T`, in the first `masked_m[i]` rows.
 
-    The last three arguments belong to SGLang's fork of DeepGEMM.
+    The last three arguments belong to SGLang's fork of DeepGEMM. `enable_overlap` is not offered,
+    and without it `max_block_n` and `signal` have no effect.
     """
     if enable_overlap:
         refuse("`enable_overlap`", "its kernels do not signal each finished tile")

@@ -55,6 +55,9 @@ def tf32_hc_prenorm_gemm(
     """`d = a @ b.T` for BF16 `a` and FP32 `b`, and in `sqr_sum` the sum of each row's squares.
 
     With `num_splits`, both results have that many parts in front, which the caller adds up.
+
+    It is one kernel, which is not tuned. It rounds `b` to TF32, and multiplies by that as two BF16
+    terms.
     """
     m, n = tensor(a, "a", 2).shape[0], tensor(b, "b", 2).shape[0]
     parts = () if num_splits is None else (count_in("num_splits", num_splits, 1, 2**16),)

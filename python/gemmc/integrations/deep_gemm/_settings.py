@@ -56,7 +56,7 @@ def get_deterministic_algorithms() -> bool:
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
-    """What each group's first row is a multiple of."""
+    """What each contiguous group's first row is a multiple of. The default is 128."""
     settings.alignment = count_in("alignment", alignment, 1, _MAX_ALIGNMENT)
 
 

@@ -14,10 +14,15 @@ def custom_op(
     """Registers a kernel with PyTorch as `name`, such as "mine::linear".
 
     The result takes the kernel's run-time arguments. A tracer sees the custom op, and an eager call
-    launches at once.
+    launches at once. Under `torch.compile`, give scalars as Python numbers, as it takes NumPy's for
+    tensors.
+
+    The kernel may be tuned. One with open sizes is one op, which picks its tiles at each call, so
+    one graph with a dynamic M serves every M. It shares its kernels with `kernel.precompile`.
 
     Args:
-        mutates: The arguments that the kernel writes. Writing another is an error.
+        mutates: The arguments that the kernel writes. A kernel that writes another is refused
+            before it runs.
         keywords: The kernel's constants, `schedule`, `num_sms` and `batch_invariant`, for every
             call.
     """

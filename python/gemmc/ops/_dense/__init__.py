@@ -37,20 +37,40 @@ def scaled_mm(
 ) -> Any:
     """`activation(a @ b.T + bias)` for `a[M, K]` and `b[N, K]`, each with block scales.
 
-    For a batch, give every tensor but `bias` one more dimension in front.
+    Each block of K is summed on the tensor cores, then scaled and added in FP32. FP8 sums move to
+    FP32 at least every 128 elements of K, whatever the block. `bias`, `activation` and `accumulate`
+    then apply in that order, in FP32, and the result is rounded once.
+
+    For a batch, give every tensor but `bias` one more dimension in front. Every size may be ragged
+    or 0, and every tensor may have any strides. TMA carries `a`, `b` and `out` when their rows are
+    contiguous and 16-byte aligned, and `a_scale` when its columns are. Other layouts go by slower
+    transfers, with a warning for `a` and `b`.
+
+    From 512 rows, MXFP8 is multiplied in BF16, with `2 * M * K` bytes of scratch memory. That is
+    exact unless a block with values has a scale outside 2^-117 to 2^112. Each call checks this on
+    the GPU, and if the check fails multiplies in FP8, which is slower. A call with a batch, a
+    `scale_offset`, an FP8 result or `batch_invariant` always multiplies in FP8.
 
     Args:
-        a_scale: `[M, ceil(K / k)]`, in any layout. Operands of 16 bits may have None for scales.
-        b_scale: `[ceil(N / n), ceil(K / k)]`, in any layout.
-        block: `(n, k)`, the part of `b` that shares a scale. None is a whole dimension.
-        scale_offset: Where `b[0, 0]` lies in its block, for a shard that starts inside one.
-        bias: `[N]`.
+        a: `[M, K]` in E4M3, E5M2, BF16 or FP16.
+        a_scale: `[M, ceil(K / k)]` in FP32, BF16 or E8M0. If k is None, `[M, 1]` or `[1, 1]`.
+            Operands of 16 bits may have None for scales.
+        b: `[N, K]`, in either FP8 dtype if `a` is FP8, and else in the dtype of `a`.
+        b_scale: `[ceil(N / n), ceil(K / k)]` in FP32, BF16 or E8M0.
+        block: `(n, k)`, the part of `b` that shares a scale: n is 1, 32, 64 or 128, and k is 32, 64
+            or 128. None is a whole dimension, as in `(1, None)` and `(None, None)`.
+        scale_offset: Where `b[0, 0]` lies in its block, for a shard that starts inside one. Along K
+            it is a multiple of 32 bytes. It does not apply to `a`, whose blocks start at its own
+            first column.
+        bias: `[N]` in BF16, FP16 or FP32, added to each row.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
-        accumulate: Adds the result to `out`.
-        fast_accum: Lets the tensor cores keep the whole sum, which in FP8 is faster and less
-            exact. The scales must not change along K.
-        out: `[M, N]`. It is allocated, with `out_dtype`, if left out. An FP8 result is a tuple of
-            the values and their FP32 scales, `[M, ceil(N / 128)]`.
+        accumulate: Adds the result to `out`, which must be given and cannot be FP8. In FP32,
+            subnormal values may become zero.
+        fast_accum: Lets the tensor cores keep the whole sum, as cuBLAS's option of that name does.
+            In FP8 that is faster, and its error grows with K. The scales must not change along K.
+        out: `[M, N]` in BF16, FP16, FP32 or FP8. It is allocated, with `out_dtype`, if left out. An
+            FP8 result is quantised as `quantize` does by default, and is a tuple of the values and
+            their FP32 scales, `[M, ceil(N / 128)]`.
         constant_weights: Promises that no unfinished kernel writes `b`, `b_scale` or `bias`, which
             may then be loaded before the previous kernel ends.
         num_sms: The most SMs to use.

@@ -38,8 +38,14 @@ def precompile(
 ) -> None:
     """Builds, in parallel, every kernel that `scaled_mm` can need for weights of `[n, k]`.
 
-    That covers every M, with `a_scale` row-major or column-major, and the other tensors contiguous.
-    `device` is a GPU's index, by default the current one. With no GPU it fills the disk cache.
+    After it, no `scaled_mm` with the same options compiles, at any M, if `a_scale` is row-major or
+    column-major and the other tensors are contiguous. It does not cover batches of products, or one
+    scale for all of `a`.
+
+    Args:
+        scale_dtype: None means no scales.
+        device: The index of the GPU that loads the kernels, by default the current one. With no
+            GPU, it fills the disk cache for an H100, or for the enclosing `gemmc.Target`.
     """
     n, k = count_in("n", n, 1, 2**31 - 1), count_in("k", k, 0, 2**31 - 1)
     recipe = Recipe.checked(block, scale_offset, activation, accumulate, fast_accum)

@@ -1,4 +1,8 @@
-"""The grouped block-scaled product, in its three layouts."""
+"""The grouped block-scaled product, in its three layouts.
+
+`tiling.py` turns offsets, counts or ids into a table of tiles, each within one group. `grouped.py`
+has the product, whose work loop runs over that table.
+"""
 
 # The annotations of `_packed` and `_masked` are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
@@ -97,24 +101,34 @@ def grouped_scaled_mm(
 ) -> Any:
     """`a[rows] @ b[group].T + bias[group]` for each group of rows, in FP8 with block scales.
 
-    One of `offsets`, `group_ids` and `counts` says, on the device, which rows each group has.
-    Rows of no group are not written. `block`, `scale_offset`, `activation`, `accumulate` and an FP8
-    result are as in `scaled_mm`.
+    One of `offsets`, `group_ids` and `counts` says, on the device and in int32 or int64, which rows
+    each group has. Rows of no group may hold anything, and their rows of `out` are not written.
+    `block`, `scale_offset`, `activation`, `accumulate` and an FP8 result are as in `scaled_mm`,
+    except that `a` always has scales for each row.
 
     Args:
         a: `[R, K]`, or with `counts` `[G, capacity, K]`.
-        a_scale: The shape of `a`, with `ceil(K / 128)` for K. 16-bit operands may have None.
-        b: `[G, N, K]`: a tensor, or a `Weight` in any format, which brings its own scales. `a`
-            may then be FP8 or 16-bit, and `block` gives only the length of its scales' blocks.
-        b_scale: `[G, ceil(N / 128), ceil(K / 128)]`.
-        offsets: `[G + 1]`, ascending: group `i` has rows `offsets[i]` up to `offsets[i + 1]`.
-        group_ids: `[R]`: the group of each row, or -1.
-        counts: `[G]`: how many rows of `a[i]` group `i` uses.
-        expected_rows: The usual size of a group, by which the tiles are chosen.
+        a_scale: The shape of `a`, with `ceil(K / 128)` for K. 16-bit operands may have None. It
+            loads fastest when its rows are neighbours in memory and its other strides are multiples
+            of 16 bytes.
+        b: `[G, N, K]`: a tensor, or a `Weight` in any format, which brings its own scales and takes
+            no `scale_offset`. `a` may then be FP8 or 16-bit, and `block` gives only the length of
+            its scales' blocks.
+        b_scale: `[G, ceil(N / 128), ceil(K / 128)]` in FP32, BF16 or E8M0.
+        offsets: `[G + 1]`: group `i` has rows `offsets[i]` up to `offsets[i + 1]`. They are clamped
+            to 0 and R. If they do not ascend, the values in `out` are undefined, and the emulator
+            reports rows that two groups store.
+        group_ids: `[R]`: the group of each row. An id out of range, such as -1, marks padding. Ids
+            may come in any order, but each run of equal ids, and each multiple of 128 rows, starts
+            a new tile.
+        counts: `[G]`: how many rows of `a[i]` group `i` uses, clamped to 0 and the capacity.
+        expected_rows: The usual size of a group, by which the tiles are chosen. It defaults to R /
+            G, or to the capacity.
         bias: `[G, N]`.
         out: The shape of `a`, with N for K. It is allocated, with `out_dtype`, if left out.
         num_sms: The most SMs to use.
-        batch_invariant: Makes the bits of each row independent of the other rows and the groups.
+        batch_invariant: Makes the bits of each row depend only on that row and its group's weights.
+            A `Weight` and `a` must then be both FP8 or both 16-bit.
     """
     values, out_scale = quantized_pair(out) if type(out) is tuple else (out, None)
     weight, form = Tensors(b, b_scale), None

@@ -66,17 +66,22 @@ def indexer_logits(
 ) -> Any:
     """`out[t, j] = k_scale[j] * sum(weights[t, h] * relu(q[t, h] @ k[j]) for each h)`, in FP32.
 
+    H is 1 to 128 and D is 32, 64 or 128, and both are compiled in. The result has at most 2^30
+    columns. Every tensor may have any strides. TMA carries the keys when their rows are contiguous
+    and 16-byte aligned; other layouts go by a slower transfer, with a warning.
+
     Args:
         q: E4M3 `[T, H, D]`.
         k: E4M3 `[S, D]`.
-        k_scale: `[S]`.
-        weights: `[T, H]`.
+        k_scale: FP32 `[S]`.
+        weights: `[T, H]` in FP32, BF16 or FP16. Fold the scales of `q` into them.
         starts: int32 `[T]`. Token `t` has the keys `starts[t] <= j < ends[t]`.
-        ends: int32 `[T]`.
-        mask: `[T, S]`, added to the logits of those keys.
-        max_keys: If given, the result has this many columns, and each row begins at its first key.
+        ends: int32 `[T]`. The range is cut to the S keys, and is empty if it does not ascend.
+        mask: `[T, S]` in FP32, BF16 or FP16, added to the logits of those keys.
+        max_keys: If given, the result has this many columns, and key `j` goes to column
+            `j - max(starts[t], 0)`.
         fill: Whether the other keys get -inf. If not, `out` keeps what it held there.
-        out: `[T, S]` or `[T, max_keys]`, in FP32 or BF16. It is allocated if left out.
+        out: `[T, S]` or `[T, max_keys]`, in FP32 or BF16. It is allocated, in FP32, if left out.
         num_sms: The most SMs to use.
     """
     if max_keys is not None:
@@ -111,16 +116,23 @@ def paged_indexer_logits(
 ) -> Any:
     """`indexer_logits` for B sequences of Q tokens, whose keys lie in pages.
 
+    It has that op's limits on sizes and layouts. Q and the page size are compiled in too. Pages
+    that are not a multiple of 64 keys are gathered by `cp.async`, and not by TMA.
+
     Args:
-        q: E4M3 `[B, Q, H, D]`.
-        cache: uint8 `[pages, page, 1, D + 4]`. A page holds its E4M3 keys, then their FP32 scales.
-        weights: `[B * Q, H]`.
-        context_lens: int32 `[B, Q]`: how many keys each token has.
-        block_table: int32 `[B, width]`: each sequence's pages, in order.
+        q: E4M3 `[B, Q, H, D]`, with Q from 1 to 8.
+        cache: uint8 `[pages, page, 1, D + 4]`, in DeepGEMM's layout: a page holds its 1 to 256 E4M3
+            keys, then their FP32 scales. Each page is contiguous, and starts at a multiple of 4
+            bytes.
+        weights: `[B * Q, H]` in FP32, BF16 or FP16.
+        context_lens: int32 `[B, Q]`: how many keys each token has. Below 1 it has none. A context
+            longer than the table or the result is cut to the shorter of the two.
+        block_table: int32 `[B, width]`: each sequence's pages, in order. A page below 0 or past the
+            cache has keys and scales of 0, so inside a context its logits are 0.
         max_context_len: The columns of the result; by default `width * page`, or those of `out`.
         shares: From `paged_indexer_shares`. If left out, one more launch makes them.
         fill: Whether the other keys get -inf. If not, `out` keeps what it held there.
-        out: `[B * Q, max_context_len]`, in FP32 or BF16. It is allocated if left out.
+        out: `[B * Q, max_context_len]`, in FP32 or BF16. It is allocated, in FP32, if left out.
         num_sms: The most SMs to use.
     """
     inputs = q, cache, weights, context_lens, block_table

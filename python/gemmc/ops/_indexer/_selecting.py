@@ -35,6 +35,9 @@ def indexer_top_k(
 ) -> Any:
     """`top_k` of `indexer_logits`, within each token's keys, without keeping all the logits.
 
+    It works through the tokens in bands, and so keeps at most 256 MiB of logits, or 16 rows if
+    those are more.
+
     Args:
         q: E4M3 `[T, H, D]`.
         k: E4M3 `[S, D]`.

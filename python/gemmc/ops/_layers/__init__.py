@@ -33,9 +33,13 @@ def add_norm_quantize(
 ) -> tuple[Any, Any, Any]:
     """The RMSNorm of `x + residual` as FP8 values and their scales, and then that sum.
 
+    Returns `(values, scales, total)`. `total` is `x + residual`, rounded to the dtype of `x`. The
+    values and scales are what `quantize` gives for `total / sqrt(mean(total**2) + eps) * weight`,
+    which is computed in FP32.
+
     Args:
-        x: `[T, H]`, with H up to 16384.
-        residual: `[T, H]`, or None.
+        x: `[T, H]`. H is at most 16384, and is compiled in.
+        residual: `[T, H]`, or None, which makes `total` a copy of `x`.
         weight: `[H]`, which multiplies the normalised rows.
         power_of_two: Rounds each scale up to a power of two.
         out: The values, the scales and the sum, which may be `residual` itself. They are allocated
@@ -87,6 +91,9 @@ def gated_mlp(
     num_sms: int | None = None,
 ) -> Any:
     """`(silu(x @ gate.T) * (x @ up.T)) @ w2.T` in FP8, where `w13` is `gate` above `up`.
+
+    One call makes two or three launches. The hidden values are quantised to E4M3 as `quantize`
+    would.
 
     Args:
         x: `[T, H]` in FP8.

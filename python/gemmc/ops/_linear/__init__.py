@@ -44,10 +44,14 @@ def linear(
 ) -> Any:
     """`activation(x @ weight.T + bias)` for `x[M, K]` in BF16 or FP16, and a `Weight` of `[N, K]`.
 
+    With a 4-bit weight, a first stage may store the rows with K interleaved. FP8 rows always have
+    such a stage, and 16-bit rows get one only if they are few and the weight is large.
+
     Args:
         activations: "bf16" multiplies `x` as it is, even in FP16. "fp8" first quantises it to E4M3,
-            with a scale for each 128 of a row.
-        bias: `[N]`.
+            in the same plan, with a scale for each 128 of a row. "fp8" is refused for NVFP4, whose
+            blocks are shorter than one FP8 MMA.
+        bias: `[N]` in BF16, FP16 or FP32.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         power_of_two: Rounds the scales of FP8 activations up to powers of two.
         out: `[M, N]`. It is allocated, with `out_dtype` or else the dtype of `x`, if left out.

@@ -1,4 +1,15 @@
-"""A whole mixture-of-experts layer."""
+"""A whole mixture-of-experts layer.
+
+The kernel is one DSL function of several stages:
+
+- `layer.py` has that function, which calls the rest.
+- `routing.py` quantises the tokens, sorts the pairs of token and expert by histograms and running
+  sums, and sums the results.
+- `swiglu.py` has the gate and up projections with SwiGLU and requantisation, and the down
+  projection.
+- `pairs.py` has both products for a token or a few, with no sorting.
+- `rebasing.py` reads MXFP4 experts as FP8.
+"""
 
 # The annotations in `_signature` are shapes, which are not Python types.
 # mypy: disable-error-code="valid-type, name-defined, type-arg, index, misc"
@@ -103,34 +114,45 @@ def moe(
     """The weighted sum, for each token, of its experts' networks.
 
     By default an expert computes `gate * sigmoid(alpha * gate) * (up + beta)`, and projects that
-    down. `w13` and `w2` are FP8 tensors with their scales, or else both are a `Weight`.
+    down. `w13` and `w2` are E4M3 or E5M2 tensors with scales in FP32, BF16 or E8M0, or else both
+    are a `Weight`. Indices are int32 or int64. `alpha`, `beta` and `limit` are compiled in.
+
+    With FP8 tensors and the defaults, however the tokens are routed, scratch memory is at most
+    about `T * (H + k * (3 * H + F))` bytes, and `128 * F` more for each expert.
 
     Args:
-        x: `[T, H]`, the tokens.
-        topk_ids: `[T, k]`, each token's experts. One that is not here, such as -1, adds nothing.
+        x: `[T, H]`, the tokens, in BF16, FP16 or FP32.
+        topk_ids: `[T, k]`, each token's experts. One that is not here, such as -1, adds nothing,
+            whatever its weight.
         topk_weights: `[T, k]`.
         w13: `[E, 2 F, H]` in FP8: the gate projection, then the up projection.
-        w13_scale: `[E, ceil(2 F / 128), ceil(H / 128)]`.
+        w13_scale: `[E, ceil(2 F / 128), ceil(H / 128)]`. Its blocks run on from the gate into the
+            up projection.
         w2: `[E, H, F]` in FP8: the down projection.
         w2_scale: `[E, ceil(H / 128), ceil(F / 128)]`.
         x_scale: `[T, ceil(H / 128)]`, if `x` is already in E4M3. The result is then BF16.
-        activations: "fp8" quantises the tokens and the hidden values, and "bf16" keeps 16 bits.
-            Left out, it is "fp8" if `x` or both weights are.
+        activations: "fp8" quantises the tokens and the hidden values. "bf16" keeps 16 bits: FP16
+            tokens stay FP16, and FP32 ones are rounded to BF16. Left out, it is "fp8" if `x` or
+            both weights are.
         activation: Of the gate: "silu", "gelu", "gelu_tanh", "relu" or "relu2". Or a DSL function
             that gives the hidden values from the tiles `gate` and `up`, or from one if not `gated`.
+            `torch.compile` takes only the names.
         gated: If false, `w13` has only F rows, whose activations are the hidden values.
         interleaved: The rows of `w13` and its bias alternate between gate and up, as in gpt-oss.
-        expert_map: For each id, its index into the weights, or -1.
-        scale_offset: For a shard that cuts the blocks along F, where it starts in its first block.
-            The gate, the up projection and `w2` then each have `ceil((scale_offset + F) / 128)`
-            scales along F.
-        w13_bias: `[E, 2 F]`.
-        w2_bias: `[E, H]`.
+        expert_map: For each id, its index into the weights, or -1 if another rank has it.
+        scale_offset: For a shard that cuts the blocks along F, where it starts in its first block:
+            0, 32, 64 or 96. The gate, the up projection and `w2` then each have
+            `ceil((scale_offset + F) / 128)` scales along F. It is refused with a `Weight`.
+        w13_bias: `[E, 2 F]` in BF16, FP16 or FP32.
+        w2_bias: `[E, H]`, in one of the same dtypes.
         limit: Caps `gate`, and the magnitude of `up`.
-        power_of_two: Rounds the scales of the tokens and of the hidden values up to powers of two.
-        out: `[T, H]`, which may be `x`. It is allocated, with the dtype of `x`, if left out.
+        power_of_two: Rounds the scales of the tokens and of the hidden values up to powers of two,
+            as models trained with UE8M0 scales expect.
+        out: `[T, H]` in BF16, FP16 or FP32, which may be `x`. It is allocated, with the dtype of
+            `x`, if left out.
         num_sms: The most SMs to use.
-        batch_invariant: Makes the bits of each token independent of the other tokens.
+        batch_invariant: Makes the bits of each token independent of the other tokens. The weights
+            and the activations must be both FP8 or both 16-bit.
     """
     if out is None:
         out = _results(as_matrix(x))

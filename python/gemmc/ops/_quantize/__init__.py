@@ -40,10 +40,19 @@ def quantize(
 ) -> tuple[Any, Any]:
     """FP8 values and their scales for `x[M, K]` or `x[G, M, K]`, laid out as the products like.
 
-    The values are row-major whatever `x` is, so `quantize(x.T)` transposes.
+    A block's scale is its largest magnitude divided by the dtype's, and at least 2^-126. Its values
+    are `x * (1 / scale)`, rounded to nearest. A block with a NaN or an infinity gets a scale that
+    is not finite.
+
+    The results are laid out for TMA: the values are row-major, the scales of single rows are
+    column-major, and both are padded to 16 bytes. So `quantize(x.T)` transposes in the same pass. K
+    is compiled in, and so is M if `x` is column-major: keep the count of tokens fixed when
+    transposing.
 
     Args:
-        block: The rows and columns that share a scale. `(1, None)` is a whole row.
+        x: In BF16, FP16 or FP32.
+        block: The rows (1, 32, 64 or 128) and columns (32, 64 or 128) that share a scale.
+            `(1, None)` is a whole row.
         dtype: E4M3 or E5M2.
         scale_dtype: FP32, or E8M0, whose scales are always powers of two.
         power_of_two: Rounds each scale up to a power of two.

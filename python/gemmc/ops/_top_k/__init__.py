@@ -28,12 +28,19 @@ def top_k(
 ) -> Any:
     """The int32 columns of the `k` largest values in each row of `x[T, S]`, in increasing order.
 
-    Ties go to the lower column, and NaN ranks above infinity. A row with too few ends with -1s.
+    The result is exact, and is ordered by column, not by value. Ties go to the lower column, and 0
+    ties with -0. NaN ranks above infinity, whatever its sign. A row with too few columns ends with
+    -1s.
+
+    `k` is compiled in, and S only as a range. Each power of two up to 16384 has a kernel. Longer
+    rows are cut into such chunks, whose results are selected again.
 
     Args:
+        x: In BF16, FP16 or FP32.
         k: From 1 to 2048.
         starts: `[T]` int32, each row's first column.
-        ends: `[T]` int32, the column before which each row stops.
+        ends: `[T]` int32, the column before which each row stops. Both are read on the device, and
+            clipped to S.
         out: `[T, k]` int32. It is allocated if left out.
         num_sms: The most SMs to use.
     """

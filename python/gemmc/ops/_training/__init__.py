@@ -25,11 +25,15 @@ def weight_gradient(
 ) -> Any:
     """`a @ b.T` in FP32 for FP8 `a[M, K]` and `b[N, K]`, where K counts tokens.
 
+    M and N are compiled in, and K is not.
+
     Args:
         a_scale: `[M, ceil(K / 128)]`, in any layout.
         b_scale: `[N, ceil(K / 128)]`, in any layout.
-        block_offsets: `[G + 1]` int32, read on the device. Group `i` sums the blocks of 128 along K
-            from `block_offsets[i]` up to `block_offsets[i + 1]`.
+        block_offsets: `[G + 1]` int32, read on the device. Group `i` sums K from
+            `128 * block_offsets[i]` up to `128 * block_offsets[i + 1]`, so pad each group's tokens
+            with zeros to a multiple of 128. Offsets are clipped to K, and an empty group's sum is
+            zero.
         out: `[M, N]`, or `[G, M, N]` with `block_offsets`. It is allocated if left out.
         accumulate: Adds to `out`.
         num_sms: The most SMs to use.
