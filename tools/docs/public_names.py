@@ -23,12 +23,22 @@ MADE_BY_GEMMC = (
 class PublicNames(griffe.Extension):
     """Finds the function behind each op, and refuses a public name with no docstring."""
 
+    def __init__(self) -> None:
+        self.functions: dict[str, Any] = {}
+
+    def on_module_members(self, *, mod: griffe.Module, **_: Any) -> None:
+        # Griffe lets a submodule replace a function of its name, as `_linear/linear.py` would.
+        if mod.path.startswith("gemmc.ops._"):
+            own = (member for member in mod.members.values() if not member.is_alias)
+            self.functions |= {member.path: member for member in own if member.is_function}
+
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         ops = pkg["ops"]
         for name, member in list(ops.members.items()):
             # As in `moe = _traceable(_moe.moe)`
             if isinstance(member, griffe.Attribute) and isinstance(member.value, griffe.ExprCall):
-                function = ops[str(member.value.arguments[0])]
+                function = self.functions[member.value.arguments[0].canonical_path]
+                function.parent.members[function.name] = function
                 ops.set_member(name, griffe.Alias(name, function, parent=ops))
         for name in MADE_BY_GEMMC:
             pkg[name].final_target.del_member("__init__")
