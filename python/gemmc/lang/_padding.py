@@ -136,7 +136,8 @@ def _reshaped(edge: Edge, old: list[tuple[int, int]], new: list[tuple[int, int]]
         if low == high and (low, high) in new:
             steps[new.index((low, high))] = step
         for d, (inner, outer) in enumerate(new):
-            if low < high and inner < outer and inner < high and low < outer:
+            # It is unaffected only if it steps over the whole ragged dimension, or inside one row.
+            if low < high and inner < outer and inner % high and low % outer:
                 inside = inner % low == 0 and high % outer == 0
                 steps[d] = step * inner // low if inside else 1
                 lost |= not inside

@@ -262,7 +262,8 @@ class Tile:
 
         After a `reshape` merges a dimension that has padding with another, or a `concat` joins
         along one, a reduction over it is refused. It is accepted if it has `where`, or if another
-        `reshape` has split that dimension off from those after it.
+        `reshape` has split that dimension off from those after it, and no loop has carried the tile
+        in between.
         """
         return _shapes.reduce("sum", self, axis, keepdims, where)
 

@@ -110,7 +110,9 @@ class Variable(Tile):
         The padding of one iteration must not outlast that iteration. Nor may an update under a
         `when` spoil what the variable has gathered so far.
         """
-        if _padding.computed([edge])[0] in _padding.computed(old._edges):
+        # A loop forgets how a merge could be undone, but it is the same edge.
+        own, *held = (e._replace(run=0, zero=False) for e in (edge, *old._edges))
+        if own in held:
             return False  # The old value is padding there too.
         between = _trace.current().scopes[self._scope.depth : edge.cut._depth]
         if not between or any(scope.kind == "loop" for scope in between):

@@ -37,6 +37,18 @@ def merged_and_split_again(x, m, count):
     return (flat * 1.0).reshape(8, 2, 4).sum(axis=2).sum()
 
 
+@gives(0, 4, 6)
+def merged_and_updated_under_when(x, m, count):
+    v, first = g.var(g.full(64, 0.0)), g.var(g.full(1, 0.0))
+    with g.when(count > 0):
+        flat = (x[g.span(0, 16, stop=count + 4)][:, None] + g.full((1, 4), 1.0)).reshape(64)
+        v.set(flat)
+        for _ in g.steps(count):
+            v += flat
+        first.set(v.max(where=g.iota(64) == 0))
+    return first
+
+
 @gives(0, 15, 31)
 def loses_its_padding_in_a_loop(x, m, count):
     v, total = g.var(g.full(16, 1.0)), g.accumulator(1)
@@ -189,8 +201,20 @@ def split_within_a_row(x, m, count):
     (x[m][:, None] + g.full((1, 4), 1.0)).reshape(64).reshape(32, 2).sum(axis=0)
 
 
+def split_across_rows(x, m, count):
+    (x[m][:, None] + g.full((1, 3), 1.0)).reshape(24, 2).sum(axis=1)
+
+
 @pytest.mark.parametrize(
-    "body", [lost_later, split_later, elements_joined, sliced_while_merged, split_within_a_row]
+    "body",
+    [
+        lost_later,
+        split_later,
+        elements_joined,
+        sliced_while_merged,
+        split_within_a_row,
+        split_across_rows,
+    ],
 )
 def test_padding_that_cannot_be_followed_is_refused(body):
     with pytest.raises(g.CompileError, match="`reshape` or `concat`"):
