@@ -94,18 +94,28 @@ static bool addAbsoluteValue(arith::MaximumFOp relu) {
   return true;
 }
 
+/// An FMA at `sum` keeps both factors in registers until then, in place of their product. That is
+/// harmless only if no MMA needs registers meanwhile.
+static bool followsAtOnce(Operation *sum, arith::MulFOp product) {
+  Operation *op = product;
+  while (op && op != sum && !op->hasTrait<tile::Dot>() && op->getNumRegions() == 0)
+    op = op->getNextNode();
+  return op == sum;
+}
+
 /// Fuses `product` with its one user, if that adds it to something.
 static bool contract(arith::MulFOp product) {
   if (!product->hasOneUse() || !getElementTypeOrSelf(product.getType()).isF32())
     return false;
   OpOperand &use = *product->use_begin();
   Operation *user = use.getOwner();
-  // In an inner loop, the FMA would keep both factors in registers in place of their product.
-  if (user->getBlock() != product->getBlock())
-    return false;
   if (isa<arith::AddFOp, arith::SubFOp>(user)) {
-    ImplicitLocOpBuilder builder(user->getLoc(), user);
     Value factor = product.getLhs(), term = user->getOperand(1 - use.getOperandNumber());
+    // L2 can do the addition of an update in place, which saves the load as well.
+    auto load = term.getDefiningOp<tile::LoadOp>();
+    if (!followsAtOnce(user, product) || (load && isWritten(load.getView())))
+      return false;
+    ImplicitLocOpBuilder builder(user->getLoc(), user);
     if (isa<arith::SubFOp>(user)) {
       Value &subtracted = use.getOperandNumber() == 1 ? factor : term;
       subtracted = arith::NegFOp::create(builder, subtracted);
@@ -118,7 +128,7 @@ static bool contract(arith::MulFOp product) {
   while (isa<tile::ReshapeOp, tile::TransposeOp>(user) && user->hasOneUse())
     user = *user->user_begin();
   auto reduce = dyn_cast<tile::ReduceOp>(user);
-  if (!reduce || reduce.getCombiner() != tile::Combiner::Sum)
+  if (!reduce || reduce.getCombiner() != tile::Combiner::Sum || !followsAtOnce(reduce, product))
     return false;
   product.setFastmath(product.getFastmath() | arith::FastMathFlags::contract);
   return true;

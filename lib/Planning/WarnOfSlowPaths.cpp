@@ -113,8 +113,8 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
       return;
     warn(share.getLoc(),
          llvm::formatv("a tile of {0} bytes moves between threads, through shared memory, in every "
-                       "iteration, which is slow; reshape or transpose it outside the loop, or "
-                       "after a reduction",
+                       "iteration, which is slow; reshape, transpose, slice or join it outside the "
+                       "loop, or after a reduction",
                        share.getType().getBytes()));
   }
 

@@ -168,7 +168,7 @@ class Schedule:
     - In a dot's loop, a product of its result and the sum that takes it make one FMA, as in
       `acc += g.dot(x, y) * scale`.
     - There a ReLU of an E4M3 dot that is then weighted becomes `(x + |x|) / 2`, as an addition
-      issues at twice the rate of a maximum.
+      issues at twice the rate of a maximum. The weights are halved, so a subnormal one is rounded.
     """
     skip_masks: bool | None = None
     """Skip a mask in the iterations where it keeps every element.

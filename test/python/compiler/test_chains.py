@@ -253,3 +253,29 @@ def test_a_loop_of_narrow_mmas_keeps_a_short_ring_and_several_stores_on_their_wa
     explanation = few_rows.compile(bf16[16, 64], bf16[4096, 64], f32[16, 4096]).explanation
     assert re.search(r"stages = 6, .*: more would not help", explanation)
     assert "within staging = 8192" in explanation
+
+
+def test_a_product_does_not_keep_its_factors_through_another_dot():
+    @g.kernel
+    def crossed(a: bf16[128, 64], b: bf16[4, N, 64], out: f32[128]):
+        for _ in g.work(1):
+            top, q = g.var(g.full(128, 0.0)), a[:, :]
+            for n in g.steps(N, 128):
+                first = g.dot(q, b[0, n, :].T) * g.dot(q, b[1, n, :].T)
+                second = g.dot(q, b[2, n, :].T) * g.dot(q, b[3, n, :].T)
+                top.set(g.maximum(top, (first - second).max(axis=1)))
+            out[:] = top
+
+    # Four sums of 64 registers would not fit at once. Only the second product is fused.
+    compiled = crossed.compile(bf16[128, 64], bf16[4, 1920, 64], f32[128])
+    assert compiled.ptx.count("fma.rn.f32") >= 64
+
+
+def test_a_scaled_dot_is_still_added_in_l2():
+    @g.kernel
+    def update(a: bf16[128, 64], b: bf16[N, 64], scale: f32, out: f32[128, N]):
+        for _ in g.work(1):
+            for n in g.steps(N, 128):
+                out[:, n] = out[:, n] + g.dot(a[:, :], b[n, :].T) * scale
+
+    assert "cp.reduce" in update.compile(bf16[128, 64], bf16[512, 64], 1.0, f32[128, 512]).ptx
