@@ -374,7 +374,7 @@ private:
     if (byTma) {
       int64_t panel = access.feedsMma ? std::gcd(rowBytes, kPanelBytes) : rowBytes;
       if (access.feedsMma)
-        iteration.shallow = std::max(iteration.shallow, double(kPanelBytes / panel - 1));
+        iteration.shallow = std::max(iteration.shallow, double(kPanelBytes) / double(panel) - 1);
       iteration.boxes +=
           double(rowBytes) / double(panel) * double(llvm::divideCeil(bytes / rowBytes, 256));
     } else if (!access.feedsMma) {

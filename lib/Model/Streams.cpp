@@ -91,7 +91,7 @@ private:
     if (access.contiguous != kNone)
       along = getSpread(access.shape, size_t(access.contiguous));
     auto elements = double(access.shape.count(sizes)), bytes = double(access.elementBytes);
-    double own = countRegisters(access.shape), warps = double(threads / kWarpThreads);
+    double own = countRegisters(access.shape), warps = double(threads) / kWarpThreads;
     double vector = access.isAligned ? std::min(double(along.run), 16 / bytes) : 1;
     // What a warp moves in one piece.
     double span = vector * bytes * (vector == double(along.run) ? double(along.lanes) : 1);
