@@ -1,5 +1,7 @@
 """`Weight` and `linear`: every format, exactly, against NumPy."""
 
+import warnings
+
 import numpy as np
 import pytest
 from dsl_support import BF16, E2M1_VALUES, E4M3, E8M0, assert_exact, nibbles, on_emulator
@@ -188,10 +190,10 @@ def test_no_rows_and_no_depth():
 @pytest.mark.parametrize(
     ("kind", "options"), [("mxfp4", FP8), ("mxfp4", {}), ("int4", {})], ids=str
 )
-# Rows of 90 scales are not 16 bytes apart.
-@pytest.mark.filterwarnings("ignore:.*`scales` is loaded the slow way")
 def test_gpt_oss_sizes(kind, options, m):
     from dsl_support import on_gpu
 
+    # Rows of 90 scales are not 16 bytes apart. A mark would lose to the module's.
+    warnings.filterwarnings("ignore", ".*`scales` is loaded the slow way")
     (weight, dense), x = draw_weight(kind, 5760, 2880), exact_rows(m, 2880)
     assert_exact(run(on_gpu, x, weight, **options), x.astype(float) @ dense.T)
