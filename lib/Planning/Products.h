@@ -4,8 +4,8 @@
 //     tile.reduce (%dot * %weights) sum    =>   the same with fastmath<contract>: a chain of FMAs
 //     max(%dot, 0) * %weights              =>   (%dot + |%dot|) * (%weights / 2)
 //
-// While wgmma runs, its accumulators take about half of the register file's bandwidth, so such a
-// loop is often bound by these instructions and not by its MMAs.
+// While wgmma runs, FP32 instructions issue at about half their rate, so such a loop is often bound
+// by them and not by its MMAs.
 #pragma once
 
 #include "dialects/Pipe/Pipe.h"

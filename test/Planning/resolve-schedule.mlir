@@ -72,6 +72,34 @@ func.func @no_registers_for_a_second_partial_sum(%x: !x, %sx: !sx, %w: !w, %sw: 
 
 // -----
 
+!x = tensor<128x128xf8E4M3FN>
+!w = tensor<256x128xf8E4M3FN>
+!sx = tensor<128x1xf32>
+!sw = tensor<256x1xf32>
+!d = tensor<128x256xf32>
+// CHECK-LABEL: @column_scales_take_registers_from_the_piece
+// CHECK-SAME: tile.chosen = {{.*}} piece = 64,
+func.func @column_scales_take_registers_from_the_piece(%x: !x, %sx: !sx, %w: !w, %sw: !sw, %acc: !d, %n: i32)
+    attributes {tile.schedule = #tile.schedule<warpgroups = 2>} {
+  tile.work (%i) in (%n) {
+    %d = tile.scaled_dot %x by %sx, %w by %sw, %acc : !x by !sx, !w by !sw -> !d
+  }
+  return
+}
+
+// CHECK-LABEL: @constant_scales_take_none
+// CHECK-SAME: tile.chosen = {{.*}} piece = 128,
+func.func @constant_scales_take_none(%x: !x, %sx: !sx, %w: !w, %acc: !d, %n: i32)
+    attributes {tile.schedule = #tile.schedule<warpgroups = 2>} {
+  %sw = arith.constant dense<1.0> : !sw
+  tile.work (%i) in (%n) {
+    %d = tile.scaled_dot %x by %sx, %w by %sw, %acc : !x by !sx, !w by !sw -> !d
+  }
+  return
+}
+
+// -----
+
 // CHECK-LABEL: @large_tile_without_dots_gets_more_threads
 // CHECK-SAME: warpgroups = 4
 func.func @large_tile_without_dots_gets_more_threads(%s: f32, %n: i32) {
