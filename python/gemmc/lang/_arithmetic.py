@@ -234,6 +234,8 @@ def apply(name: str, *values: Any, flags: str = "") -> Tile:
 
 
 def binary(symbol: str, x: Any, y: Any) -> Tile:
+    if symbol == "-" and isinstance(x, Tile) and isinstance(y, Tile):
+        x._check_subtraction(y)
     x, y = number_or_tile(x), number_or_tile(y)
     for_floats, for_integers = _BINARY[symbol]
     dtype = common_dtype([x, y], keep_boolean=symbol in ("&", "|", "^"))

@@ -79,8 +79,8 @@ def positions_among(tile: Tile, shape: Sequence[int], axes: Axes, *, grows: bool
     return max(reversed(candidates), key=matches, default=trailing)
 
 
-def _name_of(block: Block) -> str | None:
-    """What the author calls the block."""
+def _name_of(block: Block | Tile) -> str | None:
+    """What the author calls a loop's block or index."""
     for frame in _trace.author_frames():
         for name, value in frame.f_locals.items():
             if value is block:
@@ -111,3 +111,21 @@ def check_all_meet(own: Axes, axes: Axes) -> None:
     for one, other in zip(own, axes, strict=True):
         if one is not other:
             check_meeting(one, other)
+
+
+def check_named_sizes(tensor: str, declared: Sequence[str], parts: Sequence[object]) -> None:
+    """Warns if a loop over one size indexes a dimension that another open loop runs over.
+
+    Loads beyond a tensor give zero, so a forgotten transpose or batch index would otherwise run.
+    With no such other loop, the author may well mean to pad or to crop.
+    """
+    loops = [loop for scope in _trace.current().scopes for loop in scope.runs_over]
+    for dim, (size, part) in enumerate(zip(declared, parts, strict=False)):
+        for own, item in (loop for loop in loops if loop[1] is part and loop[0] != size):
+            if rivals := [other for name, other in loops if name == size]:
+                used, meant = _name_of(item) or "this index", _name_of(rivals[-1]) or "another"
+                _trace.warn(
+                    f"{used} runs over {own}, but indexes dimension {dim} of `{tensor}`, which is "
+                    f"declared [{', '.join(declared)}], and {meant} runs over {size}; check the "
+                    "number and order of the indices, or if this is meant, add 0 to the index"
+                )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _trace
 from ._arithmetic import (
@@ -179,6 +179,11 @@ class Block(NotATile):
         stop = None if self.stop is None else cdiv(self.stop, unit)
         return Block(self._index, in_groups(self.size, unit), self._origin // unit, stop)
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise _trace.error(
+            f"a block cannot be indexed; {self._as_operand}, and `span` makes a shorter block"
+        )
+
     def __repr__(self) -> str:
         return f"a block of {self.size}"
 
@@ -209,6 +214,8 @@ class Range:
     start: Any
     stop: Any
     size: int | None
+    covers: str | None = None
+    """The name of the size, if this runs from 0 to one."""
 
     def count(self) -> Any:
         start, stop, size = self.start, self.stop, divisor(self.size or 1)
@@ -227,8 +234,12 @@ class Range:
 
     def item(self, index: Tile) -> Any:
         if self.size is None:
-            return plus(index, self.start)
-        return Block(index, self.size, self.start, self.stop)
+            item = plus(index, self.start)
+        else:
+            item = Block(index, self.size, self.start, self.stop)
+        if self.covers:
+            _trace.current().scope.runs_over.append((self.covers, item))
+        return item
 
     def __iter__(self) -> Any:
         raise _trace.error("`blocks` makes an axis for `work`; to loop in order, use `steps`")
@@ -240,7 +251,9 @@ def make_range(start: Any, stop: Any, size: Any, shared_by: Hashable = None) -> 
         name = repr(stop) if isinstance(stop, Size) else f"line {_trace.here()[0].line}"
         size = _trace.current().open.take(size, name, shared_by)
     length = None if size is None else _block_size(size, "a block's size")
-    return Range(integer(start, "a loop's start"), integer(stop, "a loop's stop"), length)
+    first, end = integer(start, "a loop's start"), integer(stop, "a loop's stop")
+    is_whole = isinstance(stop, Size) and isinstance(first, int) and first == 0
+    return Range(first, end, length, repr(stop) if is_whole else None)
 
 
 def blocks(stop: Any, size: Any = auto, *, start: Any = 0) -> Range:

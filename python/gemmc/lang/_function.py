@@ -62,6 +62,7 @@ def _declare(
     attributes += f", tile.align = {form.alignment}" + ", tile.constant" * constant
     attributes += ", tile.unsigned" * (form.dtype is u8)
     view = View(name, ssa, form.memref(), form.dtype, constant)
+    view._declared = tuple(map(repr, parameter.shape))
     view.shape = tuple(
         emit(f"tile.dim {ssa}, {dim} : {view._memref}", i32, ()) if size is None else size
         for dim, size in enumerate(form.shape)

@@ -19,6 +19,9 @@ class PackedView(View):
     def __init__(self, words: View, dtype: DType, axis: int) -> None:
         super().__init__(words._name, words._ssa, words._memref, dtype, words._constant)
         self._words, self._axis, self._per_word = words, axis, words.dtype._bits // 4
+        if words._declared:
+            unpacked = f"{self._per_word} * {words._declared[axis]}"
+            self._declared = _with(words._declared, axis, unpacked)
         with _trace.current().at_root():
             self.shape = _with(words.shape, axis, words.shape[axis] * self._per_word)
 

@@ -279,11 +279,16 @@ def scaled(view: Any, scales: Any, block: Any, *, offset: Any = None, zeros: Any
             f"`scaled` takes two tensor arguments or two matrix tiles, not {view!r} and {scales!r}"
         )
     rank = len(view.shape)
-    if len(scales.shape) != rank or not _scale_dtype(scales.dtype)._is_float:
+    if not _scale_dtype(scales.dtype)._is_float:
         raise _trace.error(
             f"the scales must be floats, not {scales!r}"
             if are_tiles
-            else f"`{scales._name}` must hold floats, and have the rank of `{view._name}`"
+            else f"`{scales._name}` must hold floats, not {scales.dtype}"
+        )
+    if len(scales.shape) != rank:
+        raise _trace.error(
+            f"`{scales._name}` must have the rank of `{view._name}`, {rank}, not "
+            f"{len(scales.shape)}; it has a size of 1 where one scale covers a whole dimension"
         )
     sizes = [
         None if size is None else _shapes.positive(size, "a scale block's size")

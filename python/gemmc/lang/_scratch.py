@@ -93,6 +93,7 @@ def scratch(tensor: Annotation, name: str | None = None) -> View:
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise _trace.error(f"a scratch tensor cannot have the shape {shape}")
     view = Scratch(name, number, tensor, shape)
+    view._declared = tuple(map(repr, tensor.shape))
     trace.scratch.append(view)
     trace.names.add(name)
     for dim, size in enumerate(shape):

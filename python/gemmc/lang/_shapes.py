@@ -46,6 +46,11 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
     """A tile of one value. Each entry of `shape` is a count or a block."""
     entries = unpacked([shape])
     axes = tuple(entry._axis() if hasattr(entry, "_axis") else None for entry in entries)
+    if any(isinstance(entry, Tile) and entry._loops for entry in entries):
+        raise _trace.error(
+            "a tile's size must be a block, or an integer known at compile time; a loop gives "
+            "blocks if it is written `work(blocks(M))` or `steps(K, size)`"
+        )
     sizes = tuple(
         entry.size if axis else positive(entry, "a tile's size")
         for entry, axis in zip(entries, axes, strict=True)
@@ -211,8 +216,13 @@ def bounds(part: slice, size: int) -> tuple[int, int]:
         None if end is None else static(end, "a slice's end") for end in (part.start, part.stop)
     ]
     start, stop, _ = slice(*ends).indices(size)
-    if (part.step is not None and static(part.step, "a slice's step") != 1) or stop <= start:
-        raise _trace.error("a slice must have a step of 1 and at least one element")
+    if part.step is not None and static(part.step, "a slice's step") != 1:
+        raise _trace.error(
+            "a slice must have a step of 1; for `x[:, ::2]`, reshape the tile and index it, as in "
+            "`x.reshape(m, -1, 2)[:, :, 0]`"
+        )
+    if stop <= start:
+        raise _trace.error("a slice must have at least one element")
     return start, stop - start
 
 

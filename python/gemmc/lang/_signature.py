@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -131,14 +132,11 @@ class Signature:
         for parameter, argument in pairs:
             _check_kind(parameter, argument)
         tensors = [(parameter, tensor) for parameter, tensor in pairs if tensor.kind == "tensor"]
-        sizes = self.constant_sizes(constants)
-        sources = dict.fromkeys(sizes, "a constant")
-        for parameter, tensor in tensors:
-            for extent, size in zip(parameter.shape, tensor.shape, strict=True):
-                if is_symbol(extent) and repr(extent) not in sizes:
-                    sizes[repr(extent)], sources[repr(extent)] = size, f"`{parameter.name}`"
-        for parameter, tensor in tensors:
-            _check_shape(parameter, tensor, sizes, sources)
+        given = self.constant_sizes(constants)
+        try:
+            sizes = _find_sizes(tensors, given)
+        except ArgumentError as cause:
+            raise ArgumentError(f"{cause}{_suggest_transpose(tensors, given)}") from None
 
         forms: list[Form] = []
         for parameter, argument in pairs:
@@ -188,6 +186,32 @@ def _check_kind(parameter: Parameter, argument: Argument) -> None:
         )
     if max(argument.shape) >= 2**31:
         raise ArgumentError(f"`{name}` has shape {list(argument.shape)}; a size must be below 2^31")
+
+
+def _find_sizes(
+    tensors: Sequence[tuple[Parameter, Argument]], given: Mapping[str, int]
+) -> dict[str, int]:
+    """The value of each size, once every shape is known to agree with them."""
+    sizes, sources = dict(given), dict.fromkeys(given, "a constant")
+    for parameter, tensor in tensors:
+        for extent, size in zip(parameter.shape, tensor.shape, strict=True):
+            if is_symbol(extent) and repr(extent) not in sizes:
+                sizes[repr(extent)], sources[repr(extent)] = size, f"`{parameter.name}`"
+    for parameter, tensor in tensors:
+        _check_shape(parameter, tensor, sizes, sources)
+    return sizes
+
+
+def _suggest_transpose(
+    tensors: Sequence[tuple[Parameter, Argument]], given: Mapping[str, int]
+) -> str:
+    """A transposed weight defines its sizes wrongly, so the first complaint misleads."""
+    for place, (parameter, tensor) in enumerate(tensors):
+        turned = tensor._replace(shape=tensor.shape[:-2] + tensor.shape[:-3:-1])
+        with contextlib.suppress(ArgumentError):
+            _find_sizes([*tensors[:place], (parameter, turned), *tensors[place + 1 :]], given)
+            return f"; the shapes would agree if `{parameter.name}` were transposed"
+    return ""
 
 
 def _check_shape(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from .._errors import CompileError
 from . import _trace
 from ._dtypes import DType, as_dtype
 from ._padding import Edges
@@ -26,6 +27,36 @@ _SPELLINGS = {
     "unsqueeze": "x[:, None]",
     "view": "x.reshape(shape)` or `x.bitcast(dtype)",
 }
+
+
+# NumPy turns `scalar * tile` into one of these functions, and not into a reflected operator.
+_REFLECTIONS = {
+    "add": "radd",
+    "subtract": "rsub",
+    "multiply": "rmul",
+    "divide": "rtruediv",
+    "floor_divide": "rfloordiv",
+    "remainder": "rmod",
+    "power": "rpow",
+    "bitwise_and": "rand",
+    "bitwise_or": "ror",
+    "bitwise_xor": "rxor",
+    "left_shift": "rlshift",
+    "right_shift": "rrshift",
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "gt",
+    "less_equal": "ge",
+    "greater": "lt",
+    "greater_equal": "le",
+}
+
+
+def _foreign(library: str, function: str = "where") -> CompileError:
+    example = _SPELLINGS.get(function, "g.where(mask, x, y)")
+    return _trace.error(
+        f"{library} cannot work on a tile; use gemmc's functions, as in `{example}`"
+    )
 
 
 def type_text(dtype: DType, shape: Sequence[int]) -> str:
@@ -94,8 +125,6 @@ class Tile:
     """
 
     __module__ = "gemmc"
-    # Makes NumPy's scalars defer to the operators here.
-    __array_ufunc__ = None
 
     def __init__(
         self, name: str, dtype: DType, shape: Shape, axes: Axes = (), edges: Edges = ()
@@ -127,6 +156,9 @@ class Tile:
         """The present value, once it is known to be usable here."""
         _trace.check_visible(self._scope, "this value", self._made)
         return self
+
+    def _check_subtraction(self, other: Tile) -> None:
+        """Only a variable has a slip to look for."""
 
     @property
     def _ssa(self) -> str:
@@ -160,7 +192,19 @@ class Tile:
     __float__ = __int__ = __index__
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise _trace.error("NumPy cannot work on a tile; use gemmc's functions, such as `where`")
+        raise _foreign("NumPy")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: object) -> Any:
+        name, left = ufunc.__name__, inputs[0]
+        if name not in _REFLECTIONS or method != "__call__" or options or isinstance(left, Tile):
+            raise _foreign("NumPy", name)
+        # For a comparison, NumPy has by now made its scalar into an array.
+        scalar = left[()] if getattr(left, "shape", None) == () else left
+        return getattr(self, f"__{_REFLECTIONS[name]}__")(scalar)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+        raise _foreign("PyTorch", function.__name__)
 
     if not TYPE_CHECKING:  # It would hide every misspelt name from the type checker.
 
@@ -209,7 +253,9 @@ class Tile:
 
     def __pow__(self, exponent: int) -> Tile:
         if not isinstance(exponent, int) or not 1 <= exponent <= 16:
-            raise _trace.error("an exponent must be an integer from 1 to 16; see `exp2` and `sqrt`")
+            raise _trace.error(
+                "an exponent must be an integer from 1 to 16; see `sqrt`, `rsqrt` and `exp2`"
+            )
         value = _arithmetic.operand(self)
         return value if exponent == 1 else _arithmetic.binary("*", value ** (exponent - 1), value)
 

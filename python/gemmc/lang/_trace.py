@@ -54,6 +54,8 @@ class Scope:
     lines: list[Line] = field(default_factory=list)
     passages: list[Passage] = field(default_factory=list)
     """One for each variable from outside that the body uses."""
+    runs_over: list[tuple[str, Any]] = field(default_factory=list)
+    """For each axis of a loop that covers a named size: the name, and the loop's block or index."""
     closed: bool = False
     repeat: Callable[[Tile], None] | None = None
     """For a `while` loop: ends the body, given the condition for another iteration."""
@@ -153,7 +155,9 @@ def warn(message: str, *notes: tuple[Location, str]) -> None:
     if location not in warned:
         warned.add(location)
         text = _report("warning", message, location, *notes)
-        warnings.warn_explicit(text, UserWarning, location[0].file, location[0].line)
+        # A kernel with open sizes is traced many times. With its registry, Python warns once.
+        registry = author_frames()[0].f_globals.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(text, UserWarning, *location[0][:2], registry=registry)
 
 
 class Trace:

@@ -36,6 +36,8 @@ def _is_computed_from(new: Tile, old: Tile, scopes: list[_trace.Scope]) -> bool:
 class Variable(Tile):
     """A tile or scalar that `set`, `+=` and the like change in place. It keeps its type.
 
+    As with a NumPy array, `old = top` only gives it another name. `old = +top` keeps its value.
+
     It has the padding that it was made with, and that of the value that it holds at the moment.
     Where a new value has padding from a block made inside an inner loop, the variable keeps its old
     value. So it does when `+=` or the like updates it from a span made under `when`.
@@ -51,6 +53,7 @@ class Variable(Tile):
         self._value = value
         # A variable keeps its shape, and so the padding that it is made with.
         self._own_edges = _padding.computed(value._edges)
+        self._last_set = ""
         self._number = next(_serial_numbers)
         # The depth of the innermost open scope that has used it.
         self._reach = self._scope.depth
@@ -64,6 +67,15 @@ class Variable(Tile):
                 scope.passages.append(Passage(self))
             self._reach = scope.depth
         return self._value
+
+    def _check_subtraction(self, other: Tile) -> None:
+        """A running softmax that sets its maximum too early would rescale by `exp(0)`."""
+        value = self._read()
+        if value._name == self._last_set == other._read()._name and self.dtype._is_float:
+            _trace.warn(
+                "this subtracts a variable's new value from itself; a variable changes in place, "
+                "under all its names, so keep the old value with `old = +variable` before `set`"
+            )
 
     def _rebound(self, name: str, edges: Edges) -> Tile:
         """The value under another name, as a region's argument or result."""
@@ -103,6 +115,7 @@ class Variable(Tile):
         )
         self._value = _shapes.relabelled(new, axes, _padding.merged([*self._own_edges, *lasting]))
         self._value._in_flight, self._value._made = self._in_flight, new._made
+        self._last_set = self._value._name
 
     def _outlasts(self, edge: Edge, new: Tile, old: Tile) -> bool:
         """Whether the variable keeps its old value beyond `edge`, rather than take its padding.

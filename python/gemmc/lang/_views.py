@@ -41,6 +41,8 @@ class View(NotATile):
     def __init__(self, name: str, ssa: str, memref: str, dtype: DType, constant: bool) -> None:
         self.dtype = dtype
         self.shape: tuple[Any, ...] = ()
+        self._declared: tuple[str, ...] = ()
+        """Each size as the annotation spells it."""
         self._name = name
         self._ssa = ssa
         self._memref = memref
@@ -101,6 +103,7 @@ class _Access:
     def __init__(self, view: View, key: Any) -> None:
         self.view = view
         parts = _shapes.without_ellipsis(key, len(view.shape), f"`{view._name}`")
+        _axes.check_named_sizes(view._name, view._declared, parts)
         self.parts = [self._checked(part, dim) for dim, part in enumerate(parts)]
         tiles = [part for part in self.parts if isinstance(part, Tile) and part.shape]
         gathered, gathered_axes = _shapes.common_shape(tiles)
@@ -143,7 +146,10 @@ class _Access:
         if isinstance(index, Tile) and index.dtype is i32:
             return index
         if isinstance(index, Tile | float | bool):
-            raise _trace.error(f"an index into `{name}` must be a block or i32, not {index!r}")
+            advice = "; convert it with `.to(g.i32)`" if isinstance(index, Tile) else ""
+            raise _trace.error(
+                f"an index into `{name}` must be a block or i32, not {index!r}{advice}"
+            )
         if isinstance(extent, int) and not -extent <= index < extent:
             raise _trace.error(f"index {index} is outside dimension {dim} of `{name}`")
         return extent + index if index < 0 else index

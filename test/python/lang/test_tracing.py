@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import operator
 import re
 
 import numpy as np
@@ -65,6 +66,32 @@ def tensor_compared(x, m, n):
 @refused("NumPy cannot work on a tile")
 def numpy_function(x, m, n):
     np.where(x[m, n] > 0, 1, 0)  # here
+
+
+@refused("NumPy cannot work on a tile; use gemmc's functions, as in `g.exp(x)`")
+def numpy_ufunc(x, m, n):
+    np.exp(x[m, n])  # here
+
+
+@refused("a block cannot be indexed; a block's coordinates are its `.indices`")
+def block_indexed(x, m, n):
+    n[None, :]  # here
+
+
+@refused("a loop gives blocks if")
+def accumulator_of_a_loops_index(x, m, n):
+    for k in g.steps(N):
+        g.accumulator(m, k)  # here
+
+
+@refused("not i64[64]; convert it with `.to(g.i32)`")
+def index_of_64_bits(x, m, n):
+    x[g.iota(64).to(g.i64), n]  # here
+
+
+@refused("as in `x.reshape(m, -1, 2)[:, :, 0]`")
+def slice_with_a_step(x, m, n):
+    x[m, n][:, ::2]  # here
 
 
 @refused("reduce it to one element")
@@ -306,6 +333,7 @@ def calls(x: f32[M, N], *, BODY):
         BODY(x, m, n)
 
 
+@pytest.mark.filterwarnings("ignore:.*runs over N, but indexes")
 @pytest.mark.parametrize(("body", "message"), REFUSED)
 def test_refused_at_the_authors_line(body, message):
     lines, first = inspect.getsourcelines(body)
@@ -316,6 +344,37 @@ def test_refused_at_the_authors_line(body, message):
     assert heading.startswith(f"{__file__}:{line}:") and message in heading
     assert source.endswith("# here") and caret.strip() == "^"
     assert "note: called from here" in notes[0]
+
+
+def test_a_function_of_pytorch_is_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(g.CompileError, match=r"PyTorch cannot work on a tile.*`g.tanh\(x\)`"):
+        calls.mlir(f32[64, 64], BODY=lambda x, m, n: torch.tanh(x[m, n]))
+
+
+OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq ne lt le gt ge"
+
+
+@pytest.mark.parametrize("name", OPERATORS.split())
+def test_a_scalar_of_numpy_is_a_number(name):
+    def trace(number):
+        return calls.mlir(
+            f32[64, 64], BODY=lambda x, m, n: getattr(operator, name)(number, m.indices)
+        )
+
+    assert trace(np.int32(3)) == trace(3)
+
+
+def test_a_transposed_argument_is_named():
+    @g.kernel
+    def kernel(x: f32[M, K], w: f32[N, K]):
+        for _ in g.work(1):
+            pass
+
+    with pytest.raises(g.ArgumentError, match="would agree if `w` were transposed"):
+        kernel.mlir(f32[4, 8], f32[8, 16])
+    with pytest.raises(g.ArgumentError, match=r"from `x`\)$"):
+        kernel.mlir(f32[4, 8], f32[7, 16])
 
 
 def test_names_may_be_used_again_where_nothing_is_carried():
