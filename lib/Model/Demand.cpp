@@ -104,6 +104,21 @@ private:
     return int64_t(llvm::divideCeil(shape.count(sizes), threads));
   }
 
+  /// A vector along wgmma's columns, such as a maximum of each, is held whole by every 4 lanes.
+  int64_t countVariableRegisters(const Shape &shape) const {
+    int64_t registers = countRegisters(shape);
+    for (const Body &body : workload.bodies)
+      for (const Dot &dot : body.dots) {
+        const Extent &columns = dot.sides[!swap];
+        auto isColumns = [&](const Extent &extent) { return extent.size == columns.size; };
+        if (columns.size != kNone && shape.count(sizes) == columns.at(sizes) &&
+            llvm::any_of(shape, isColumns))
+          if (std::optional<MmaTiling> tiling = tile(dot))
+            registers = std::max(registers, tiling->width / 4);
+      }
+    return registers;
+  }
+
   /// The rows along wgmma's columns that share a scale.
   int64_t getScaleWidth(const Dot &dot) const {
     int64_t rows = dot.scaleRows[!swap];
@@ -143,7 +158,7 @@ private:
     int64_t live = 0;
     for (const Body *outer = &body; outer->parent != kNone; outer = &workload.bodies[outer->parent])
       for (const Shape &shape : outer->carried)
-        live += countRegisters(shape);
+        live += countVariableRegisters(shape);
     int64_t holders = hasLead(body) ? pipe::kWarpgroupThreads : threads;
     for (const Dot &dot : body.dots)
       live += dot.isFresh ? dot.sides[0].at(sizes) * dot.sides[1].at(sizes) / holders : 0;
@@ -165,7 +180,7 @@ private:
   }
 
   std::optional<Misfit> fitRegisters() {
-    int64_t widest = 0, mostBlocks = 1;
+    int64_t widest = 0, mostBlocks = 1, splitRegisters = 0;
     for (const Body &body : workload.bodies) {
       for (const Dot &dot : body.dots) {
         std::optional<MmaTiling> tiling = tile(dot);
@@ -178,7 +193,11 @@ private:
           mostBlocks = std::max(mostBlocks, countScaleBlocks(dot));
         hasColumnScales |= dot.isScaled && getScaleWidth(dot) < 8;
       }
-      demand.sumRegisters = std::max(demand.sumRegisters, countLiveRegisters(body));
+      int64_t live = countLiveRegisters(body);
+      demand.sumRegisters = std::max(demand.sumRegisters, live);
+      // The variables of a split loop's inner loops are gone before the CTAs meet.
+      if (const Body *split = workload.findSplitLoop(body); !split || split == &body)
+        splitRegisters = std::max(splitRegisters, live);
     }
     int64_t producerWarps = workload.hasDots() ? 4 : hasLongLoop();
     if ((threads + producerWarps * pipe::kWarpThreads) * *schedule.ctasPerSm >
@@ -199,9 +218,8 @@ private:
       piece = widest % narrower == 0 ? narrower : piece;
     demand.widerPiece = hasColumnScales && 2 * piece == widest ? widest : 0;
     // The owner of a split sum loads every CTA's part at once.
-    int64_t parts = *schedule.splitK > 1 && workload.hasDots()
-                        ? *schedule.splitK * demand.sumRegisters + 56
-                        : 0;
+    int64_t parts =
+        *schedule.splitK > 1 && workload.hasDots() ? *schedule.splitK * splitRegisters + 56 : 0;
     // The columns' scales of all an iteration's blocks of K are read at once.
     int64_t scales = hasColumnScales ? (mostBlocks - 1) * piece / 4 : 0;
     demand.registers = std::max(need(piece) + scales, parts);
@@ -400,17 +418,21 @@ private:
     return body.parent == kNone ? 0 : 1 + getDepth(workload.bodies[body.parent]);
   }
 
-  bool isSplit(const Body &body) const { return *schedule.splitK > 1 && body.onlyAccumulates; }
+  bool isSplit(const Body &body) const { return *schedule.splitK > 1 && body.canSplit; }
 
   /// Where the other CTAs' parts of the variables of `body` arrive.
   int64_t countSplitBytes(const Body &body) const {
     int64_t warps = schedule.getConsumerWarps(), splitK = *schedule.splitK;
     // A softmax's rows that lie across warps meet in the epilogue, so one CTA owns them all.
-    int64_t owned = body.isSoftmax && swap ? warps : llvm::divideCeil(warps, splitK);
+    bool liesAcross = swap;
+    for (const Body &inner : workload.bodies)
+      for (const Dot &dot : inner.dots)
+        liesAcross |= workload.findSplitLoop(inner) == &body && tile(dot)->columnGroups > 1;
+    int64_t owned = body.isSoftmax && liesAcross ? warps : llvm::divideCeil(warps, splitK);
     // Registers travel in fours. A maximum goes to every warp of every CTA, which has two places.
     int64_t words = body.isSoftmax ? 4 * (2 * warps - owned) : 0;
     for (const Shape &sum : body.carried)
-      words += owned * int64_t(llvm::alignTo(llvm::divideCeil(sum.count(sizes), threads), 4));
+      words += owned * int64_t(llvm::alignTo(countVariableRegisters(sum), 4));
     return words * 4 * pipe::kWarpThreads * (splitK - 1);
   }
 

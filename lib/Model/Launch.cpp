@@ -62,7 +62,7 @@ private:
       double total = 0;
       for (size_t sample = 0; sample < samples; ++sample) {
         double own = countBlocks(body.length, extents.bodies[index][sample], sizes);
-        own = body.onlyAccumulates ? std::ceil(own / double(*schedule.splitK)) : own;
+        own = body.canSplit ? std::ceil(own / double(*schedule.splitK)) : own;
         own *= body.parent == kNone ? 1 : sampled[body.parent][sample];
         total += sampled[index][sample] = own;
         work[sample] += own;
@@ -92,7 +92,7 @@ private:
 
   void addTraffic(const Access &access, size_t body) {
     double iterations = launch.iterations[body];
-    iterations *= workload.bodies[body].onlyAccumulates ? double(*schedule.splitK) : 1;
+    iterations *= workload.findSplitLoop(workload.bodies[body]) ? double(*schedule.splitK) : 1;
     const View &view = workload.views[access.view];
     Launch::Traffic &traffic = launch.traffic[access.view];
     double bytes = double(access.shape.count(sizes) * access.elementBytes) * iterations,

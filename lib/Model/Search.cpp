@@ -136,7 +136,7 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
   const tile::Schedule &asked = workload.schedule;
   bool hasDots = workload.hasDots();
   bool maySplit = !options.batchInvariant && !modest &&
-                  llvm::any_of(workload.bodies, [](const Body &b) { return b.onlyAccumulates; });
+                  llvm::any_of(workload.bodies, [](const Body &b) { return b.canSplit; });
   using Counts = SmallVector<int64_t, 8>;
   Counts splits = unlessRequested(asked.splitK, maySplit ? Counts{1, 2, 3, 4, 6, 8} : Counts{1});
   Counts crowds = unlessRequested(asked.ctasPerSm,
@@ -221,7 +221,8 @@ bool Search::add(size_t variant, const Candidate &candidate) {
 std::string model::describeSizes(const Workload &workload, const Sizes &sizes) {
   SmallVector<std::string> parts;
   for (auto [size, value] : llvm::zip_equal(workload.sizes, sizes))
-    parts.push_back(llvm::formatv("{0} for {1}", value, size.label));
+    parts.push_back(
+        llvm::formatv("{0} for {1}{2}", value, size.label, size.isOpen ? "" : " (as written)"));
   return parts.empty() ? "no blocks" : "blocks of " + llvm::join(parts, ", ");
 }
 

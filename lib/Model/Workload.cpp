@@ -125,20 +125,25 @@ static bool isRunningSoftmax(scf::ForOp loop) {
   });
 }
 
-/// Whether `loop` is the only one of a kernel with no dots, and gathers sums, maxima or minima.
+/// Whether `loop` holds all the dots and other loops of its kernel, stores nothing, and only
+/// gathers sums, maxima, minima or a running softmax.
 static bool isLoneReduction(scf::ForOp loop) {
   auto rulesItOut = [&](Operation *op) {
     auto load = dyn_cast<tile::LoadOp>(op);
-    bool rules = isDot(op) || (isa<LoopLikeOpInterface>(op) && !op->isAncestor(loop)) ||
-                 (load && isWritten(load.getView()));
-    return rules ? WalkResult::interrupt() : WalkResult::advance();
+    bool rules = loop->isAncestor(op)
+                     ? isa<tile::StoreOpInterface, scf::WhileOp>(op)
+                     : isDot(op) || (isa<LoopLikeOpInterface>(op) && !op->isAncestor(loop));
+    return rules || (load && isWritten(load.getView())) ? WalkResult::interrupt()
+                                                        : WalkResult::advance();
   };
-  auto isReduction = [&](BlockArgument carried) {
-    return findReduction(loop, carried).has_value();
-  };
-  return loop.getNumResults() > 0 && isa<tile::WorkOp>(loop->getParentOp()) &&
-         !loop->getParentOp()->walk(rulesItOut).wasInterrupted() &&
-         (isRunningSoftmax(loop) || llvm::all_of(loop.getRegionIterArgs(), isReduction));
+  if (loop.getNumResults() == 0 || !isa<tile::WorkOp>(loop->getParentOp()) ||
+      loop->getParentOp()->walk(rulesItOut).wasInterrupted())
+    return false;
+  SmallVector<RunningMaximum, 1> maxima = findRunningMaxima(loop);
+  return llvm::all_of(loop.getRegionIterArgs(), [&](BlockArgument carried) {
+    return findReduction(loop, carried) ||
+           llvm::any_of(maxima, [&](const RunningMaximum &each) { return each.holds(carried); });
+  });
 }
 
 namespace {
@@ -215,10 +220,13 @@ private:
     }
     read(*loop.getBody(), index, axes | body.length.axes);
     Body &done = workload.bodies[index];
-    done.isSoftmax = !done.dots.empty() && isRunningSoftmax(loop);
-    done.onlyAccumulates = (accumulates || done.isSoftmax || isLoneReduction(loop)) &&
-                           !hasExtract && loop->getParentOp() == work && !done.hasLoops &&
-                           llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
+    bool hasDots =
+        loop.walk([](Operation *op) { return WalkResult(failure(isDot(op))); }).wasInterrupted();
+    done.isSoftmax = hasDots && !findRunningMaxima(loop).empty();
+    bool onlyMultiplies = (accumulates || (hasDots && isRunningSoftmax(loop))) && !done.hasLoops &&
+                          llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
+    done.canSplit = (onlyMultiplies || (isLoneReduction(loop) && (hasDots || !done.hasLoops))) &&
+                    !hasExtract && loop->getParentOp() == work;
   }
 
   int getView(Value value) {
@@ -355,6 +363,12 @@ std::string Variable::getName() const {
 
 Sizes Workload::getProbes() const {
   return llvm::map_to_vector<4>(sizes, [](const BlockSize &size) { return size.probe; });
+}
+
+const Body *Workload::findSplitLoop(const Body &body) const {
+  if (body.parent == kNone)
+    return nullptr;
+  return body.canSplit ? &body : findSplitLoop(bodies[body.parent]);
 }
 
 bool Workload::hasDots() const {

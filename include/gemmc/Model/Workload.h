@@ -144,9 +144,9 @@ struct Body {
   SmallVector<Arithmetic> arithmetic;
   SmallVector<Shape, 2> carried;
   /// Whether `split_k` can share the loop out: it only adds dots, is a running softmax, or is the
-  /// one reduction of a kernel with no dots.
-  bool onlyAccumulates = false;
-  /// Whether it is a running softmax with dots.
+  /// one reduction of its kernel.
+  bool canSplit = false;
+  /// Whether it has a running softmax and dots.
   bool isSoftmax = false;
   bool hasLoops = false;
 };
@@ -200,6 +200,8 @@ struct Workload {
   bool sumsAcrossTiles = false;
   /// Whether the scales of some dot were moved out of its loop.
   bool hasLateScales = false;
+  /// The constants that tell it from the kernel's other variants, as in "BN = 128".
+  std::string constants;
 
   /// `kernel` must be checked, and outlive the workload.
   static FailureOr<Workload> read(func::FuncOp kernel);
@@ -207,6 +209,8 @@ struct Workload {
   Extents evaluate(const Point &point) const;
   Sizes getProbes() const;
   bool hasDots() const;
+  /// The loop that `split_k` can share out, if that is `body` or lies round it; otherwise null.
+  const Body *findSplitLoop(const Body &body) const;
 };
 
 } // namespace gemmc::model

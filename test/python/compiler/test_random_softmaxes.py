@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from dsl_support import K, M, unwritten
+from dsl_support import K, M, N, unwritten
 from ml_dtypes import bfloat16
 
 import gemmc as g
@@ -63,3 +63,41 @@ def check(device, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_softmaxes_agree_with_numpy(device, seed):
     check(device, seed)
+
+
+def check_product(device, seed):
+    """Statistics of the rows of a product, with the sizes and the split left to the cost model."""
+    pick = random.Random(seed).choice
+    has_softmax, other = pick([0, 1]), pick(["sum", "max", "min"])
+    update = {"sum": lambda a, b: a + b, "max": g.maximum, "min": g.minimum}[other]
+    start, is_transposed, has_inner_loop = pick([0.0, 3.0]), pick([0, 1]), pick([0, 1, 1])
+
+    @g.kernel
+    def kernel(x: bf16[M, K], w: bf16[N, K], sums: f32[M], others: f32[M]):
+        for m in g.work(g.blocks(M)):
+            top, total = g.var(g.full(m, -math.inf)), g.accumulator(m)
+            gathered = g.var(g.full(m, start))
+            for n in g.steps(N, g.auto):
+                acc = g.accumulator(n, m) if is_transposed else g.accumulator(m, n)
+                for k in g.steps(K, g.auto) if has_inner_loop else [slice(None)]:
+                    acc += w[n, k] @ x[m, k].T if is_transposed else x[m, k] @ w[n, k].T
+                gathered.set(update(gathered, getattr(acc, other)(axis=n)))
+                if has_softmax:
+                    new = g.maximum(top, acc.max(axis=n))
+                    total.set(total * g.exp(top - new) + g.exp(acc - new).sum(axis=n))
+                    top.set(new)
+            sums[m], others[m] = top + g.log(total), gathered
+
+    rng = np.random.default_rng(seed)
+    rows, columns, depth = rng.integers(1, 150), rng.integers(1, 2000), pick([64, 96, 192])
+    x, w = (rng.integers(-1, 2, (count, depth)).astype(bfloat16) for count in (rows, columns))
+    sums, others = unwritten(rows), unwritten(rows)
+    device(kernel, x, w, sums, others, num_sms=pick([4, 8, 32]))
+    logits = x.astype(np.float64) @ w.astype(np.float64).T
+    assert (others == getattr(logits, other)(1, initial=start)).all(), seed
+    assert not has_softmax or np.allclose(sums, np.log(np.exp(logits).sum(1)), atol=1e-4), seed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_reductions_of_products_agree_with_numpy(device, seed):
+    check_product(device, seed)

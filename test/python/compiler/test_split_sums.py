@@ -1,5 +1,7 @@
 """`split_k` on loops other than a plain dot's, and `split_tail`."""
 
+import re
+
 import numpy as np
 import pytest
 from dense_kernel import dense
@@ -250,6 +252,43 @@ def test_the_cost_model_splits_keys_whose_count_is_loaded(device):
     assert "split_k" in ragged.compile(*arguments).explanation.splitlines()[0]
     device(ragged, *arguments)
     np.testing.assert_allclose(out, np.mean(np.arange(3001) % 8), rtol=1e-5)
+
+
+@g.kernel
+def head(x: bf16[M, K], w: bf16[N, K], sums: f32[M], squares: f32[M]):
+    for m in g.work(g.blocks(M)):
+        top, total, square = g.var(g.full(m, -np.inf)), g.accumulator(m), g.accumulator(m)
+        for n in g.steps(N, g.auto):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, g.auto):
+                acc += g.dot(x[m, k], w[n, k].T)
+            new = g.maximum(top, acc.max(axis=n))
+            total.set(total * g.exp(top - new) + g.exp(acc - new).sum(axis=n))
+            top.set(new)
+            square += (acc * acc).sum(axis=n)
+        sums[m], squares[m] = top + g.log(total), square
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", [5, 200])
+def test_the_cost_model_splits_a_reduction_round_a_loop_of_dots(device, rows):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, (count, 136)).astype(bfloat16) for count in (rows, 2001))
+    arguments = x, w, unwritten(rows), unwritten(rows)
+    assert "split_k" in head.compile(*arguments).explanation.splitlines()[0]
+    device(head, *arguments)
+    logits = x.astype(np.float64) @ w.astype(np.float64).T
+    np.testing.assert_allclose(arguments[2], np.log(np.exp(logits).sum(1)), rtol=1e-5)
+    assert_exact(arguments[3], (logits**2).sum(1))
+
+
+def test_the_estimate_of_such_a_reduction_falls_with_its_split():
+    def estimate(parts):
+        tensors = bf16[16, 4096], bf16[32768, 4096], f32[16], f32[16]
+        text = head.compile(*tensors, schedule=g.Schedule(split_k=parts)).explanation
+        return float(re.search(r"the estimate is (\S+) us", text)[1])
+
+    assert 3 < estimate(1) / estimate(4) < 5
 
 
 def test_the_cost_model_splits_a_short_last_wave():
