@@ -13,6 +13,7 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/Remarks.h"
 #include "mlir/IR/Verifier.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace gemmc;
 
@@ -58,7 +59,12 @@ void Attempt::collect(function_ref<LogicalResult()> step) {
     }
     diagnostics.push_back(std::move(diagnostic));
   });
-  listenToChoices(*context, [&](StringRef line) { result.explanation += line; });
+  // Unrolling and rotation copy operations, and with them their choices.
+  llvm::StringSet<> lines;
+  listenToChoices(*context, [&](StringRef line) {
+    if (lines.insert(line).second)
+      result.explanation += line;
+  });
   if (failed(step()) && !hasFailed())
     llvm::reportFatalInternalError("a pass failed and gave no reason");
   context->setRemarkEngine(nullptr);

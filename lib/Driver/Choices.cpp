@@ -97,9 +97,10 @@ static json::Object spell(const Choice &choice, const Workload &workload) {
 /// The sizes, and the fields of the schedule that matter most.
 static std::string describe(const Choice &choice, const Search &search) {
   const auto &[sizes, schedule] = choice.candidate;
-  std::string text = describeSizes(search.getVariants()[choice.variant], sizes);
-  if (search.getVariants().size() > 1)
-    text += llvm::formatv(", variant {0} of the listed constants", choice.variant + 1);
+  const Workload &workload = search.getVariants()[choice.variant];
+  std::string text = describeSizes(workload, sizes);
+  if (!workload.constants.empty())
+    text += ", " + workload.constants;
   text += llvm::formatv(", warpgroups = {0}", *schedule.warpgroups);
   if (*schedule.swap)
     text += ", swap = true";
@@ -199,6 +200,7 @@ static json::Object spell(const ShortList &list, const Search &search) {
 
 // A request has these fields, none of which is stable:
 //   refused    rows of a variant and then its sizes, as SearchOptions has them
+//   constants  for each variant, how to spell its constants
 //   ask        "list" by default; or, for the expected sizes,
 //              "explanation", "advice", "fallbacks", or "ranking" with a `count`
 FailureOr<json::Value> gemmc::listChoices(ArrayRef<ModuleOp> modules, ChoiceOptions options,
@@ -219,6 +221,11 @@ FailureOr<json::Value> gemmc::listChoices(ArrayRef<ModuleOp> modules, ChoiceOpti
       return failure();
     variants.push_back(std::move(*workload));
   }
+  std::vector<std::string> constants;
+  if (const json::Value *names = request.get("constants");
+      names && fromJSON(*names, constants, root))
+    for (auto [variant, spelling] : llvm::zip(variants, constants))
+      variant.constants = spelling;
   Search search(variants, options.search);
   if (failed(checkFits(search)))
     return failure();

@@ -201,8 +201,10 @@ private:
       return std::nullopt;
     settings = initial;
     settings.fallback = settings.fallback | Fallback::PreferredTransfers;
-    return makeStep(Step::PreferTransfers, settings,
-                    "each load keeps its preferred transfer, as with the fastest: " + failed.cause);
+    return makeStep(
+        Step::PreferTransfers, settings,
+        "each load keeps its preferred transfer, since an attempt with the fastest ones failed: " +
+            failed.cause);
   }
 
   ModuleOp module;

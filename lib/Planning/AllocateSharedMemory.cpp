@@ -129,18 +129,21 @@ struct AllocateSharedMemory : gemmc::impl::AllocateSharedMemoryBase<AllocateShar
     if (!rings.empty() || !getPlacedBytes(kernel))
       map.record();
 
-    int64_t bytes = *getPlacedBytes(kernel);
+    int64_t bytes = *getPlacedBytes(kernel), inRings = 0;
     for (RingOp ring : rings) {
-      StringRef reason = !llvm::is_contained(inner, ring)           ? "it serves an outer loop"
+      StringRef reason = !llvm::is_contained(inner, ring) ? "`stages` is for the innermost loop"
                          : tile::Schedule::requested(kernel).stages ? "as requested"
                          : stages ? "chosen with the rest of the schedule"
                          : int64_t(*ring.getDepth()) == useful ? "more would not help"
                                                                : "no more fit";
-      explain(ring, "stages = {0}, of {1} bytes each: {2}", *ring.getDepth(), ring.getSlotBytes(),
-              reason);
+      std::string views = spellViews(ring.getViews());
+      explain(ring, "stages = {0}, of {1} bytes each: {2}{3}", *ring.getDepth(),
+              ring.getSlotBytes(), reason, views.empty() ? "" : "; they hold " + views);
+      inRings += int64_t(*ring.getDepth()) * ring.getSlotBytes();
     }
     allocated += bytes;
-    explain(kernel, "shared memory: {0} of {1} bytes", bytes, limit);
+    explain(kernel, "shared memory: {0} of {1} bytes{2}", bytes, limit,
+            inRings == 0 ? "" : llvm::formatv("; the stages take {0}", inRings).str());
     if (bytes <= limit)
       for (GridOp grid : kernel.getOps<GridOp>())
         grid.setSharedMemory(bytes);

@@ -63,8 +63,10 @@ public:
 
   /// Why the epilogue cannot move; empty if it can.
   StringRef analyze() {
-    if (!makesATrip(main) || main.getOps<MmaStartOp>().empty())
-      return "the last loop may start no MMA";
+    if (main.getOps<MmaStartOp>().empty())
+      return "the last loop has no MMA outside its inner loops and branches";
+    if (!makesATrip(main))
+      return "the last loop may have no iterations";
     for (Operation *op = main->getNextNode(); op; op = op->getNextNode()) {
       if (isa<tile::StoreOpInterface>(op))
         stores.push_back(op);

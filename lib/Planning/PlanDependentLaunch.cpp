@@ -93,7 +93,7 @@ struct PlanDependentLaunch : gemmc::impl::PlanDependentLaunchBase<PlanDependentL
     if (iterations > 0)
       prefetchFirstItem(work, wait, iterations);
     explain(kernel,
-            "dependent_launch = true, prefetch = {0}: only constant views are read before "
+            "dependent_launch = true, prefetch = {0}: only tensors marked constant are read before "
             "the previous kernel ends",
             iterations);
   }

@@ -315,7 +315,8 @@ private:
       load->erase();
     }
     explain(whole,
-            "`{0}` stores {1}, in chunks of [{2}]: teams of {3} warp(s) each stage [{4}], "
+            "`{0}` stores {1}, in chunks of [{2}]: each group of {3} warp(s) passes [{4}] through "
+            "shared memory, "
             "within staging = {5}",
             getName(whole), how, llvm::iterator_range(plan.chunk), plan.teamWarps,
             llvm::iterator_range(plan.share.getShape()), *schedule.staging);

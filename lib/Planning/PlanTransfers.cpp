@@ -152,11 +152,12 @@ static void explainChoice(tile::LoadOp load, const Option &chosen, ArrayRef<Opti
     if (std::isinf(other))
       text = llvm::formatv("there is no room for {0}", stringifyEnum(next.transfer));
     else
-      text = llvm::formatv("{0}, at {1:f0} ns a trip against {2:f0} by {3}",
+      text = llvm::formatv("{0}, at {1:f0} ns {4} against {2:f0} by {3}",
                            own * kMargin < other    ? "it is the fastest"
                            : own <= other * kMargin ? "it is preferred in a tie"
                                                     : "it takes the least room",
-                           own, other, stringifyEnum(next.transfer));
+                           own, other, stringifyEnum(next.transfer),
+                           load->getParentOfType<scf::ForOp>() ? "an iteration" : "an item");
     if (!std::isinf(other) && own * kMargin < other)
       text += llvm::formatv(", which waits for {0}", next.estimate.bound);
     if (const Option &first = options.front(); !isChosen(first) &&

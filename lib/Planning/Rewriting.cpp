@@ -126,3 +126,9 @@ void ProgramSlice::clone(OpBuilder &builder, Operation *op, IRMapping &mapping) 
   mapping.map(op, copy);
   mapping.map(results, copy->getResults());
 }
+
+std::string gemmc::spellViews(ArrayRef<Value> views) {
+  return llvm::join(
+      llvm::map_range(views, [](Value view) { return "`" + tile::Argument(view).getName() + "`"; }),
+      ", ");
+}

@@ -76,4 +76,7 @@ private:
   DenseSet<Value> values;
 };
 
+/// Their names for a message, as in "`a`, `b`".
+std::string spellViews(ArrayRef<Value> views);
+
 } // namespace gemmc

@@ -169,7 +169,8 @@ public:
     };
     auto branch = scf::IfOp::create(builder, work.front()->getLoc(), *isUnmasked, writeSide(false),
                                     writeSide(true));
-    explain(branch, "skip_masks = true: iterations that no mask touches skip {0} of them",
+    explain(branch,
+            "skip_masks = true: an iteration with no padding and nothing to mask skips {0} mask(s)",
             kept.size());
     for (Operation *op : run)
       if (dependents.contains(op) && !work.contains(op))

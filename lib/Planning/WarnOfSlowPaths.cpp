@@ -27,12 +27,6 @@ static bool repeats(Operation *op) {
   return loop && ((getTripCount(loop).value_or(2) > 1 && !isRaggedTail(loop)) || repeats(loop));
 }
 
-static std::string spell(ArrayRef<Value> views) {
-  return llvm::join(
-      llvm::map_range(views, [](Value view) { return "`" + tile::Argument(view).getName() + "`"; }),
-      ", ");
-}
-
 static SmallVector<Value> findViews(FieldOp field) {
   CopyOp copy = field.getRingOp().getFills()[field.getIndex()];
   return copy ? SmallVector<Value>{copy.getView()} : field.getRingOp().getViews();
@@ -75,6 +69,18 @@ static bool isCostlyOperand(ShareOp share) {
          });
 }
 
+/// If `share` lies along wgmma's columns and faces a tile that is only loaded, the `swap` that
+/// would put it on the side of the rows, which can come from registers.
+static std::optional<bool> findSwapForRegisters(ShareOp share) {
+  auto mma = dyn_cast<MmaStartOp>(*share->user_begin());
+  if (!mma)
+    return std::nullopt;
+  Value rows = mma.getSwap() ? mma.getRhs() : mma.getLhs();
+  if (!isa<BufferType>(rows.getType()) || rows.getDefiningOp<ShareOp>())
+    return std::nullopt;
+  return !mma.getSwap();
+}
+
 namespace {
 struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
   /// Unrolling and rotation copy an operation, so each warning is kept to one for each line.
@@ -89,13 +95,17 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
         share.getValue().getDefiningOp<tile::LoadOp>())
       return;
     auto [views, usesMma] = findSources(share.getValue());
-    std::string origin = usesMma ? "another dot's result" : spell(views.getArrayRef());
-    StringRef advice = "compute only one operand of a dot, with a multiple of 64 rows, or store "
-                       "this one in the form that the dot takes";
+    std::string origin = usesMma ? "another dot's result" : spellViews(views.getArrayRef());
+    std::string advice = "compute only one operand of a dot, with a multiple of 64 rows, or store "
+                         "this one in the form that the dot takes";
     if (tile::fallsBack(share, tile::Fallback::SharedOperands))
       advice = "use smaller tiles, so that it fits in registers";
     else if (usesMma)
       advice = "make it the left operand, with 64 rows for each warpgroup";
+    else if (std::optional<bool> swap = findSwapForRegisters(share))
+      advice = llvm::formatv("to keep it in registers, set `swap` to {0} in the schedule, and give "
+                             "its tile a multiple of 64 rows",
+                             *swap);
     warn(share.getLoc(),
          llvm::formatv("threads copy this operand{0}{1} to shared memory in every iteration, which "
                        "is slow; {2}",
@@ -132,7 +142,7 @@ struct WarnOfSlowPaths : gemmc::impl::WarnOfSlowPathsBase<WarnOfSlowPaths> {
     warn(ring.getLoc(),
          llvm::formatv("shared memory has room for only one stage of {0}, so the loop waits for "
                        "each load; use smaller tiles, or set `stages` to 1 to accept that",
-                       spell(ring.getViews())));
+                       spellViews(ring.getViews())));
   }
 
   void runOnOperation() override {

@@ -195,7 +195,7 @@ func.func @loop_may_be_empty(%out: !out {tile.name = "out"}, %n: i32) {
   %c1 = arith.constant 1 : i32
   %zero = arith.constant dense<0.0> : !t
   %ring = pipe.ring [!x]
-  // expected-error @below {{`overlap_epilogue` cannot be met: the last loop may start no MMA}}
+  // expected-error @below {{`overlap_epilogue` cannot be met: the last loop may have no iterations}}
   pipe.work %item in %n attributes {tile.schedule = #tile.schedule<overlap_epilogue = true>} {
     %sum = scf.for %k = %c0 to %n step %c1 iter_args(%acc = %zero) -> !t : i32 {
       %slot = pipe.wait %ring

@@ -38,6 +38,17 @@ func.func @copied_in_a_loop(%a: !a {tile.name = "weights"}, %n: i32, %m: i32) {
   return
 }
 
+func.func @could_be_the_rows(%a: !a, %x: !x, %n: i32, %m: i32) {
+  scf.for %k = %m to %n step %n : i32 {
+    %each = tile.load %a[%k, %n] : !a -> tensor<64x64xf32>
+    %p = arith.truncf %each : tensor<64x64xf32> to !p
+    // expected-warning @below {{to keep it in registers, set `swap` to true in the schedule}}
+    %w = pipe.share %p : !p -> !x
+    %mma = pipe.mma.start %x[0, 0], %w[0, 0] depth 64 : !x, !x -> !f
+  }
+  return
+}
+
 // -----
 
 !t = tensor<128x64xf32>

@@ -169,6 +169,9 @@ LogicalResult compileFile(StringRef input, StringRef output, const DialectRegist
     return complain(ban + " rules out --emit=cubin and --report");
   if (!ban.empty() && emit == Output::Export)
     return complain("--emit=export needs a cubin, which " + ban + " rules out");
+  if (StringRef(input).ends_with(".py"))
+    return complain("the input must be MLIR; for a kernel in Python, run `python -m gemmc.tune "
+                    "FILE.py:KERNEL ARGUMENTS --explain`");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &error);
   if (!file)

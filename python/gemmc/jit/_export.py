@@ -28,7 +28,7 @@ def _write_short_list(
             points, limits, table = selection.tabulate(point)
             bundles = [bundle for _, bundle in pool.map(selection.build, points)]
         else:
-            choices, limits, table = selection.short_list
+            choices, limits, table, _ = selection.short_list
             bundles = [built.bundle for built in pool.map(selection.build, range(len(choices)))]
     return write_table(folder, name, bundles, limits, table, point)
 

@@ -42,6 +42,8 @@ class ShortList(NamedTuple):
     """For each size that matters, the largest value of each of its ranges but the last."""
     table: list[int]
     """The choice for each combination of ranges. The last size's range varies fastest."""
+    made_for: list[list[int]]
+    """For each choice, the values of those sizes at which it was estimated."""
 
     def look_up(self, point: Point) -> int:
         cell = 0
@@ -125,7 +127,8 @@ class Selection:
                     self._rule_out(spelled["variant"], choice)
             if len(self._refused) == before:
                 limits = {variable["name"]: variable["limits"] for variable in answer["variables"]}
-                return ShortList(choices, limits, answer["table"])
+                made_for = [spelled["made_for"] for spelled in answer["choices"]]
+                return ShortList(choices, limits, answer["table"], made_for)
         raise CompileError(
             f"`{self.source.signature.name}` refuses most of the sizes that the compiler chooses. "
             f"List those that it takes, as in `auto(64, 128)`. The last refusal was:\n{objection}"
@@ -139,7 +142,10 @@ class Selection:
         return [self._read(choice) for choice in self._ask(point, ask="ranking", count=count)]
 
     def explain(self, point: Point) -> str:
-        return str(self._ask(point, ask="explanation" if self.source.is_open else "advice"))
+        if not self.source.is_open:
+            return str(self._ask(point, ask="advice"))
+        constants = [_spell(Choice(probe.constants)) for probe in self.source.probes]
+        return str(self._ask(point, ask="explanation", constants=constants))
 
     def _attempts(self, index: int) -> Iterator[Choice]:
         yield self.short_list.choices[index]
@@ -172,7 +178,12 @@ class Selection:
             if refusal:
                 note = f"the cost model's first choice does not fit, so {_spell(choice)} stands in"
                 estimates = f"{choice.microseconds:.1f} us against {first.microseconds:.1f}"
-                line = f"{note}; at the size that both were chosen for, the estimate is {estimates}"
+                sizes = zip(self.short_list.limits, self.short_list.made_for[index], strict=True)
+                point = ", ".join(f"{name} = {value}" for name, value in sizes)
+                line = (
+                    f"{note}, and the lines below are about that; "
+                    f"the estimate is {estimates}{point and ' at ' + point}"
+                )
                 bundle = bundle._replace(explain=f"{line}\n{bundle.explain}")
                 if choice.microseconds > _NOTABLE_LOSS * first.microseconds:
                     compiler._warn(f"`{self.source.signature.name}`: {note}, and is slower")

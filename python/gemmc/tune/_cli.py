@@ -14,7 +14,7 @@ import runpy
 import statistics
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from .. import runtime
 from .._errors import ArgumentError, Error
@@ -24,7 +24,7 @@ from ..jit.autotune._autotuned import Autotuned
 from ..jit.autotune._file import TuningFile
 from ..jit.autotune._search import Trial
 from ..jit.autotune._space import Candidate
-from ..lang._dtypes import BY_NAME
+from ..lang._dtypes import BY_NAME, Annotation
 from ..runtime._emulate import emulate
 from ._dense import Outcome, Shape, tune_dense
 
@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("kernel", nargs="?", metavar="FILE.py:KERNEL", help="or MODULE:KERNEL")
     add("arguments", nargs="*", metavar="ARGUMENT", help="e4m3[64,512], f32[4,64].T, 2.5 or None")
+    add("--explain", action="store_true", help="only print the compiler's choices; needs no GPU")
     add("--grid", nargs="+", action="append", type=_axis, metavar="NAME=A,B", help="values to try")
     add("--no-refine", action="store_true", help="search only the grids")
     add("--file", help="the tuning file (default: the kernel's, or the cache's)")
@@ -88,14 +89,24 @@ def _import_kernel(text: str) -> Kernel:
     return kernels[name]
 
 
-def _value(text: str, on_gpu: bool) -> Any:
-    """A random tensor, a number or None."""
+def _stand_in(text: str) -> Any:
+    """A dtype with a shape, a number or None."""
     tensor = re.fullmatch(r"(\w+)\[(\d+(?:,\d+)*)\](\.T)?", text.replace(" ", ""))
     if not tensor or tensor[1] not in BY_NAME:
         with contextlib.suppress(SyntaxError, ValueError, TypeError):
             return ast.literal_eval(text)
         raise ArgumentError(f"{text!r} is not a tensor such as bf16[64,128], a number or None")
-    dtype, shape = BY_NAME[tensor[1]], tuple(map(int, tensor[2].split(",")))
+    stand_in = BY_NAME[tensor[1]][tuple(map(int, tensor[2].split(",")))]
+    return stand_in.T if tensor[3] else stand_in
+
+
+def _value(text: str, on_gpu: bool) -> Any:
+    """A random tensor, a number or None."""
+    tensor = _stand_in(text)
+    if not isinstance(tensor, Annotation):
+        return tensor
+    dtype, shape = tensor.dtypes[0], cast("tuple[int, ...]", tensor.shape)
+    shape = shape[::-1] if tensor.column_major else shape
     if not dtype._is_float:
         raise ArgumentError(f"random integers in {text} would mean nothing; call `.tune` in Python")
     if on_gpu:
@@ -104,13 +115,13 @@ def _value(text: str, on_gpu: bool) -> Any:
         values = torch.randn(shape, device="cuda")
         values = values.abs() if dtype.name == "e8m0" else values
         array = values.to(runtime.torch_dtype(dtype.name))
-        return array.permute(*reversed(range(len(shape)))) if tensor[3] else array
+        return array.permute(*reversed(range(len(shape)))) if tensor.column_major else array
     import numpy
 
     values = numpy.random.default_rng(0).standard_normal(shape, numpy.float32)
     array = runtime.empty(values, shape, dtype.name)
     array[...] = abs(values) if dtype.name == "e8m0" else values
-    return array.T if tensor[3] else array
+    return array.T if tensor.column_major else array
 
 
 def _record(trial: Trial) -> dict[str, Any]:
@@ -187,7 +198,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     shapes = [shape for shape in dict.fromkeys(shapes) if not options.m or shape[0] in options.m]
     if options.m and not shapes:
         parser.error("--m leaves no shape")
+    if options.explain and (not options.kernel or options.grid):
+        parser.error("--explain takes a kernel and its arguments, and no --grid")
     try:
+        if options.explain:
+            kernel = _import_kernel(options.kernel)
+            print(kernel.compile(*map(_stand_in, options.arguments)).explanation, end="")
+            return 0
         if options.show:
             _show(options.show)
             return 0

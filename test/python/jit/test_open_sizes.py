@@ -112,7 +112,8 @@ def test_a_choice_that_does_not_fit_gives_way(monkeypatch):
 
     monkeypatch.setattr(compiler, "compile_for", spilling)
     compiled = dense.compile(*stand_ins(4096, 7168, 2048), **OPEN)
-    assert refused and "first choice does not fit" in compiled.explanation
+    assert refused
+    assert re.search(r"first choice does not fit.* us against \S+ at a.0 = ", compiled.explanation)
 
 
 def test_a_size_that_tracing_refuses_is_skipped():
@@ -245,6 +246,21 @@ def test_the_explanation_has_the_estimate_and_the_runner_up():
     assert 36 < float(re.search(r"estimate is (\S+) us at a.0 = 16, bound by memory", text)[1]) < 46
     assert "the runner-up is blocks of" in text
     assert "as requested" not in text
+
+
+def test_the_explanation_names_constants_and_stated_sizes_and_repeats_no_line():
+    @g.kernel
+    def kernel(a: bf16[M, K], b: g.i8[N, K], out: f32[M, N], *, BM=g.auto(128, 256)):
+        for m, n in g.work(g.blocks(M, BM), g.blocks(N, 128)):
+            acc = g.accumulator(m, n)
+            for k in g.steps(K, g.auto):
+                acc += g.dot(a[m, k], b[n, k].to(bf16).T)
+            out[m, n] = acc
+
+    tensors = bf16[4096, 4096], g.i8[4096, 4096], f32[4096, 4096]
+    lines = kernel.compile(*tensors).explanation.splitlines()
+    assert f"BM = {kernel.choose(*tensors)['BM']}" in lines[0] and "`b` (as written)" in lines[0]
+    assert sum("ping_pong = true" in line for line in lines) == 1
 
 
 def test_stated_sizes_are_kept_and_get_advice():

@@ -255,6 +255,13 @@ def test_the_command_line_tunes_a_kernel(clock, tmp_path, capsys):
     assert "has no kernel `sub`; it has dense, add, double" in capsys.readouterr().err
 
 
+def test_the_command_line_explains_a_kernel_with_no_gpu(capsys):
+    assert _cli.main([f"{__file__}:double", "f32[20,64]", "--explain"]) == 1
+    assert "missing a required argument" in capsys.readouterr().err
+    assert _cli.main([f"{__file__}:add", "f32[20,64]", "f32[20,64]", "--explain"]) == 0
+    assert capsys.readouterr().out == add.compile(f32[20, 64], f32[20, 64]).explanation
+
+
 def test_the_command_line_gives_the_gap_of_scaled_mm(clock, monkeypatch, capsys):
     pytest.importorskip("torch")
     few = g.Schedule(swap=True, warpgroups=1)
