@@ -135,8 +135,8 @@ void Search::addSchedules(size_t variant, const Sizes &sizes, bool modest) {
   const Workload &workload = variants[variant];
   const tile::Schedule &asked = workload.schedule;
   bool hasDots = workload.hasDots();
-  bool maySplit = !options.batchInvariant && !modest &&
-                  llvm::any_of(workload.bodies, [](const Body &b) { return b.canSplit; });
+  bool maySplit = !options.batchInvariant && !modest && asked.splitConsumers != true &&
+                  llvm::any_of(workload.bodies, [](const Body &b) { return b.offersSplit; });
   using Counts = SmallVector<int64_t, 8>;
   Counts splits = unlessRequested(asked.splitK, maySplit ? Counts{1, 2, 3, 4, 6, 8} : Counts{1});
   Counts crowds = unlessRequested(asked.ctasPerSm,

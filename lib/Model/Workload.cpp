@@ -227,6 +227,15 @@ private:
                           llvm::none_of(done.accesses, [](Access &a) { return a.isStore; });
     done.canSplit = (onlyMultiplies || (isLoneReduction(loop) && (hasDots || !done.hasLoops))) &&
                     !hasExtract && loop->getParentOp() == work;
+    auto isVector = [](const Shape &shape) {
+      return llvm::count_if(shape, [](const Extent &extent) { return extent.written > 1; }) <= 1;
+    };
+    // The model misjudges the shared memory that it takes to combine the matrices of other loops
+    // with dots. And an epilogue that follows such a loop's exchange cannot overlap the next item.
+    done.offersSplit =
+        done.canSplit &&
+        (onlyMultiplies || !hasDots ||
+         (llvm::all_of(done.carried, isVector) && workload.schedule.overlapEpilogue != true));
   }
 
   int getView(Value value) {

@@ -146,6 +146,8 @@ struct Body {
   /// Whether `split_k` can share the loop out: it only adds dots, is a running softmax, or is the
   /// one reduction of its kernel.
   bool canSplit = false;
+  /// Whether the search tries that unasked.
+  bool offersSplit = false;
   /// Whether it has a running softmax and dots.
   bool isSoftmax = false;
   bool hasLoops = false;

@@ -117,12 +117,17 @@ def check_named_sizes(tensor: str, declared: Sequence[str], parts: Sequence[obje
     """Warns if a loop over one size indexes a dimension that another open loop runs over.
 
     Loads beyond a tensor give zero, so a forgotten transpose or batch index would otherwise run.
-    With no such other loop, the author may well mean to pad or to crop.
+    With no such other loop, the author may well mean to pad or to crop. Or they may mean to read the
+    start of a longer table, if the tensor has no dimension of the loop's own size.
     """
-    loops = [loop for scope in _trace.current().scopes for loop in scope.runs_over]
+    trace = _trace.current()
+    loops = [loop for scope in trace.scopes for loop in scope.runs_over]
     for dim, (size, part) in enumerate(zip(declared, parts, strict=False)):
         for own, item in (loop for loop in loops if loop[1] is part and loop[0] != size):
-            if rivals := [other for name, other in loops if name == size]:
+            stop, extent = trace.sizes.get(own), trace.sizes.get(size)
+            fits = isinstance(stop, int) and isinstance(extent, int) and stop <= extent
+            rivals = [other for name, other in loops if name == size]
+            if rivals and (own in declared or not fits):
                 used, meant = _name_of(item) or "this index", _name_of(rivals[-1]) or "another"
                 _trace.warn(
                     f"{used} runs over {own}, but indexes dimension {dim} of `{tensor}`, which is "

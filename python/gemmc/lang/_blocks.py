@@ -179,6 +179,8 @@ class Block(NotATile):
         stop = None if self.stop is None else cdiv(self.stop, unit)
         return Block(self._index, in_groups(self.size, unit), self._origin // unit, stop)
 
+    __iter__ = None
+
     def __getitem__(self, key: object) -> NoReturn:
         raise _trace.error(
             f"a block cannot be indexed; {self._as_operand}, and `span` makes a shorter block"

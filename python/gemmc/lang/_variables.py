@@ -53,7 +53,7 @@ class Variable(Tile):
         self._value = value
         # A variable keeps its shape, and so the padding that it is made with.
         self._own_edges = _padding.computed(value._edges)
-        self._last_set = ""
+        self._new_maximum = ""
         self._number = next(_serial_numbers)
         # The depth of the innermost open scope that has used it.
         self._reach = self._scope.depth
@@ -70,8 +70,7 @@ class Variable(Tile):
 
     def _check_subtraction(self, other: Tile) -> None:
         """A running softmax that sets its maximum too early would rescale by `exp(0)`."""
-        value = self._read()
-        if value._name == self._last_set == other._read()._name and self.dtype._is_float:
+        if self._read()._name == self._new_maximum == other._read()._name:
             _trace.warn(
                 "this subtracts a variable's new value from itself; a variable changes in place, "
                 "under all its names, so keep the old value with `old = +variable` before `set`"
@@ -115,7 +114,8 @@ class Variable(Tile):
         )
         self._value = _shapes.relabelled(new, axes, _padding.merged([*self._own_edges, *lasting]))
         self._value._in_flight, self._value._made = self._in_flight, new._made
-        self._last_set = self._value._name
+        line = value._line if isinstance(value, Tile) else None
+        self._new_maximum = self._value._name if line and "= arith.maximumf" in line.text else ""
 
     def _outlasts(self, edge: Edge, new: Tile, old: Tile) -> bool:
         """Whether the variable keeps its old value beyond `edge`, rather than take its padding.

@@ -103,8 +103,8 @@ class _Access:
     def __init__(self, view: View, key: Any) -> None:
         self.view = view
         parts = _shapes.without_ellipsis(key, len(view.shape), f"`{view._name}`")
-        _axes.check_named_sizes(view._name, view._declared, parts)
         self.parts = [self._checked(part, dim) for dim, part in enumerate(parts)]
+        _axes.check_named_sizes(view._name, view._declared, parts)
         tiles = [part for part in self.parts if isinstance(part, Tile) and part.shape]
         gathered, gathered_axes = _shapes.common_shape(tiles)
         shape: list[int] = []

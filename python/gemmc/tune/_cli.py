@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import dataclasses
 import importlib
 import io
 import json
@@ -25,6 +26,7 @@ from ..jit.autotune._file import TuningFile
 from ..jit.autotune._search import Trial
 from ..jit.autotune._space import Candidate
 from ..lang._dtypes import BY_NAME, Annotation
+from ..lang._schedule import Schedule
 from ..runtime._emulate import emulate
 from ._dense import Outcome, Shape, tune_dense
 
@@ -143,6 +145,18 @@ def _tune_kernel(options: argparse.Namespace) -> list[dict[str, Any]]:
     return list(map(_record, trials))
 
 
+def _explain(options: argparse.Namespace) -> str:
+    kernel = _import_kernel(options.kernel)
+    axes = [axis for grid in options.grid or () for axis in grid]
+    if any(len(values) != 1 for _, values in axes):
+        raise ArgumentError("with --explain, --grid gives each name one value")
+    given = {name: values[0] for name, values in axes}
+    fields = {f.name: given.pop(f.name) for f in dataclasses.fields(Schedule) if f.name in given}
+    arguments = map(_stand_in, options.arguments)
+    schedule = Schedule(**fields) if fields else None
+    return kernel.compile(*arguments, schedule=schedule, **given).explanation
+
+
 def _row(outcome: Outcome) -> str:
     default, best = outcome.default, outcome.trials[0]
     figures = f"{default.failure or 'right':>28}"
@@ -198,12 +212,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     shapes = [shape for shape in dict.fromkeys(shapes) if not options.m or shape[0] in options.m]
     if options.m and not shapes:
         parser.error("--m leaves no shape")
-    if options.explain and (not options.kernel or options.grid):
-        parser.error("--explain takes a kernel and its arguments, and no --grid")
+    if options.explain and not options.kernel:
+        parser.error("--explain takes a kernel and its arguments")
     try:
         if options.explain:
-            kernel = _import_kernel(options.kernel)
-            print(kernel.compile(*map(_stand_in, options.arguments)).explanation, end="")
+            print(_explain(options), end="")
             return 0
         if options.show:
             _show(options.show)

@@ -282,6 +282,23 @@ def test_the_cost_model_splits_a_reduction_round_a_loop_of_dots(device, rows):
     assert_exact(arguments[3], (logits**2).sum(1))
 
 
+def test_a_request_that_rules_out_that_split_is_met():
+    @g.kernel
+    def kernel(x: bf16[M, 128], w: bf16[N, 128], out: f32[M]):
+        for m in g.work(g.blocks(M)):
+            top = g.var(g.full(m, -np.inf))
+            for n in g.steps(N, g.auto):
+                top.set(g.maximum(top, g.dot(x[m, :], w[n, :].T).max(axis=n)))
+            out[m] = top
+
+    tensors, overlap = (
+        (bf16[300, 128], bf16[4096, 128], f32[300]),
+        g.Schedule(overlap_epilogue=True),
+    )
+    assert "split_k = 1" not in kernel.mlir(*tensors)
+    assert "overlap_epilogue = true" in kernel.compile(*tensors, schedule=overlap).explanation
+
+
 def test_the_estimate_of_such_a_reduction_falls_with_its_split():
     def estimate(parts):
         tensors = bf16[16, 4096], bf16[32768, 4096], f32[16], f32[16]

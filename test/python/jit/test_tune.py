@@ -260,6 +260,12 @@ def test_the_command_line_explains_a_kernel_with_no_gpu(capsys):
     assert "missing a required argument" in capsys.readouterr().err
     assert _cli.main([f"{__file__}:add", "f32[20,64]", "f32[20,64]", "--explain"]) == 0
     assert capsys.readouterr().out == add.compile(f32[20, 64], f32[20, 64]).explanation
+    command = [f"{__file__}:add", "f32[20,64]", "f32[20,64]", "--explain", "--grid"]
+    assert _cli.main([*command, "BM=16", "band=3"]) == 0
+    given = add.compile(f32[20, 64], f32[20, 64], BM=16, schedule=g.Schedule(band=3))
+    assert capsys.readouterr().out == given.explanation
+    assert _cli.main([*command, "BM=8,16"]) == 1
+    assert "each name one value" in capsys.readouterr().err
 
 
 def test_the_command_line_gives_the_gap_of_scaled_mm(clock, monkeypatch, capsys):

@@ -33,7 +33,7 @@ def warnings_of(body, action="always"):
         (lambda w, n, k, **_: w[k, n], "`k` runs over K, but indexes dimension 0 of `w`"),
         (lambda w, m, k, **_: w[m, k], "declared [N, K], and `n` runs over N"),
         (lambda x, m, k, **_: x[m, g.span(0, 8), k], "declared [B, M, K], and `b` runs over B"),
-        (lambda w, b, k, **_: w[b, k], "`b` runs over B, but indexes dimension 0"),
+        (lambda x, b, m, **_: x[b, m, b], "`b` runs over B, but indexes dimension 2"),
         (lambda codes, n, k, **_: g.packed(codes, g.i4)[k, n], "dimension 0 of `codes`"),
     ],
 )
@@ -49,8 +49,9 @@ def test_a_loop_over_another_size_warns_once(body, message):
         lambda narrow, n, **_: narrow[n],
         lambda w, n, k, **_: w[k + 0, n + 0],
         lambda w, n, **_: w[np.int32(1) + n, :],
+        lambda w, b, **_: w[b, :],
     ],
-    ids=["right", "padded with zeros", "meant", "shifted"],
+    ids=["right", "padded with zeros", "meant", "shifted", "start of a table"],
 )
 def test_other_indices_get_no_warning(body):
     assert not warnings_of(body)
@@ -70,6 +71,15 @@ def test_a_variable_under_another_name_is_not_its_old_value():
     (warning,) = warnings_of(rescaled(lambda top: top), "default")
     assert "keep the old value with `old = +variable`" in warning
     assert not warnings_of(rescaled(lambda top: +top))
+
+
+def test_a_variable_minus_itself_still_tests_for_infinities():
+    def body(w, n, k, **_):
+        total = g.accumulator(n, k)
+        total += w[n, k]
+        return total - total == 0
+
+    assert not warnings_of(body)
 
 
 def test_a_plus_keeps_a_variables_value(device):
