@@ -66,6 +66,10 @@ Handovers::Handovers(Operation *root) {
     else
       needed.insert_range(getIncomingValues(value));
   }
+  // What the others repeat is not the lead's alone, so its operands must reach them before it.
+  for (Value value : needed)
+    if (!crossing.contains(value))
+      leads.erase(value);
   auto isCrossing = [&](Value value) { return crossing.contains(value); };
   root->walk<WalkOrder::PreOrder>([&](Block *block) {
     llvm::copy_if(block->getArguments(), std::back_inserter(handed), isCrossing);

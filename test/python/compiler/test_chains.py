@@ -279,3 +279,30 @@ def test_a_scaled_dot_is_still_added_in_l2():
                 out[:, n] = out[:, n] + g.dot(a[:, :], b[n, :].T) * scale
 
     assert "cp.reduce" in update.compile(bf16[128, 64], bf16[512, 64], 1.0, f32[128, 512]).ptx
+
+
+def test_the_first_dot_of_a_peeled_iteration_is_the_leads_alone(device):
+    """The other warpgroup repeats cheap steps on a row, and must be handed their operands first."""
+
+    @g.kernel
+    def kernel(q: g.i8[M, K], k: g.i8[N, K], v: bf16[N, 128], out: f32[M, 128]):
+        for m in g.work(g.blocks(M, 64)):
+            top, total, acc = g.var(g.full(m, -np.inf)), g.accumulator(m), g.accumulator(m, 128)
+            for n in g.steps(N, 64):
+                product = g.accumulator(m, n, dtype=i32)
+                for depth in g.steps(K, 128):
+                    product += g.dot(q[m, depth], k[n, depth].T)
+                scores = product.to(f32) * 0.125
+                new = g.maximum(top, scores.max(axis=n))
+                weights, shrink = g.exp(scores - new), g.exp(top - new)
+                total.set(total * shrink + weights.sum(axis=n))
+                acc.set(acc * shrink + g.dot(weights.to(bf16), v[n, :]))
+                top.set(new)
+            out[m, :] = acc / total
+
+    rng = np.random.default_rng(0)
+    q, k = (rng.integers(-1, 2, (rows, 384), np.int8) for rows in (50, 256))
+    v, out = rng.standard_normal((256, 128)).astype(BF16), unwritten((50, 128))
+    device(kernel, q, k, v, out, schedule=Schedule(warpgroups=2, split_consumers=True))
+    weights = np.exp(q.astype(np.float64) @ k.T / 8)
+    check_overall(out, weights @ v.astype(np.float64) / weights.sum(1, keepdims=True), 5e-3)
