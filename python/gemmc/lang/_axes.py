@@ -117,8 +117,8 @@ def check_named_sizes(tensor: str, declared: Sequence[str], parts: Sequence[obje
     """Warns if a loop over one size indexes a dimension that another open loop runs over.
 
     Loads beyond a tensor give zero, so a forgotten transpose or batch index would otherwise run.
-    With no such other loop, the author may well mean to pad or to crop. Or they may mean to read the
-    start of a longer table, if the tensor has no dimension of the loop's own size.
+    With no such other loop, the author may well mean to pad or to crop. Or they may mean to read
+    the start of a longer table, if the tensor has no dimension of the loop's own size.
     """
     trace = _trace.current()
     loops = [loop for scope in trace.scopes for loop in scope.runs_over]

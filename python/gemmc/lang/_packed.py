@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,9 @@ class PackedView(View):
         super().__init__(words._name, words._ssa, words._memref, dtype, words._constant)
         self._words, self._axis, self._per_word = words, axis, words.dtype._bits // 4
         if words._declared:
-            unpacked = f"{self._per_word} * {words._declared[axis]}"
+            size = words._declared[axis]
+            whole = re.fullmatch(rf"\((\w+) // {self._per_word}\)", size)
+            unpacked = whole[1] if whole else f"{self._per_word} * {size}"
             self._declared = _with(words._declared, axis, unpacked)
         with _trace.current().at_root():
             self.shape = _with(words.shape, axis, words.shape[axis] * self._per_word)
