@@ -34,8 +34,9 @@ using namespace gemmc::pipe;
 /// What a thread reads for one part, and so holds twice while the next is on its way.
 static constexpr int64_t kBytesPerPart = 32;
 
-/// The layout of one part of `write`'s tile.
-static Layout choosePart(WriteOp write, int64_t warps) {
+/// The layout of one part of `write`'s tile. With `pairsRows`, a thread holds two neighbouring
+/// rows.
+static Layout choosePart(WriteOp write, int64_t warps, bool pairsRows) {
   BufferType buffer = write.getBuffer().getType();
   auto [contiguous, sourceBytes] = findSourceOrder(write.getValue());
   int64_t minor = buffer.getMinor(), major = 1 - minor;
@@ -53,6 +54,7 @@ static Layout choosePart(WriteOp write, int64_t warps) {
   if (contiguous == minor) {
     // Eight lanes take one column of 16-byte chunks, which a swizzle spreads over all the banks.
     elements *= take(minor, 16 / std::min(bytes, sourceBytes));
+    elements *= pairsRows ? take(major, 2) : 1;
     take(minor, 4, take(major, 8, 1));
   } else {
     // The pattern that a transposing ldmatrix gives, and stmatrix takes.
@@ -163,7 +165,11 @@ private:
 } // namespace
 
 static LogicalResult cut(WriteOp whole) {
-  Layout layout = choosePart(whole, getRole(whole).getWarps());
+  int64_t warps = getRole(whole).getWarps();
+  Layout layout = choosePart(whole, warps, /*pairsRows=*/false);
+  // A byte that packs two rows is unpacked by one thread. What this trial makes is dead code.
+  if (!PartMaker(whole, whole).make(whole.getValue(), {0, 0}, layout))
+    layout = choosePart(whole, warps, /*pairsRows=*/true);
   ArrayRef<int64_t> shape = whole.getValue().getType().getShape();
   Coordinates sides = layout.getShape();
   Operation *previous = whole;

@@ -74,6 +74,9 @@ static bool needsForwarder(ArrayRef<Operation *> ops) {
 static bool staysAbove(Operation *op, const DenseSet<Operation *> &above) {
   if (op->hasTrait<tile::Declaration>())
     return true;
+  // Though it is a scalar, it comes from shared memory, which only roles read.
+  if (isa<SortedAtOp>(op))
+    return false;
   auto isAbove = [&](Value value) {
     return isa<BlockArgument>(value) || above.contains(value.getDefiningOp());
   };

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from test_random_kernels import Program, check
 
 SWITCHES = (
@@ -141,3 +142,10 @@ def check_chain(seed):
 def test_random_chains_agree_with_numpy():
     outcomes = Counter(map(check_chain, [*range(8), 148]))
     assert outcomes["right"] >= 5, outcomes
+
+
+@pytest.mark.parametrize(
+    "seed", [5003, 5455], ids=["a converter unpacks across rows", "sorted items overlap epilogues"]
+)
+def test_rare_combinations_compile_and_are_right(seed):
+    assert check_chain(seed) == "right"
